@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.ready
+
+.PHONY: demo test quick lint parts bench lock
+
+demo: $(VENV)
+	@PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/demo
+
+test: $(VENV) parts
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+quick: $(VENV)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+parts:
+	@sh scripts/install-parts
+
+bench: $(VENV) parts dist
+	$(BIN)/python -m bench
+
+# Needs uv. The lock files name no registry: mirrors come from the machine's settings.
+lock:
+	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
+		pyproject.toml -o requirements/runtime.lock
+	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
+		pyproject.toml --group dev -c requirements/runtime.lock -o requirements/dev.lock
+
+$(VENV): pyproject.toml requirements/dev.lock
+	@PYTHON="$(PYTHON)" sh scripts/make-venv
+	@touch $@
