@@ -1,0 +1,34 @@
+"""The entry point. The hook's own call never loads the command-line library."""
+
+import os
+import signal
+import sys
+
+
+def main() -> int:
+    # As an exception, so that child processes and temporary files are cleaned up.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        status = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["ensure"]:
+        from nodepw_agent.cli import hook
+
+        if call := hook.parse(arguments[1:]):
+            return hook.run(*call)
+    from nodepw_agent.cli import app
+
+    return app.run(arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

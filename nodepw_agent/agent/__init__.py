@@ -1,0 +1,1 @@
+"""What RKE2, K3s and the kubelet do with their settings and files."""

@@ -1,0 +1,33 @@
+"""Node names."""
+
+import re
+
+_PLACEHOLDER_HOSTS = ("", "(none)", "localhost", "localhost4", "localhost6", "ip6-localhost")
+_LONGEST = 253
+NAME_RULE = "up to 253 letters, digits, - and ., each part starting and ending with no -"
+
+
+def is_valid(name: str) -> bool:
+    """Whether Kubernetes accepts it as a Node's name."""
+    labels = name.split(".")
+    return (
+        len(name) <= _LONGEST
+        and not name.strip("abcdefghijklmnopqrstuvwxyz0123456789-.")
+        and all(label and label[0] != "-" and label[-1] != "-" for label in labels)
+    )
+
+
+def is_placeholder(name: str) -> bool:
+    return name.partition(".")[0] in _PLACEHOLDER_HOSTS
+
+
+def only_domain_differs(one: str, other: str) -> bool:
+    if any(name.count(".") == 3 and name.replace(".", "").isdigit() for name in (one, other)):
+        return False  # 10.0.0.1 and 10.0.0.2 are not one host in two domains.
+    return one.partition(".")[0] == other.partition(".")[0]
+
+
+def split_id(name: str) -> tuple[str, str]:
+    """Split off what looks like an id that the agent made; else the id is empty."""
+    match = re.fullmatch(r"(.+)-([0-9a-f]{8})", name)
+    return (match[1], match[2]) if match else (name, "")

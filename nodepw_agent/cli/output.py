@@ -1,0 +1,74 @@
+"""How every command ends: one JSON object or text on stdout, findings on stderr."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TextIO
+
+from nodepw_agent.findings import FINE, Finding, Problem
+from nodepw_agent.host.files import reason
+from nodepw_agent.host.text import printable
+
+
+class Report(NamedTuple):
+    text: str = ""
+    fields: Mapping[str, object] = {}
+    findings: Sequence[Finding] = ()
+    status: int = FINE
+    # For commands whose findings are their answer, and so belong on stdout.
+    findings_on_stdout: bool = False
+
+
+def conclude(
+    command: Callable[[], Report], as_json: bool = False, on_failure: Mapping[str, object] = {}
+) -> int:
+    """Run a command, print its report or its failure, and return the exit status."""
+    try:
+        report = command()
+    except Exception as failure:
+        problem = as_problem(failure)
+        report = Report(fields=on_failure, findings=[problem.finding], status=problem.status)
+    findings = list(dict.fromkeys(report.findings))
+    if as_json:
+        print(json.dumps({**report.fields, "findings": [each._asdict() for each in findings]}))
+        return report.status
+    if report.text:
+        print(printable(report.text), flush=True)
+    if report.text and findings and report.findings_on_stdout:
+        print()
+    print_findings(findings, sys.stdout if report.findings_on_stdout else sys.stderr)
+    return report.status
+
+
+def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+    for finding in findings:
+        text = f"{finding.severity}: {finding.message} [{finding.code}]"
+        if finding.fix:
+            text += f"\nfix: {finding.fix}"
+        print(printable(text).replace("\n", "\n  "), file=stream)
+
+
+def log(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def as_problem(failure: Exception) -> Problem:
+    if isinstance(failure, Problem):
+        return failure
+    if isinstance(failure, OSError):
+        denied = isinstance(failure, PermissionError)
+        return Problem(
+            "io-error",
+            f"{failure.filename or 'A system call failed'}: {reason(failure)}.",
+            "Run it as root." if denied else "Check that file and its disk, then try again.",
+        )
+    # The exception's own text could hold a secret, so only its type and place are shown.
+    trace = failure.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    place = f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}" if trace else "no known place"
+    return Problem(
+        "internal-error",
+        f"nodepw-agent has a bug: {type(failure).__name__} at {place}.",
+        "Please report this line, with the command that you ran.",
+    )

@@ -1,0 +1,1 @@
+"""Explaining why a node is not joining."""

@@ -1,0 +1,1 @@
+"""The machine underneath: files, mounts, child processes and the TPM."""

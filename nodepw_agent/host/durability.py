@@ -1,0 +1,79 @@
+"""Whether what is written at a path is still there after a reboot."""
+
+import os
+from contextlib import suppress
+
+from nodepw_agent.host import files
+from nodepw_agent.host.mounts import Mount, is_within, mount_holding, mount_table
+from nodepw_agent.host.root import Root
+
+_RAM_TYPES = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs")
+_DISK_TYPES = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
+_LASTING_FUSE = ("fuseblk", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.sshfs")
+_DEEPEST = 8
+
+
+def why_volatile(path: str, depth: int = 0) -> str | None:
+    """None for lasting storage; else the reason, to follow "it is". The path is a real one."""
+    mount = mount_holding(path, mount_table())
+    if mount is None or depth > _DEEPEST:
+        return "on a mount that cannot be followed"
+    if mount.fstype in _RAM_TYPES:
+        return f"in RAM ({mount.fstype} at {mount.point})"
+    if mount.fstype == "overlay":
+        return _overlay(mount, depth)
+    if mount.fstype.startswith("fuse") and mount.fstype not in _LASTING_FUSE:
+        return f"on a FUSE mount that cannot be followed ({mount.point})"
+    device = f"/sys/dev/block/{mount.device}"
+    if not os.path.exists(device) and mount.source.startswith("/dev/"):
+        # Btrfs shows a made-up device number.
+        name = os.path.basename(os.path.realpath(mount.source))
+        device = f"/sys/class/block/{name}"
+    return _block_device(os.path.realpath(device), depth)
+
+
+def lasting_mount(root: Root) -> str | None:
+    """A place that a store could move to, as the node would name it."""
+    table = mount_table()
+    top = root.directory or "/"
+    points = {mount.point for mount in table if is_within(mount.point, top)} | {top}
+    for point in sorted(points, key=lambda point: (point == top, len(point), point)):
+        mount, inside = mount_holding(point, table), root.inside(point)
+        if not mount or mount.fstype not in _DISK_TYPES or not mount.writable:
+            continue
+        if inside.startswith(("/boot", "/sysroot", "/run", "/tmp", "/var/lib/kubelet")):
+            continue
+        if not mount.may_hang and os.path.isdir(point) and why_volatile(point) is None:
+            return inside
+    return None
+
+
+def _overlay(mount: Mount, depth: int) -> str | None:
+    upper = mount.option("upperdir")
+    if upper is None:
+        return None  # A read-only image: it will hold the same next time.
+    with suppress(OSError):
+        # Inside a container, the same path may name something else.
+        if upper.startswith("/") and os.statvfs(upper).f_blocks == os.statvfs(mount.point).f_blocks:
+            why = why_volatile(os.path.realpath(upper), depth + 1)
+            return why and f"on an overlay that is {why}"
+    return f"on an overlay that cannot be followed ({mount.point})"
+
+
+def _block_device(device: str, depth: int) -> str | None:
+    if os.path.exists(f"{device}/partition"):
+        device = os.path.dirname(device)
+    name = os.path.basename(device)
+    if name.startswith(("ram", "zram")):
+        return f"in RAM (/dev/{name})"
+    if name.startswith("loop"):
+        with suppress(OSError):
+            backing = os.fsdecode(files.read_file(f"{device}/loop/backing_file", 8192) or b"")
+            if os.path.exists(backing := backing.rstrip("\n")):
+                why = why_volatile(os.path.realpath(backing), depth + 1)
+                return why and f"on a loop file that is {why}"
+        return f"on a loop device that cannot be followed (/dev/{name})"
+    for lower in files.list_directory(f"{device}/slaves"):
+        if why := _block_device(os.path.realpath(f"{device}/slaves/{lower}"), depth + 1):
+            return why
+    return None

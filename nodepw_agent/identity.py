@@ -1,0 +1,110 @@
+"""What a node's identity is, and how one is derived from a seed."""
+
+import os
+from typing import NamedTuple
+
+PASSWORD_LIMIT = 4096
+EARLIER_LIMIT = 4
+SEED_SIZE = 32
+
+# What Go's strings.TrimSpace removes; Python's own strip() also removes control characters.
+_BLANKS = (
+    "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+    "\u2028\u2029\u202f\u205f\u3000"
+)
+
+
+class Identity(NamedTuple):
+    password: str
+    id: str = ""
+
+    def __repr__(self) -> str:
+        return f"Identity(id={self.id!r})"
+
+
+class Record(NamedTuple):
+    """What a store holds. An empty string means unknown; a kubelet's record has no password."""
+
+    password: str = ""
+    id: str = ""
+    name: str = ""
+    machine: str = ""
+    serial: int = 0
+    standby: str = ""
+    earlier: tuple[Identity, ...] = ()
+    made_under: str = ""
+    derived: bool = False
+    disowned: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Record(name={self.name!r}, serial={self.serial})"
+
+    def identities(self) -> tuple[Identity, ...]:
+        """Every password in here: the current one, the standby, then the newest earlier one."""
+        known = (Identity(self.password, self.id), Identity(self.standby, self.id), *self.earlier)
+        return tuple(identity for identity in known if identity.password)
+
+    def irreplaceable(self) -> set[str]:
+        """The passwords and ids that must not vanish when this record is overwritten."""
+        return {part for identity in self.identities() for part in identity if part}
+
+    def with_earlier(self, *identities: Identity) -> "Record":
+        """Replace the earlier ones by the first few of these that add a password."""
+        distinct: dict[str, Identity] = {}
+        for identity in identities:
+            if identity.password not in ("", self.password, self.standby):
+                distinct.setdefault(identity.password, identity)
+        return self._replace(earlier=tuple(distinct.values())[:EARLIER_LIMIT])
+
+    def switched_to(self, password: str, node_id: str) -> "Record":
+        """Make this the current identity; a displaced password becomes the newest earlier one."""
+        if password == self.password:
+            return self._replace(id=node_id)
+        standby = "" if password == self.standby else self.standby
+        switched = self._replace(password=password, id=node_id, standby=standby, derived=False)
+        return switched.with_earlier(Identity(self.password, self.id), *self.earlier)
+
+
+def trim(text: str) -> str:
+    return text.strip(_BLANKS)
+
+
+def from_bytes(data: bytes) -> str:
+    """Decode without loss: the agent accepts any bytes as a password."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def usable(text: str) -> bool:
+    return bool(text) and text == trim(text) and not any(c < " " or c == "\x7f" for c in text)
+
+
+def random_identity() -> Identity:
+    return Identity(os.urandom(16).hex(), os.urandom(4).hex())
+
+
+def derive_identity(node_seed: bytes, machine: str) -> Identity:
+    return Identity(
+        _hkdf(node_seed, "nodepw-agent/v1/password", 16).hex(),
+        _hkdf(node_seed, f"nodepw-agent/v1/id\0{machine}", 4).hex(),
+    )
+
+
+def derive_node_seed(fleet_key: bytes, base_name: str, generation: int) -> bytes:
+    return _hkdf(fleet_key, f"nodepw-agent/v1/node\0{base_name.lower()}\0{generation}", SEED_SIZE)
+
+
+def tpm_label(machine: str, generation: int) -> bytes:
+    """The message whose HMAC, under the TPM's key, is the node seed."""
+    return to_bytes(f"nodepw-agent/v1/tpm\0{machine}\0{generation}")
+
+
+def _hkdf(secret: bytes, label: str, length: int) -> bytes:
+    # Imported here: only a boot that derives should pay for it.
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+    return HKDF(SHA256(), length, salt=None, info=to_bytes(label)).derive(secret)

@@ -1,0 +1,1 @@
+"""Wiring the hook into a host, directly or through a provisioning format."""

@@ -1,0 +1,135 @@
+"""A scratch root, and the real program run against it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+PROGRAM = str(Path(sys.executable).with_name("nodepw-agent"))
+VECTORS = Path(__file__).parents[1] / "vectors"
+
+PASSWORD = "/etc/rancher/node/password"
+ID = "/etc/rancher/node/id"
+CONFIG = "/etc/rancher/nodepw-agent/config.yaml"
+SEED = "/etc/rancher/nodepw-agent/seed"
+STORES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
+RECORDS = tuple(f"{store}/identity.json" for store in STORES)
+NAME_FILE = "/run/nodepw-agent/node.env"
+AGENT_CONFIG = "/etc/rancher/rke2/config.yaml"
+MACHINE_A = "6f1c2a3b-0d4e-4f50-8a61-72839405a6b7"
+MACHINE_B = "11111111-2222-4333-8444-555555555555"
+
+
+def vectors(name):
+    return json.loads((VECTORS / f"{name}.json").read_text())
+
+
+@dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    @property
+    def codes(self):
+        return [finding["code"] for finding in self.json["findings"]]
+
+    def finding(self, code):
+        found = [finding for finding in self.json["findings"] if finding["code"] == code]
+        assert found, f"no {code} in {self.stdout}"
+        return found[0]
+
+
+def clean_environment():
+    ambient = ("RKE2_", "K3S_", "KUBE", "TPM2TOOLS_", "SYSTEMD_", "CREDENTIALS_")
+    return {key: value for key, value in os.environ.items() if not key.startswith(ambient)}
+
+
+def run(*arguments, env=None, stdin="", cwd=None, through=()):
+    """Run nodepw-agent as a user would. It must never end in a traceback."""
+    done = subprocess.run(
+        [*map(str, through), PROGRAM, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        errors="surrogateescape",
+        env={**clean_environment(), **(env or {})},
+        cwd=cwd,
+        timeout=180,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert "internal-error" not in done.stdout + done.stderr, done.stdout + done.stderr
+    return Run(done.returncode, done.stdout, done.stderr)
+
+
+class Node:
+    def __init__(self, root, hostname="node-1", machine=MACHINE_A):
+        self.root = Path(root)
+        self.env = {}
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.set_hostname(hostname)
+        self.set_machine(machine)
+
+    def path(self, path):
+        return self.root / path.lstrip("/")
+
+    def write(self, path, content, mode=0o600):
+        target = self.path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(content if isinstance(content, bytes) else content.encode())
+        target.chmod(mode)
+        return target
+
+    def read(self, path):
+        """The file's trimmed text, or None."""
+        return self.path(path).read_text().strip() if self.path(path).exists() else None
+
+    def remove(self, *paths):
+        for target in map(self.path, paths):
+            if target.is_dir() and not target.is_symlink():
+                shutil.rmtree(target)
+            else:
+                target.unlink(missing_ok=True)
+
+    def set_hostname(self, name):
+        self.write("/proc/sys/kernel/hostname", f"{name}\n")
+
+    def set_machine(self, machine):
+        self.write("/sys/class/dmi/id/product_uuid", f"{machine}\n")
+
+    def configure(self, **settings):
+        self.write(CONFIG, json.dumps({k.replace("_", "-"): v for k, v in settings.items()}))
+
+    @property
+    def password(self):
+        return self.read(PASSWORD)
+
+    def record(self, path=RECORDS[0]):
+        return json.loads(self.read(path))["identity"]
+
+    def disk(self):
+        """Every file outside /run, with enough to tell if it was written again."""
+        files = (path for path in self.root.rglob("*") if path.is_file())
+        return {
+            "/" + str(path.relative_to(self.root)): (path.read_bytes(), path.stat().st_ino)
+            for path in files
+            if path.relative_to(self.root).parts[0] != "run"
+        }
+
+    def run(self, *arguments, env=None, **options):
+        return run(*arguments, "--root", self.root, env={**self.env, **(env or {})}, **options)
+
+    def ensure(self, *arguments, status=0, **options):
+        result = self.run("ensure", "--json", *arguments, **options)
+        assert result.status == status, result
+        return result
+
+    def status(self, *arguments, **options):
+        return self.run("status", "--json", *arguments, **options)

@@ -1,0 +1,79 @@
+"""Finding the real parts that `make parts` installs, and running servers for a test."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+PARTS = Path(os.environ.get("NODEPW_TEST_PARTS", "/var/cache/nodepw-agent-parts"))
+REPOSITORY = Path(__file__).parents[2]
+
+
+def missing(what):
+    message = f"needs {what}; as root on Debian, run: make parts"
+    if os.environ.get("CI") == "true":
+        pytest.fail(message)
+    pytest.skip(message)
+
+
+def need_programs(*names):
+    for name in names:
+        if not shutil.which(name):
+            missing(name)
+
+
+def need_root():
+    if os.geteuid() != 0:
+        missing("root")
+
+
+def part(name):
+    if not (PARTS / name).exists():
+        missing(PARTS / name)
+    return PARTS / name
+
+
+def sh(*argv, **options):
+    """Run a helper program that must succeed, and return its stdout."""
+    options.setdefault("timeout", 300)
+    done = subprocess.run([str(word) for word in argv], capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{argv}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def background(*argv, **options):
+    """A process that ends, with all that it started, when the block does."""
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
+    process = subprocess.Popen([str(word) for word in argv], start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
