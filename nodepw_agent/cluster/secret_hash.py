@@ -1,0 +1,100 @@
+"""The scrypt hash that a node's Secret holds: `$1:<salt>:<log2 N>:<r>:<p>:<key>`."""
+
+import base64
+import hashlib
+import hmac
+import os
+import re
+from typing import NamedTuple
+
+from nodepw_agent.findings import Problem
+from nodepw_agent.identity import to_bytes
+
+KEY_SIZE = 64
+_SALT_SIZE = 8
+_LONGEST_TEXT = 1024
+# The server's own parameters take 32 MiB, and 2^18 of the steps that _MOST_STEPS counts.
+_MOST_MEMORY = 256 << 20
+_MOST_STEPS = 1 << 22
+_MOST_BLOCKS = 1 << 10
+
+
+class SecretHash(NamedTuple):
+    salt: bytes
+    key: bytes
+    log_cost: int = 15
+    block_size: int = 8
+    parallelism: int = 1
+
+    def __str__(self) -> str:
+        key = base64.b64encode(self.key).decode().rstrip("=")
+        return f"$1:{self.salt.hex()}:{self.log_cost}:{self.block_size}:{self.parallelism}:{key}"
+
+    def matches(self, password: str) -> bool:
+        return hmac.compare_digest(self._key_for(password, len(self.key)), self.key)
+
+    def _key_for(self, password: str, size: int) -> bytes:
+        return hashlib.scrypt(
+            to_bytes(password),
+            salt=self.salt,
+            n=1 << self.log_cost,
+            r=self.block_size,
+            p=self.parallelism,
+            maxmem=_MOST_MEMORY + (1 << 20),  # OpenSSL counts its working blocks too.
+            dklen=size,
+        )
+
+
+def make_hash(password: str) -> str:
+    blank = SecretHash(os.urandom(_SALT_SIZE), b"")
+    return str(blank._replace(key=blank._key_for(password, KEY_SIZE)))
+
+
+def parse_hash(text: str) -> SecretHash:
+    """Read it as the server does. No message quotes it: it could be a password, given in error."""
+    text = text.rstrip(" \t\r\n")
+    if not text:
+        raise _corrupt("it is empty")
+    if len(text) > _LONGEST_TEXT:
+        raise _corrupt(f"it is longer than {_LONGEST_TEXT} characters")
+    if text.startswith(":"):
+        raise _corrupt("its leading $1 is missing, as when a shell expands it")
+    if not text.startswith("$1:"):
+        raise _corrupt("it does not start with $1:")
+    fields = text.split(":")
+    if len(fields) != 6:
+        raise _corrupt(f"it has {len(fields)} fields between colons, and a hash has 6")
+    _, salt, *numbers, key = fields
+    if not re.fullmatch(r"(?:[0-9a-fA-F]{2})+", salt):
+        raise _corrupt("its salt is not pairs of hex digits")
+    if not all(re.fullmatch(r"0*[1-9][0-9]*", number) for number in numbers):
+        raise _corrupt("its scrypt parameters are not positive numbers")
+    log_cost, block_size, parallelism = map(int, numbers)
+    _check_cost(log_cost, block_size, parallelism)
+    return SecretHash(bytes.fromhex(salt), _decode_key(key), log_cost, block_size, parallelism)
+
+
+def _check_cost(log_cost: int, block_size: int, parallelism: int) -> None:
+    if log_cost > 32 or (128 * block_size) << log_cost > _MOST_MEMORY:
+        raise _corrupt(f"its scrypt parameters need more than {_MOST_MEMORY >> 20} MiB of memory")
+    blocks = block_size * parallelism
+    if blocks > _MOST_BLOCKS or blocks << log_cost > _MOST_STEPS:
+        raise _corrupt("its scrypt parameters would take too long to check")
+    if log_cost >= 16 * block_size:
+        raise _corrupt("its scrypt cost is too high for its block size (RFC 7914)")
+
+
+def _decode_key(key: str) -> bytes:
+    if key.endswith("="):
+        raise _corrupt("its key ends in = padding, which the server rejects")
+    if not re.fullmatch(r"[A-Za-z0-9+/]+", key) or len(key) % 4 == 1:
+        raise _corrupt("its key is missing, cut short or not base64")
+    return base64.b64decode(key + "=" * (-len(key) % 4))
+
+
+def _corrupt(why: str) -> Problem:
+    return Problem(
+        "corrupt-hash",
+        f"The hash is not valid: {why}.",
+        "Copy the whole line that `nodepw-agent hash` prints, and put it in single quotes.",
+    )
