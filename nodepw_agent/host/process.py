@@ -22,6 +22,10 @@ class ProgramMissing(ProgramError):
     pass
 
 
+class TooMuchOutput(ProgramError):
+    pass
+
+
 class Result(NamedTuple):
     status: int
     stdout: bytes
@@ -53,7 +57,7 @@ def run(
         stdout += chunk
         if len(stdout) > limit:
             child.end()
-            raise ProgramError(f"{argv[0]} printed more than {limit >> 10} KiB")
+            raise TooMuchOutput(f"{argv[0]} printed more than {limit >> 10} KiB")
     return Result(child.status, bytes(stdout), child.stderr)
 
 

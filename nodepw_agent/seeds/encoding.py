@@ -35,7 +35,7 @@ def parse_seed(data: bytes, where: str) -> bytes:
 def invalid_seed(where: str, why: str) -> Problem:
     return Problem(
         "seed-invalid",
-        f"{where} is not a seed: {why}.",
+        f"There is no seed in {where}: {why}.",
         "Put back the seed that was there, with nothing around it. "
         "Only for a node or fleet that has never joined, make one with: nodepw-agent seed new",
     )

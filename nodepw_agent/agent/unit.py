@@ -1,0 +1,177 @@
+"""Finding the agent's unit, and what systemd would start for it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from nodepw_agent.agent import unit_syntax
+from nodepw_agent.agent.live import NAME_FILE
+from nodepw_agent.agent.profiles import DEFAULT_UNIT, distro_by_name
+from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.host.machine import read_hostname
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import from_bytes
+
+LOCAL_UNITS = "/etc/systemd/system"
+_DIRECTORIES = (
+    "/etc/systemd/system.control",
+    "/run/systemd/transient",
+    LOCAL_UNITS,
+    "/run/systemd/system",
+    "/run/systemd/generator",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/lib/systemd/system",
+)
+_PREFERRED = ("rke2-agent.service", "k3s-agent.service", "rke2-server.service", "k3s.service")
+_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789:-_.\\@"
+_FILE_LIMIT = 1 << 20
+
+
+class Unit(NamedTuple):
+    name: str
+    found: bool = False
+    command: tuple[str, ...] = ()
+    command_as_written: str = ""
+    environment: Mapping[str, str] = {}
+    working_directory: str = "/"
+    hook: str = ""  # The ExecStartPre line that runs us, if there is one.
+    hook_file: str = ""
+
+    def __repr__(self) -> str:
+        return f"Unit({self.name!r})"
+
+
+def unit_name(root: Root, given: str | None) -> str:
+    if given is None:
+        return _find_unit(root)
+    if not given or given.startswith(("-", ".")) or given.lower().strip(_NAME_CHARACTERS):
+        raise Problem(
+            "usage", f"{given!r} is not a unit's name.", "Try --unit k3s-agent.service.", USAGE
+        )
+    return given.removesuffix(".service") + ".service"
+
+
+def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Unit:
+    """`inherited` is the environment of a caller that this very unit started. May raise OSError."""
+    main, drop_ins = _unit_files(root, name)
+    lists: dict[str, list[str]] = {}
+    hook = hook_file = ""
+    for path in [main, *drop_ins] if main else drop_ins:
+        for key, value in unit_syntax.service_settings(_read(root, path)):
+            lists[key] = [*lists.get(key, []), value] if value else []
+            if key == "ExecStartPre" and (not value or " ensure --unit " in value):
+                hook, hook_file = value, path if value else ""
+    specifiers = _specifiers(root, name)
+
+    def expanded(key: str) -> list[str]:
+        return [unit_syntax.expand_specifiers(value, specifiers) for value in lists.get(key, [])]
+
+    # With no unit to read, the caller's own environment is all that there is to go by.
+    environment = dict(inherited or ({} if main else os.environ))
+    for variable, value in unit_syntax.parse_environment(root.read_setting(NAME_FILE)).items():
+        if environment.get(variable) == value:  # Ours, and not the operator's.
+            del environment[variable]
+    for word in unit_syntax.split_words(" ".join(expanded("Environment"))):
+        variable, equals, value = word.partition("=")
+        if equals:
+            environment[variable] = value
+    usual = (
+        [] if main else [f"/etc/{place}/{specifiers['N']}" for place in ("default", "sysconfig")]
+    )
+    for path in _environment_files(root, usual + expanded("EnvironmentFile")):
+        environment.update(unit_syntax.parse_environment(_read(root, path)))
+    for word in unit_syntax.split_words(" ".join(expanded("UnsetEnvironment"))):
+        environment.pop(word, None)
+
+    written = "".join(expanded("ExecStart")[-1:])
+    line = written.lstrip("-@:+!|")
+    words = unit_syntax.split_words(line)
+    if ":" not in written[: len(written) - len(line)]:
+        words = unit_syntax.expand_variables(words, environment)
+    directory = "".join(expanded("WorkingDirectory")[-1:]).lstrip("-") or "/"
+    return Unit(name, bool(main), tuple(words), written, environment, directory, hook, hook_file)
+
+
+def _find_unit(root: Root) -> str:
+    """RKE2 installs both of its units, so the enabled one counts, then the one that has run."""
+    present = {
+        name
+        for directory in _DIRECTORIES
+        for name in root.names_in(directory)
+        if name.endswith(".service") and (name in _PREFERRED or name.startswith("k3s-"))
+    }
+    wanted = [name for name in root.names_in(LOCAL_UNITS) if name.endswith((".wants", ".requires"))]
+    enabled = {name for target in wanted for name in root.names_in(f"{LOCAL_UNITS}/{target}")}
+
+    def rank(name: str) -> tuple[bool, bool, bool, int, str]:
+        has_served = name in _PREFERRED[2:] and root.exists(
+            f"/var/lib/rancher/{distro_by_name(name)}/server"
+        )
+        order = (*_PREFERRED, name).index(name)
+        return name not in enabled, order == len(_PREFERRED), not has_served, order, name
+
+    # k3s-NAME is an agent only if it runs K3s: k3s-backup.service may be anything.
+    agents = (
+        name for name in sorted(present, key=rank) if name in _PREFERRED or _runs_k3s(root, name)
+    )
+    return next(agents, DEFAULT_UNIT)
+
+
+def _runs_k3s(root: Root, name: str) -> bool:
+    text = root.read_setting(_unit_files(root, name)[0])
+    commands = (value for key, value in unit_syntax.service_settings(text) if key == "ExecStart")
+    return any({"agent", "server"} & set(unit_syntax.split_words(line)) for line in commands)
+
+
+def _unit_files(root: Root, name: str) -> tuple[str, list[str]]:
+    prefix, at, _ = name.removesuffix(".service").partition("@")
+    names = [name, f"{prefix}@.service"] if at else [name]
+    dashes = [index for index, character in enumerate(prefix) if character == "-"]
+    owners = [*names, *(f"{prefix[: index + 1]}.service" for index in reversed(dashes)), "service"]
+    real = {directory: root.path(directory) for directory in _DIRECTORIES}
+    directories = [directory for directory in _DIRECTORIES if os.path.isdir(real[directory])]
+    mains = [
+        f"{d}/{each}" for each in names for d in directories if os.path.lexists(f"{real[d]}/{each}")
+    ]
+    drop_ins: dict[str, str] = {}
+    for directory in directories:
+        for owner in owners:
+            if os.path.lexists(f"{real[directory]}/{owner}.d"):
+                for entry in root.names_in(f"{directory}/{owner}.d"):
+                    if entry.endswith(".conf") and not entry.startswith("."):
+                        drop_ins.setdefault(entry, f"{directory}/{owner}.d/{entry}")
+    return "".join(mains[:1]), [drop_ins[entry] for entry in sorted(drop_ins)]
+
+
+def _environment_files(root: Root, settings: list[str]) -> Iterator[str]:
+    for path in (setting.removeprefix("-") for setting in settings):
+        if path == NAME_FILE or not path.startswith("/") or unit_syntax.UNKNOWN in path:
+            continue
+        if any(character in path for character in "*?["):
+            import glob
+
+            yield from sorted(glob.glob(path.lstrip("/"), root_dir=root.directory or "/"))
+        else:
+            yield path
+
+
+def _specifiers(root: Root, name: str) -> dict[str, str]:
+    stem, hostname = name.removesuffix(".service"), read_hostname(root)
+    prefix, _, instance = stem.partition("@")
+    return {
+        **{"n": name, "N": stem, "p": prefix, "i": instance, "j": prefix.rpartition("-")[2]},
+        **{
+            "H": hostname,
+            "l": hostname.partition(".")[0],
+            "E": "/etc",
+            "S": "/var/lib",
+            "t": "/run",
+        },
+    }
+
+
+def _read(root: Root, path: str) -> str:
+    if root.inside(root.path(path)) == "/dev/null":  # Masked.
+        return ""
+    return from_bytes(root.read(path, _FILE_LIMIT) or b"")

@@ -1,0 +1,47 @@
+"""Sealing through the host's own tools. Sealed data says by its format which one opens it."""
+
+from nodepw_agent.config import Section
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.sealing import clevis, creds
+from nodepw_agent.sealing.base import Seal, Sealer, SealError, Truncated
+
+
+def sealer_from(section: Section) -> Sealer:
+    if section.choice("with", (creds.TOOL, clevis.TOOL)) == clevis.TOOL:
+        return clevis.ClevisSealer.from_settings(section)
+    return creds.CredsSealer.from_settings(section)
+
+
+def seal_of(data: bytes) -> Seal | None:
+    """None for data that is not sealed."""
+    text = _compact(data)
+    return creds.inspect(text) or clevis.inspect(text)
+
+
+def unseal(root: Root, data: bytes, name: str, deadline: Deadline) -> bytes:
+    seal = seal_of(data)
+    if seal is None:
+        raise SealError("it is in no known sealed format")
+    if seal.truncated:
+        raise Truncated(f"it was sealed by {seal.tool}, but is truncated")
+    tool = clevis if seal.tool == clevis.TOOL else creds
+    opened: bytes = tool.unseal(root, _compact(data), seal, name, deadline)
+    return opened
+
+
+def seal(root: Root, sealer: Sealer, secret: bytes, name: str, deadline: Deadline) -> bytes:
+    """The result has been opened once: some systemd releases seal what they cannot open."""
+    failure = SealError("what was sealed opens to something else")
+    for sealed in sealer.attempts(root, secret, name, deadline):
+        try:
+            if unseal(root, sealed, name, deadline) == secret:
+                return sealed
+        except SealError as unopened:
+            failure = SealError(f"the test of the result failed: {unopened}")
+    raise failure
+
+
+def _compact(data: bytes) -> bytes:
+    # clevis fails on a trailing newline, and editors add those, CRs and byte order marks.
+    return b"".join(data.removeprefix(b"\xef\xbb\xbf").split())

@@ -1,0 +1,74 @@
+"""What the sealing tools have in common."""
+
+import binascii
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple, Protocol
+
+from nodepw_agent.host import process
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.host.tpm import TCTI_VARIABLE, find_tpm
+
+# Left to themselves, the tools would find the host's TPM even under --root.
+_NO_TPM = "device:/dev/null/no-tpm"
+
+
+class SealError(Exception):
+    pass
+
+
+class Truncated(SealError):
+    """No key will ever open it."""
+
+
+class Seal(NamedTuple):
+    tool: str
+    truncated: bool = False
+    uses_tpm: bool = False
+    uses_host_key: bool = False
+    bound_to_pcrs: bool = False
+
+
+class Sealer(Protocol):
+    tool: str
+
+    def attempts(self, root: Root, secret: bytes, name: str, deadline: Deadline) -> Iterator[bytes]:
+        """Sealed forms of the secret, the best first."""
+
+
+def tcti(root: Root) -> str:
+    tpm = find_tpm(root)
+    return tpm.tcti if tpm else _NO_TPM
+
+
+def run_tool(
+    root: Root,
+    argv: Sequence[str],
+    stdin: bytes,
+    deadline: Deadline,
+    uses_tpm: bool,
+    env: Mapping[str, str] = {},
+) -> bytes:
+    tpm = find_tpm(root) if uses_tpm else None
+    try:
+        with tpm.lent() if tpm else nullcontext():
+            result = process.run(
+                argv, deadline, stdin=stdin, env={**env, TCTI_VARIABLE: tcti(root)}
+            )
+    except process.ProgramError as failure:
+        raise SealError(str(failure)) from None
+    if result.status == 0:
+        return result.stdout
+    if uses_tpm and not tpm:
+        raise SealError(f"it needs a TPM, and there is none ({result.complaint()})")
+    raise SealError(f"{argv[0]} said: {result.complaint()}")
+
+
+def lenient_base64(text: bytes) -> bytes:
+    """As much as can be decoded, of either alphabet."""
+    digits = text.rstrip(b"=").translate(bytes.maketrans(b"-_", b"+/"))
+    try:
+        return binascii.a2b_base64(digits[: len(digits) - (len(digits) % 4 == 1)] + b"==")
+    except binascii.Error:
+        return b""

@@ -1,0 +1,1 @@
+"""Where a node's seed comes from."""

@@ -1,0 +1,21 @@
+"""A seed in a file."""
+
+import os
+
+from nodepw_agent.config import CONFIG_DIRECTORY
+from nodepw_agent.host.root import Root
+from nodepw_agent.seeds.base import Request, Secret, read_secret
+
+SEED_FILE = f"{CONFIG_DIRECTORY}/seed"
+
+
+class FileSource:
+    def __init__(self, path: str = SEED_FILE) -> None:
+        self.path = path
+
+    def present(self, root: Root) -> bool:
+        # A dangling symlink counts: its target may be on a disk that is yet to be mounted.
+        return os.path.lexists(root.link_path(self.path))
+
+    def fetch(self, request: Request) -> Secret:
+        return read_secret(request, self.path, "file")

@@ -1,0 +1,67 @@
+"""The `seed` setting: its sources, scope and generation."""
+
+from typing import NamedTuple
+
+from nodepw_agent.config import Section
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import derive_node_seed
+from nodepw_agent.seeds.base import Request, Secret, Source, need_name
+from nodepw_agent.seeds.command import CommandSource
+from nodepw_agent.seeds.credential import CredentialSource
+from nodepw_agent.seeds.file import SEED_FILE, FileSource
+from nodepw_agent.seeds.tpm import TpmSource
+
+TYPES = ("auto", "file", "credential", "tpm", "command", "none")
+HIGHEST_GENERATION = 10**9
+
+
+class Seed(NamedTuple):
+    type: str = "none"
+    sources: tuple[Source, ...] = ()
+    scope: str = "node"
+    generation: int = 0
+
+    def source(self, root: Root) -> Source | None:
+        if self.type != "auto":
+            return self.sources[0] if self.sources else None
+        # A fleet's node must not get a random password because its key is late.
+        fallback = self.sources[-1] if self.scope == "fleet" else None
+        return next((source for source in self.sources if source.present(root)), fallback)
+
+    def fetch(self, request: Request) -> Secret | None:
+        """The node seed, or None where there is none. Raises a Problem, or Skipped."""
+        source = self.source(request.root)
+        if source is None:
+            return None
+        if self.scope == "node":
+            return source.fetch(request)
+        name, key = need_name(request), source.fetch(request)
+        return key._replace(value=derive_node_seed(key.value, name, request.generation))
+
+
+def seed_from(section: Section | None) -> Seed:
+    section = section or Section({}, "")
+    implied = "file" if "path" in section else "command" if "argv" in section else "auto"
+    kind = section.choice("type", TYPES, implied)
+    own_keys = {"file": ["path"], "command": ["argv"]}.get(kind, [])
+    section.allow("type", "scope", "generation", *own_keys)
+    scope = section.choice("scope", ("node", "fleet"), "node")
+    if scope == "fleet" and kind == "tpm":
+        raise section.invalid("scope", "a TPM cannot give a fleet key", "Remove `scope`.")
+    generation = section.integer("generation", 0, 0, HIGHEST_GENERATION)
+    return Seed(kind, _sources(kind, scope, section), scope, generation)
+
+
+def _sources(kind: str, scope: str, section: Section) -> tuple[Source, ...]:
+    if kind == "file":
+        return (FileSource(section.path("path") if "path" in section else SEED_FILE),)
+    if kind == "command":
+        return (CommandSource(section.texts("argv")),)
+    if kind == "credential":
+        return (CredentialSource(),)
+    if kind == "tpm":
+        return (TpmSource(required=True),)
+    if kind == "auto":
+        tpm = (TpmSource(required=False),) if scope == "node" else ()
+        return (CredentialSource(), FileSource(), *tpm)
+    return ()
