@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.ready
+BUILDER := PYTHONPATH=packaging $(BIN)/python -m builder
+ARCHITECTURES ?= x86_64 aarch64
 
-.PHONY: demo test quick lint parts bench lock
+.PHONY: demo test quick lint parts dist bench lock lock-python
 
 demo: $(VENV)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/demo
@@ -21,6 +23,9 @@ lint: $(VENV)
 parts:
 	@sh scripts/install-parts
 
+dist: $(VENV)
+	$(BUILDER) dist dist $(ARCHITECTURES)
+
 bench: $(VENV) parts dist
 	$(BIN)/python -m bench
 
@@ -30,6 +35,10 @@ lock:
 		pyproject.toml -o requirements/runtime.lock
 	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
 		pyproject.toml --group dev -c requirements/runtime.lock -o requirements/dev.lock
+
+# Needs micromamba. Pins the newest CPython and OpenSSL for the bundle and the packages.
+lock-python: $(VENV)
+	$(BUILDER) lock
 
 $(VENV): pyproject.toml requirements/dev.lock
 	@PYTHON="$(PYTHON)" sh scripts/make-venv

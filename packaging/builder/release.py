@@ -1,0 +1,83 @@
+"""Which step needs which, and the files of a release."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from builder import archives, components, conda, packages, runtime, tree
+from builder.architectures import Architecture, native
+from builder.cache import Cache, digest
+from builder.tools import PACKAGING, write
+from nodepw_agent import __version__
+
+FORMATS: dict[str, Callable[[Architecture, Path, Path], None]] = {
+    "run": archives.bundle,
+    "deb": packages.deb,
+    "rpm": packages.rpm,
+    "tar.gz": archives.tarball,
+    "raw": archives.sysext,
+}
+
+
+class Release:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._files = digest([PACKAGING / "files"])
+        with tempfile.TemporaryDirectory() as scratch:
+            wheel = tree.build_wheel(Path(scratch))
+            copy = partial(shutil.copy, wheel)
+            self.wheel = cache.step("wheel", [digest([wheel])], copy) / wheel.name
+
+    def file(self, architecture: Architecture, extension: str) -> Path:
+        source = self._tree(architecture) if extension == "run" else self._root(architecture)
+        name = f"nodepw-agent-{__version__}-{architecture.name}.{extension}"
+        directory = self._cache.step(
+            f"{extension.replace('.', '-')}-{architecture.name}",
+            [source.name],
+            lambda target: FORMATS[extension](architecture, source, target / name),
+        )
+        return directory / name
+
+    def publish(self, architectures: Sequence[Architecture], out: Path) -> None:
+        """Put every file in `out`, in place of an earlier release's."""
+        files = {self.wheel.name: self.wheel}
+        for architecture in architectures:
+            built = [self.file(architecture, extension) for extension in FORMATS]
+            files.update({path.name: path for path in built})
+            listing = f"nodepw-agent-{__version__}-{architecture.name}.components.tsv"
+            files[listing] = self._tree(architecture) / components.LIST
+        out.mkdir(parents=True, exist_ok=True)
+        for earlier in out.glob("nodepw[-_]agent-*"):
+            earlier.unlink()
+        sums = ""
+        for name, path in sorted(files.items()):
+            shutil.copy(path, out / name)
+            sums += f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {name}\n"
+        write(out / "SHA256SUMS", sums)
+
+    def _conda(self, architecture: Architecture) -> Path:
+        inputs = [digest([conda.lock_file(architecture)])]
+        fill = partial(conda.install, architecture)
+        return self._cache.step(f"conda-{architecture.name}", inputs, fill)
+
+    def _tree(self, architecture: Architecture) -> Path:
+        installed, host = self._conda(architecture), self._conda(native())
+        python = host / f"env/bin/python{conda.PYTHON_VERSION}"
+        dependencies = self._cache.step(
+            f"runtime-{architecture.name}",
+            [installed.name, host.name, digest([runtime.REQUIREMENTS])],
+            partial(runtime.assemble, architecture, installed, python),
+        )
+        return self._cache.step(
+            f"tree-{architecture.name}",
+            [dependencies.name, self.wheel.parent.name, self._files],
+            partial(tree.assemble, dependencies, self.wheel, python),
+        )
+
+    def _root(self, architecture: Architecture) -> Path:
+        source = self._tree(architecture)
+        inputs = [source.name, digest([tree.MAN_PAGE] if tree.MAN_PAGE.exists() else [])]
+        return self._cache.step(f"root-{architecture.name}", inputs, partial(tree.stage, source))

@@ -1,0 +1,11 @@
+#!/bin/sh
+# Protect a node that has joined already. Nothing here restarts a unit or fails the package.
+
+# With DPKG_ROOT, dpkg runs this on the build host instead of inside the image.
+[ -z "${DPKG_ROOT:-}" ] || exit 0
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || true
+fi
+timeout -k 5 120 /usr/bin/nodepw-agent install --save-only </dev/null ||
+    echo "nodepw-agent: the identity is not saved yet. For the cause, run: nodepw-agent status" >&2
+exit 0

@@ -1,0 +1,191 @@
+#!/bin/sh
+# shellcheck shell=dash disable=SC2094,SC2329
+# nodepw-agent with its own Python: this script, then a tar.gz that it unpacks once.
+#
+# A tree gets its name only when it is whole and on disk, and loses it before it is deleted.
+# Whoever changes a place holds its lock. Whoever runs a tree holds a shared lock on its start.py.
+# The program inherits this shell's environment, so outside subshells only nodepw_* is assigned.
+
+nodepw_tree=@TREE@
+nodepw_architecture=@ARCHITECTURE@
+nodepw_loader=@LOADER@
+nodepw_kib_needed=@KIB_NEEDED@
+nodepw_payload_start=@PAYLOAD_START@
+nodepw_path=/usr/bin:/bin:$PATH
+
+# each_place COMMAND [ARG...]: call COMMAND PLACE [ARG...] for each place, until one call succeeds.
+each_place() {
+    nodepw_command=$1
+    shift
+    if [ -n "${NODEPW_AGENT_UNPACK_DIR:-}" ]; then
+        "$nodepw_command" "$NODEPW_AGENT_UNPACK_DIR/nodepw-agent-bundle" "$@"
+    elif [ -O / ]; then
+        "$nodepw_command" /var/lib/nodepw-agent/bundle "$@" ||
+            "$nodepw_command" /usr/local/lib/nodepw-agent-bundle "$@" ||
+            "$nodepw_command" /opt/nodepw-agent-bundle "$@" ||
+            "$nodepw_command" /run/nodepw-agent-bundle "$@"
+    else
+        "$nodepw_command" "${XDG_CACHE_HOME:-${HOME:-}/.cache}/nodepw-agent-bundle" "$@" || {
+            [ -n "${XDG_RUNTIME_DIR:-}" ] &&
+                "$nodepw_command" "$XDG_RUNTIME_DIR/nodepw-agent-bundle" "$@"
+        }
+    fi
+}
+
+refuse() {
+    printf '%s\n' "$1" >&2
+    exit 1
+}
+
+# Print a directory's real path, if only root and this user can replace what is in it.
+# Ends the shell when it refuses, so it is for use in $(...).
+trusted() {
+    CDPATH='' cd -P -- "$1" || exit 1
+    user=0 directory=$PWD
+    set -- /
+    while [ -n "$directory" ]; do
+        set -- "$@" "$directory"
+        directory=${directory%/*}
+    done
+    listing=$(PATH=$nodepw_path stat -c '%u:%a' -- "$@") || exit 1
+    for entry in $listing; do
+        owner=${entry%:*} mode=0${entry#*:}
+        [ "$owner" = 0 ] || [ ! -O "$1" ] || user=$owner
+        [ "$owner" = 0 ] || [ "$owner" = "$user" ] || refuse "$1 belongs to another user"
+        # In a sticky directory such as /tmp, others can add entries but not replace ours.
+        [ $((mode & 022)) = 0 ] || [ $((mode & 01000)) != 0 ] ||
+            refuse "$1 can be written by other users"
+        shift
+    done
+    printf '%s\n' "$PWD"
+}
+
+# Also false on a mount that forbids execution.
+is_runnable() {
+    [ -x "$1/bin/python" ] && [ -r "$1/start.py" ]
+}
+
+run_from() {
+    is_runnable "$1/$nodepw_tree" || return 1
+    nodepw_home=$(trusted "$1/$nodepw_tree" 2>/dev/null) || return 1
+    shift
+    {
+        # It may have been cleared out while we waited for the lock.
+        PATH=$nodepw_path flock -s 9 && is_runnable "$nodepw_home" &&
+            exec "$nodepw_home/bin/python" -I -S -B "$nodepw_home/start.py" "$0" "$@"
+    } 9<"$nodepw_home/start.py"
+}
+
+make_directory() (
+    [ ! -d "$1" ] || exit 0
+    parent=$(dirname -- "$1")
+    make_directory "$parent" && parent=$(trusted "$parent") || exit 1
+    case ${1##*/} in
+    *bundle | nodepw-agent) mode=700 ;;
+    *) mode=755 ;;
+    esac
+    # Another start may have made it just now.
+    complaint=$(mkdir -m "$mode" -- "$parent/${1##*/}" 2>&1) || [ -d "$1" ] || refuse "$complaint"
+)
+
+# Lock a place for the rest of this subshell, and set $place to its real path.
+lock_place() {
+    place=$(trusted "$1") || exit 1
+    if [ ! -O "$place" ] || [ -k "$place" ]; then refuse "$place is not private to this user"; fi
+    exec 8>>"$place/lock"
+    flock 8 || exit 1
+}
+
+flush() {
+    # Before coreutils 8.24, sync can only flush everything.
+    if sync -f /dev/null 2>/dev/null; then sync -f "$1"; else sync; fi
+}
+
+# Delete what an interrupted start left in the locked place, and the trees that nobody is running.
+clear_place() {
+    rm -rf "$place/new" || return 1
+    for tree in "$place"/nodepw-agent-*; do
+        [ -d "$tree" ] || continue
+        [ "$tree" != "$place/$nodepw_tree" ] || ! is_runnable "$tree" || continue
+        mkdir -p "$place/old" && rm -rf "${place:?}/old/${tree##*/}" || return 1
+        flock -n "$tree/start.py" mv "$tree" "$place/old/"
+    done
+    [ ! -d "$place/old" ] || { flush "$place" && rm -rf "$place/old"; }
+}
+
+# Always fails, so that each_place goes on to the next place.
+tidy() {
+    [ ! -d "$1" ] || (lock_place "$1" && clear_place)
+    return 1
+}
+
+check_place() {
+    # The agent and its password need room too, so the disk is never filled to the brim.
+    # A file system that has no size, such as ramfs, reports no blocks at all.
+    free=$(stat -f -c '%b == 0 ? nodepw_kib_needed : %a * %S / 1024' "$place") || return 1
+    # shellcheck disable=SC2004
+    [ $(($free)) -ge "$nodepw_kib_needed" ] ||
+        refuse "less than $((nodepw_kib_needed / 1024)) MiB is free"
+    chmod 700 "$place/lock" || return 1
+    [ -x "$place/lock" ] || refuse "the mount does not allow execution"
+}
+
+extract() {
+    mkdir "$place/new" &&
+        tail -c "+$nodepw_payload_start" <"$0" | tar -xzmf - --no-same-owner -C "$place/new" &&
+        "$place/new/$nodepw_tree/bin/python" -I -S -B -c pass &&
+        flush "$place" &&
+        mv "$place/new/$nodepw_tree" "$place/"
+}
+
+unpack_into() (
+    make_directory "$1" || exit 1
+    lock_place "$1"
+    # Another start may have done the work while we waited for the lock.
+    if ! is_runnable "$place/$nodepw_tree"; then
+        clear_place
+        check_place || exit 1
+        extract || { rm -rf "$place/new"; exit 1; }
+        # The tree is whole either way; should the rename be lost, the next start unpacks again.
+        rmdir "$place/new"
+        flush "$place"
+    fi
+    (trusted "$place/$nodepw_tree")
+)
+
+try_place() {
+    said=$(unpack_into "$1" 2>&1) && return
+    complaints="$complaints
+  $1: $(printf '%s\n' "$said" | head -n 1)"
+    return 1
+}
+
+unpack() (
+    export PATH="$nodepw_path"
+    unset GZIP TAR_OPTIONS
+    umask 022
+    [ -e "$nodepw_loader" ] || refuse "nodepw-agent: this file is for $nodepw_architecture Linux \
+with glibc, and this $(uname -m) host has no $nodepw_loader. Use the file for this host, or the wheel."
+    [ -f "$0" ] || refuse "nodepw-agent: cannot run from a pipe. Save the file, then run it."
+    for tool in flock gzip tar; do
+        command -v "$tool" >/dev/null ||
+            refuse "nodepw-agent: $tool is not installed. Install it, or use the RPM or DEB."
+    done
+    complaints=
+    if each_place try_place; then
+        each_place tidy 2>/dev/null
+        exit 0
+    fi
+    tail -c "+$nodepw_payload_start" <"$0" | gzip -t 2>/dev/null ||
+        refuse "nodepw-agent: $0 is damaged or cut short. Fetch it again, and check it against SHA256SUMS."
+    refuse "nodepw-agent: found no place to unpack into.$complaints
+Mend one of these, or name another directory in NODEPW_AGENT_UNPACK_DIR."
+)
+
+each_place run_from "$@"
+# A start of another version may clear the new tree out before it is locked, hence several tries.
+for nodepw_try in 1 2 3; do
+    unpack </dev/null >&2 || exit 1
+    each_place run_from "$@"
+done
+refuse "nodepw-agent: unpacked $nodepw_try times but could not start. Try again."
