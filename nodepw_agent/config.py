@@ -121,7 +121,7 @@ class Settings(NamedTuple):
 def config_files(root: Root) -> list[str]:
     names = [name for name in root.names_in(f"{CONFIG_FILE}.d") if not name.startswith(".")]
     paths = [CONFIG_FILE, *(f"{CONFIG_FILE}.d/{name}" for name in names if name.endswith(".yaml"))]
-    return [path for path in paths if os.path.lexists(root.link_path(path))]
+    return [path for path in paths if root.has_entry(path)]
 
 
 def load_settings(root: Root) -> Settings:

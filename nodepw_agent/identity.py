@@ -6,6 +6,7 @@ from typing import NamedTuple
 PASSWORD_LIMIT = 4096
 EARLIER_LIMIT = 4
 SEED_SIZE = 32
+HIGHEST_GENERATION = 10**18
 
 # What Go's strings.TrimSpace removes; Python's own strip() also removes control characters.
 _BLANKS = (

@@ -159,19 +159,12 @@ def _environment_files(root: Root, settings: list[str]) -> Iterator[str]:
 def _specifiers(root: Root, name: str) -> dict[str, str]:
     stem, hostname = name.removesuffix(".service"), read_hostname(root)
     prefix, _, instance = stem.partition("@")
-    return {
-        **{"n": name, "N": stem, "p": prefix, "i": instance, "j": prefix.rpartition("-")[2]},
-        **{
-            "H": hostname,
-            "l": hostname.partition(".")[0],
-            "E": "/etc",
-            "S": "/var/lib",
-            "t": "/run",
-        },
-    }
+    by_name = {"n": name, "N": stem, "p": prefix, "i": instance, "j": prefix.rpartition("-")[2]}
+    by_host = {"H": hostname, "l": hostname.partition(".")[0]}
+    return {**by_name, **by_host, "E": "/etc", "S": "/var/lib", "t": "/run"}
 
 
 def _read(root: Root, path: str) -> str:
-    if root.inside(root.path(path)) == "/dev/null":  # Masked.
+    if root.inside(root.reachable_path(path)) == "/dev/null":  # Masked.
         return ""
     return from_bytes(root.read(path, _FILE_LIMIT) or b"")

@@ -53,6 +53,10 @@ def watchdog(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
+def no_answer(path: str | None = None) -> TimeoutError:
+    return TimeoutError(errno.ETIMEDOUT, "its file system does not answer", path)
+
+
 def in_fork(action: Callable[[], T], deadline: Deadline) -> T:
     """Run `action` in a copy of this process, which is abandoned at the deadline.
 
@@ -79,7 +83,7 @@ def in_fork(action: Callable[[], T], deadline: Deadline) -> T:
         if child:
             os.kill(child, signal.SIGKILL)
     if child or not reply:
-        raise TimeoutError(errno.ETIMEDOUT, "its file system does not answer")
+        raise no_answer()
     outcome: T | Exception = pickle.loads(reply)
     if isinstance(outcome, Exception):
         raise outcome

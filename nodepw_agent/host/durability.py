@@ -13,6 +13,14 @@ _LASTING_FUSE = ("fuseblk", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.sshfs")
 _DEEPEST = 8
 
 
+def why_path_volatile(root: Root, path: str) -> str | None:
+    """`why_volatile` for a path as the node names it."""
+    try:
+        return why_volatile(root.reachable_path(path))
+    except OSError:
+        return "behind symlinks that cannot be followed"
+
+
 def why_volatile(path: str, depth: int = 0) -> str | None:
     """None for lasting storage; else the reason, to follow "it is". The path is a real one."""
     mount = mount_holding(path, mount_table())

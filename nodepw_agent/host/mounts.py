@@ -46,7 +46,7 @@ def parse_mount_table(text: str) -> tuple[Mount, ...]:
 
 @cache
 def mount_table() -> tuple[Mount, ...]:
-    """As first read. Whoever waits for a mount calls `mount_table.cache_clear()`."""
+    """As first read. Whoever waits for a mount calls `Root.look_again`."""
     try:
         with open("/proc/self/mountinfo", "rb") as stream:
             return parse_mount_table(os.fsdecode(stream.read()))
@@ -69,6 +69,15 @@ def mount_holding(path: str, table: tuple[Mount, ...]) -> Mount | None:
         above.remove(found)
         level = [mount for mount in above if mount.parent == found.id]
     return found
+
+
+def is_mounted(point: str) -> bool:
+    mount = mount_holding(point, mount_table())
+    if mount and mount.fstype == "autofs":
+        os.path.exists(f"{point}/.")  # Using it is what mounts it.
+        mount_table.cache_clear()
+        mount = mount_holding(point, mount_table())
+    return mount is not None and mount.point == point and mount.fstype != "autofs"
 
 
 def fstab_points(text: str) -> list[str]:

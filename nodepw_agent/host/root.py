@@ -1,18 +1,20 @@
-"""The node's files, at / or under --root."""
+"""The node's files, at / or under --root, some of which may be on a mount that never answers."""
 
 import errno
 import os
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import TypeVar
 
 from nodepw_agent.findings import USAGE, Problem
 from nodepw_agent.host import files
-from nodepw_agent.host.deadline import Deadline, in_fork
-from nodepw_agent.host.mounts import mount_table
+from nodepw_agent.host.deadline import Deadline, in_fork, no_answer
+from nodepw_agent.host.mounts import is_within, mount_table
 
 T = TypeVar("T")
 
 _MOST_LINKS = 40
+_GLANCE_SECONDS = 1.5
 
 
 class Root:
@@ -24,10 +26,11 @@ class Root:
         self.directory = os.path.realpath(directory or "/").rstrip("/")
         # Even `--root /` keeps systemd and the TPM out of it.
         self.is_host = directory is None
+        self._silent_points: set[str] = set()
 
     def path(self, path: str) -> str:
         """The real path, with every symlink followed inside the root."""
-        return self._resolve(path, ())
+        return self._resolve(path, ())[0]
 
     def link_path(self, path: str) -> str:
         """Like `path`, but a symlink in the last place is not followed."""
@@ -36,16 +39,18 @@ class Root:
 
     def reachable_path(self, path: str) -> str:
         """Like `path`, but stops looking at a mount that might never answer."""
-        return self._resolve(path, self._risky_points())
+        return self._resolve(path, self._risky_points)[0]
 
     def inside(self, real_path: str) -> str:
+        if not is_within(real_path, self.directory or "/"):
+            return real_path
         return real_path.removeprefix(self.directory) or "/"
 
     def shown(self, path: str) -> str:
         return self.directory + path
 
     def read(self, path: str, limit: int) -> bytes | None:
-        return files.read_file(self.path(path), limit)
+        return self._glance(path, lambda real: files.read_file(real, limit))
 
     def read_setting(self, path: str) -> str:
         """A small system file's text, or nothing if it cannot be read."""
@@ -56,20 +61,38 @@ class Root:
 
     def exists(self, path: str) -> bool:
         try:
-            return os.path.exists(self.path(path))
+            return self._glance(path, os.path.exists)
         except OSError:
             return False
 
+    def has_entry(self, path: str) -> bool:
+        """True also for a dangling symlink, and where we cannot tell."""
+        directory, name = os.path.split(path)
+        try:
+            self._glance(directory, lambda real: os.lstat(os.path.join(real, name)))
+        except OSError as failure:
+            return not isinstance(failure, FileNotFoundError | NotADirectoryError)
+        return True
+
     def names_in(self, path: str) -> list[str]:
-        return files.list_directory(self.path(path))
+        return self._glance(path, files.list_directory)
 
     def guarded(self, path: str, deadline: Deadline, action: Callable[[], T]) -> T:
         """Run file operations at `path`; on a network or FUSE mount, give up at the deadline."""
-        risky = self._risky_points()
-        reached = self._resolve(path, risky) if risky else ""
-        if any((reached + "/").startswith(point + "/") for point in risky):
-            return in_fork(action, deadline)
-        return action()
+        if not self._resolve(path, self._risky_points)[1]:
+            return action()
+
+        def unguarded() -> T:
+            self._risky_points = set()
+            return action()
+
+        return in_fork(unguarded, deadline)
+
+    def look_again(self) -> None:
+        """Forget what is known of the mounts."""
+        mount_table.cache_clear()
+        self._silent_points.clear()
+        self.__dict__.pop("_risky_points", None)
 
     def command(self, *words: str) -> str:
         """A command line of ours, to offer as a fix."""
@@ -78,12 +101,28 @@ class Root:
         rooted = () if self.is_host else ("--root", self.directory or "/")
         return shlex.join(("nodepw-agent", *words, *rooted))
 
+    @cached_property
     def _risky_points(self) -> set[str]:
         below = self.directory + "/"
         points = (mount.point for mount in mount_table() if mount.may_hang)
         return {point for point in points if point.startswith(below) and point != "/"}
 
-    def _resolve(self, path: str, stops: Collection[str]) -> str:
+    def _glance(self, path: str, action: Callable[[str], T]) -> T:
+        """A short look. A mount that has let one pass unanswered is not asked again."""
+        real, risky_point = self._resolve(path, self._risky_points)
+        if not risky_point:
+            return action(real)
+        if risky_point not in self._silent_points:
+            try:
+                return self.guarded(
+                    path, Deadline(_GLANCE_SECONDS), lambda: action(self.path(path))
+                )
+            except TimeoutError:
+                self._silent_points.add(risky_point)
+        raise no_answer(self.shown(path))
+
+    def _resolve(self, path: str, stops: Collection[str]) -> tuple[str, str]:
+        """The real path, and the stop that cut the work short, if one did."""
         pending = path.split("/")[::-1]
         resolved, links = self.directory, 0
         while pending:
@@ -93,7 +132,7 @@ class Root:
             elif part not in ("", "."):
                 step = f"{resolved}/{part}"
                 if step in stops:
-                    return "/".join([step, *reversed(pending)])
+                    return "/".join([step, *reversed(pending)]), step
                 try:
                     target = os.readlink(step)
                 except OSError:
@@ -103,4 +142,4 @@ class Root:
                     raise OSError(errno.ELOOP, "its symlinks form a loop", self.shown(path))
                 resolved = self.directory if target.startswith("/") else resolved
                 pending += target.split("/")[::-1]
-        return resolved or "/"
+        return resolved or "/", ""

@@ -58,15 +58,14 @@ class Tpm:
 
     def hmac(self, message: bytes, deadline: Deadline) -> bytes:
         """Under a key that the endorsement hierarchy makes anew, and the same, every time."""
-        context = os.memfd_create("tpm-context")
-        key = ("-c", f"/proc/self/fd/{context}", "-g", "sha256")
-        create = ("tpm2_createprimary", "-Q", "-C", "e", "-G", "hmac", "-a", _KEY_ATTRIBUTES, *key)
-        try:
-            self.run(create, deadline, fds=[context])
-            return self.run(("tpm2_hmac", *key), deadline, message, [context])
-        finally:
-            os.close(context)
-            self._flush("-t")
+        with memory_file() as (context, path):
+            key = ("-c", path, "-g", "sha256")
+            create = ("tpm2_createprimary", "-Q", "-C", "e", "-G", "hmac", "-a", _KEY_ATTRIBUTES)
+            try:
+                self.run((*create, *key), deadline, fds=[context])
+                return self.run(("tpm2_hmac", *key), deadline, message, [context])
+            finally:
+                self._flush("-t")
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -87,6 +86,17 @@ class Tpm:
     def _try(self, argv: Sequence[str]) -> None:
         with suppress(TpmError):
             self.run(argv, Deadline(_TIDY_SECONDS))
+
+
+@contextmanager
+def memory_file(data: bytes = b"") -> Iterator[tuple[int, str]]:
+    """For a tool that insists on a file: a descriptor to pass on, and its path."""
+    descriptor = os.memfd_create("nodepw-agent")
+    try:
+        os.write(descriptor, data)
+        yield descriptor, f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
 
 
 def find_tpm(root: Root) -> Tpm | None:

@@ -6,6 +6,8 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.sealing import clevis, creds
 from nodepw_agent.sealing.base import Seal, Sealer, SealError, Truncated
 
+__all__ = ["SealError", "seal", "seal_of", "sealer_from", "unseal"]
+
 
 def sealer_from(section: Section) -> Sealer:
     if section.choice("with", (creds.TOOL, clevis.TOOL)) == clevis.TOOL:

@@ -19,6 +19,7 @@ class Request(NamedTuple):
     machine: str
     base_name: str  # Empty when unknown.
     generation: int
+    patient: bool = False  # Wait for a TPM that is announced but not there yet.
 
 
 class Secret(NamedTuple):

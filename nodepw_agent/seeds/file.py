@@ -1,7 +1,5 @@
 """A seed in a file."""
 
-import os
-
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.root import Root
 from nodepw_agent.seeds.base import Request, Secret, read_secret
@@ -15,7 +13,7 @@ class FileSource:
 
     def present(self, root: Root) -> bool:
         # A dangling symlink counts: its target may be on a disk that is yet to be mounted.
-        return os.path.lexists(root.link_path(self.path))
+        return root.has_entry(self.path)
 
     def fetch(self, request: Request) -> Secret:
         return read_secret(request, self.path, "file")

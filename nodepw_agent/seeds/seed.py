@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nodepw_agent.config import Section
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import derive_node_seed
+from nodepw_agent.identity import HIGHEST_GENERATION, derive_node_seed
 from nodepw_agent.seeds.base import Request, Secret, Source, need_name
 from nodepw_agent.seeds.command import CommandSource
 from nodepw_agent.seeds.credential import CredentialSource
@@ -12,7 +12,6 @@ from nodepw_agent.seeds.file import SEED_FILE, FileSource
 from nodepw_agent.seeds.tpm import TpmSource
 
 TYPES = ("auto", "file", "credential", "tpm", "command", "none")
-HIGHEST_GENERATION = 10**9
 
 
 class Seed(NamedTuple):

@@ -15,7 +15,7 @@ class TpmSource:
         self._required = required
 
     def present(self, root: Root) -> bool:
-        return find_tpm(root) is not None or (root.is_host and tpm_announced(root))
+        return find_tpm(root) is not None or tpm_announced(root)
 
     def fetch(self, request: Request) -> Secret:
         root, deadline = request.root, request.deadline
@@ -45,7 +45,7 @@ class TpmSource:
             except TpmUnusable:
                 raise
             except TpmError as absent:
-                if not request.deadline.pause(0.1):
+                if not (request.patient and request.deadline.pause(0.1)):
                     raise TpmUnusable(f"the firmware announces one, but {absent}") from None
             else:
                 return

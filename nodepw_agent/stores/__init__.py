@@ -1,0 +1,1 @@
+"""Where an identity is kept."""

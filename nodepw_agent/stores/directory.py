@@ -1,0 +1,155 @@
+"""A record in a directory, plain or sealed."""
+
+import os
+import stat
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from nodepw_agent.config import Section
+from nodepw_agent.host import durability, files, mounts
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Record
+from nodepw_agent.stores import record as codec
+from nodepw_agent.stores.base import Reading, StoreError
+
+if TYPE_CHECKING:
+    from nodepw_agent.sealing.base import Sealer
+
+T = TypeVar("T")
+
+RECORD_FILE = "identity.json"
+
+
+class DirectoryStore:
+    type = "dir"
+    holds_history = True
+
+    def __init__(
+        self, root: Root, path: str, mount: str | None = None, sealer: "Sealer | None" = None
+    ) -> None:
+        self._root, self._mount, self._sealer = root, mount, sealer
+        self.location, self.shown = path, root.shown(path)
+
+    @classmethod
+    def from_settings(cls, root: Root, section: Section) -> "DirectoryStore":
+        section.allow("type", "path", "mount", "seal")
+        sealer = None
+        if seal := section.section("seal"):
+            from nodepw_agent import sealing
+
+            sealer = sealing.sealer_from(seal)
+        mount = section.path("mount") if "mount" in section else None
+        return cls(root, section.path("path"), mount, sealer)
+
+    def read(self, deadline: Deadline) -> Reading:
+        try:
+            data = self._at_file(deadline, lambda file: files.read_file(file, codec.RECORD_LIMIT))
+        except StoreError as failure:
+            return Reading(self, "unavailable", cause=failure.cause, fix=failure.fix)
+        return Reading(self, "empty") if data is None else self._interpret(data, deadline)
+
+    def fit(self, record: Record) -> Record:
+        return record
+
+    def write(self, record: Record, deadline: Deadline) -> None:
+        data = self._sealed(codec.encode(record), deadline)
+        if len(data) > codec.RECORD_LIMIT:
+            raise StoreError("the record would be larger than 64 KiB", "Use shorter passwords.")
+
+        def replace(file: str) -> None:
+            files.make_directory(os.path.dirname(file), 0o700)
+            files.remove_temporaries(file)
+            files.write_file(file, data)
+
+        self._at_file(deadline, replace)
+
+    def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
+        return self._at_file(deadline, lambda file: files.keep_aside(file, reading.data))
+
+    def clear(self, deadline: Deadline) -> bool:
+        return self._at_file(deadline, files.remove_with_asides)
+
+    def why_volatile(self) -> str | None:
+        return durability.why_path_volatile(self._root, self.location)
+
+    def _interpret(self, data: bytes, deadline: Deadline) -> Reading:
+        reading, plain = Reading(self, "ok", data=data), data
+        if not data.startswith(b"{"):
+            from nodepw_agent import sealing
+
+            try:
+                if seal := sealing.seal_of(data):
+                    reading = reading._replace(seal=seal)
+                    plain = sealing.unseal(self._root, data, codec.RECORD_CREDENTIAL, deadline)
+            except sealing.SealError as failure:
+                clear = self._root.command("forget", "--store", self.location)
+                fix = f"Bring back its TPM or Tang server. If that is gone for good: {clear}"
+                cause = f"its seal does not open: {failure}"
+                return reading._replace(state="unavailable", cause=cause, fix=fix)
+        try:
+            record = codec.decode(plain)
+        except codec.Newer as failure:
+            fix = "Upgrade nodepw-agent."
+            return reading._replace(state="unavailable", cause=str(failure), fix=fix)
+        except codec.Damaged as failure:
+            return reading._replace(state="damaged", cause=str(failure))
+        found, wanted = reading.seal and reading.seal.tool, self._sealer and self._sealer.tool
+        return reading._replace(record=record, sealed_as_configured=found == wanted)
+
+    def _sealed(self, data: bytes, deadline: Deadline) -> bytes:
+        if self._sealer is None:
+            return data
+        from nodepw_agent import sealing
+
+        try:
+            return sealing.seal(self._root, self._sealer, data, codec.RECORD_CREDENTIAL, deadline)
+        except sealing.SealError as failure:
+            raise StoreError(f"sealing failed: {failure}", "Check its `seal` setting.") from None
+
+    def _at_file(self, deadline: Deadline, action: Callable[[str], T]) -> T:
+        """Act on the record's real path, once the directory is known to be the right one."""
+
+        def checked() -> T:
+            directory = self._root.path(self.location)
+            self._require_mounts(directory)
+            self._require_private(directory)
+            return action(os.path.join(directory, RECORD_FILE))
+
+        try:
+            return self._root.guarded(self.location, deadline, checked)
+        except PermissionError as failure:
+            raise StoreError(files.reason(failure), "Run it as root.") from None
+        except OSError as failure:
+            fix = f"Check {self.shown} and its disk, or name another place under `stores`."
+            raise StoreError(files.reason(failure), fix) from None
+
+    def _require_mounts(self, directory: str) -> None:
+        root = self._root
+        needed = [self._mount] if self._mount else []
+        for point in mounts.fstab_points(root.read_setting("/etc/fstab")):
+            if mounts.is_within(self.location, point) or mounts.is_within(
+                directory, root.reachable_path(point)
+            ):
+                needed.append(point)
+        for point in needed:
+            if point != "/" and not mounts.is_mounted(root.reachable_path(point)):
+                fix = f"Mount {root.shown(point)}; a waiting agent then starts by itself."
+                raise StoreError(f"{root.shown(point)} is not mounted", fix)
+
+    def _require_private(self, directory: str) -> None:
+        """Whoever can write here chooses the node's password."""
+        trusted = (0, os.geteuid(), os.stat(self._root.directory or "/").st_uid)
+        for path in (directory, os.path.join(directory, RECORD_FILE)):
+            try:
+                status = os.lstat(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return
+            if stat.S_ISLNK(status.st_mode):
+                raise StoreError(f"{path} is a symlink", "Find out who made it, and remove it.")
+            if status.st_uid not in trusted or status.st_mode & 0o022:
+                import shlex
+
+                quoted = shlex.quote(path)
+                fix = f"Check what it holds, then: chown root {quoted} && chmod go-rwx {quoted}"
+                raise StoreError(f"another user can write to {path}", fix)

@@ -1,0 +1,118 @@
+"""The current identity in an NV index of the TPM."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from nodepw_agent.config import Section
+from nodepw_agent.host import files
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.host.tpm import Tpm, TpmError, TpmUnusable, memory_file, require_tpm
+from nodepw_agent.identity import Record
+from nodepw_agent.stores import nv_record
+from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading, StoreError
+from nodepw_agent.stores.record import Damaged, Newer
+
+DEFAULT_INDEX = 0x018E7077
+_LOWEST_INDEX, _HIGHEST_INDEX = 0x01000000, 0x01BFFFFF
+# SHA-256 of "nodepw-agent/v1/nv". As the index's policy, which nothing uses, it marks the index
+# as ours from the moment that it exists, even if the power fails before the first write.
+_OUR_MARK = "5b99c51724945b0a42703278a041d5963b24c852c741f007690ee380e496faf0"
+# The index's own empty password keeps working after someone gives the owner one.
+_ATTRIBUTES = "ownerread|ownerwrite|authread|authwrite|no_da"
+_ASIDE_FILE = f"{DEFAULT_DIRECTORIES[1]}/tpm-nv"
+
+
+class NvStore:
+    type = "tpm-nv"
+    holds_history = False
+
+    def __init__(self, root: Root, index: int) -> None:
+        self._root = root
+        self.location = hex(index)
+        self.shown = f"TPM NV index {self.location}"
+
+    @classmethod
+    def from_settings(cls, root: Root, section: Section) -> "NvStore":
+        section.allow("type", "index")
+        return cls(root, section.integer("index", DEFAULT_INDEX, _LOWEST_INDEX, _HIGHEST_INDEX, 16))
+
+    def read(self, deadline: Deadline) -> Reading:
+        data = b""
+        try:
+            with self._tpm() as tpm:
+                if self._state(tpm, deadline) == "written":
+                    data = tpm.run(("tpm2_nvread", self.location, "-C", self.location), deadline)
+            if not data.strip(b"\0"):
+                return Reading(self, "empty")
+            return Reading(self, "ok", nv_record.decode(data), data)
+        except StoreError as failure:
+            return Reading(self, "unavailable", cause=failure.cause, fix=failure.fix)
+        except Newer as failure:
+            return Reading(self, "unavailable", cause=str(failure), fix="Upgrade nodepw-agent.")
+        except Damaged as failure:
+            return Reading(self, "damaged", data=data, cause=str(failure))
+
+    def fit(self, record: Record) -> Record:
+        return nv_record.fit(record)
+
+    def write(self, record: Record, deadline: Deadline) -> None:
+        try:
+            data = nv_record.encode(record)
+        except ValueError as failure:
+            raise StoreError(str(failure), "Move to a shorter one: nodepw-agent rotate") from None
+        with self._tpm() as tpm:
+            state = self._state(tpm, deadline)
+            if state == "theirs":
+                fix = "Give the store a free `index`; see: tpm2_getcap handles-nv-index"
+                raise StoreError("the index is not ours, and was left alone", fix)
+            if state == "absent":
+                with memory_file(bytes.fromhex(_OUR_MARK)) as (policy, path):
+                    size = ("-s", str(nv_record.SIZE), "-g", "sha256", "-a", _ATTRIBUTES)
+                    define = ("tpm2_nvdefine", self.location, "-C", "o", *size, "-L", path)
+                    tpm.run(define, deadline, fds=[policy])
+            self._put(tpm, data, deadline)
+
+    def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
+        with self._tpm():
+            path = self._root.path(_ASIDE_FILE)
+            files.make_directory(os.path.dirname(path), 0o700)
+            return files.keep_aside(path, reading.data)
+
+    def clear(self, deadline: Deadline) -> bool:
+        with self._tpm() as tpm:
+            is_ours = self._state(tpm, deadline) in ("blank", "written")
+            if is_ours:
+                self._put(tpm, bytes(nv_record.SIZE), deadline)
+                with suppress(TpmUnusable):  # With an owner password, zeros are the best we can do.
+                    tpm.run(("tpm2_nvundefine", self.location, "-C", "o"), deadline)
+            return files.remove_with_asides(self._root.path(_ASIDE_FILE)) or is_ours
+
+    def why_volatile(self) -> str | None:
+        return None
+
+    def _state(
+        self, tpm: Tpm, deadline: Deadline
+    ) -> Literal["absent", "theirs", "blank", "written"]:
+        listed = tpm.run(("tpm2_getcap", "handles-nv-index"), deadline).lower().split()
+        if self.location.encode() not in listed:
+            return "absent"
+        public = tpm.run(("tpm2_nvreadpublic", self.location), deadline).lower()
+        if _OUR_MARK.encode() not in public:
+            return "theirs"
+        return "written" if b"written" in public else "blank"
+
+    def _put(self, tpm: Tpm, data: bytes, deadline: Deadline) -> None:
+        tpm.run(("tpm2_nvwrite", self.location, "-C", self.location, "-i", "-"), deadline, data)
+
+    @contextmanager
+    def _tpm(self) -> Iterator[Tpm]:
+        try:
+            yield require_tpm(self._root)
+        except TpmError as failure:
+            fix = "Check the TPM with `tpm2_getrandom --hex 8`, or remove the tpm-nv store."
+            raise StoreError(str(failure), fix) from None
+        except OSError as failure:
+            raise StoreError(files.reason(failure), f"Check {_ASIDE_FILE}.") from None
