@@ -1,0 +1,98 @@
+"""Writing the agent's files. All of it runs under the lock, and after the stores."""
+
+import os
+
+from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, Live, LiveFile, write_live
+from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
+from nodepw_agent.boot.save import save
+from nodepw_agent.findings import Finding, Problem, info, warning
+from nodepw_agent.host import files
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Record
+
+
+def pin_name(root: Root, observation: Observation, name: str) -> list[Finding]:
+    """Hand the name to the agent through its environment; with none, take back any earlier one."""
+    line = f"{observation.agent.profile.variable('NODE_NAME')}={name}"
+    try:
+        if not name:
+            files.remove_file(root.path(NAME_FILE))
+        elif root.read_setting(NAME_FILE) != line + "\n":
+            files.make_directory(os.path.dirname(root.path(NAME_FILE)), 0o700)
+            write_live(root, NAME_FILE, line)
+    except OSError as failure:
+        message = f"The name is not pinned: {root.shown(NAME_FILE)}: {files.reason(failure)}."
+        return [warning("name-not-pinned", message, "Check that /run is writable and has room.")]
+    return []
+
+
+def fill_in(root: Root, live: Live, record: Record) -> list[Finding]:
+    """Write only what is missing: a usable password or id is never touched."""
+    findings = []
+    # The id first: a password is what tells the next start that nothing is left to do.
+    if record.id and not live.id:
+        try:
+            _write(root, live.id_file, record.id, keep_old=False)
+        except Problem as problem:
+            if not live.password:
+                raise
+            findings.append(problem.finding._replace(severity="warning"))
+    if not live.leftover.value:
+        findings += _remove_leftover(root, live.leftover, keep_old=live.leftover.is_damaged)
+    if not live.password:
+        findings += _write(root, live.file, record.password, keep_old=live.file.is_damaged)
+    return findings
+
+
+def switch_identity(root: Root, observation: Observation, record: Record) -> list[Finding]:
+    """Replace the live identity, as only an operator or the server's verdict may."""
+    live = observation.live
+    holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
+    safe = {"", record.password, record.id}.union(*(s.fit(record).irreplaceable() for s in holders))
+
+    def at_risk(file: LiveFile) -> bool:
+        return file.is_damaged or file.value not in safe
+
+    if record.id and record.id != live.id:
+        findings += _write(root, live.id_file, record.id, keep_old=at_risk(live.id_file))
+    if record.password != live.file.value:
+        findings += _write(root, live.file, record.password, keep_old=at_risk(live.file))
+    return findings + _remove_leftover(root, live.leftover, keep_old=at_risk(live.leftover))
+
+
+def _write(root: Root, file: LiveFile, value: str, keep_old: bool) -> list[Finding]:
+    assert file.path in (PASSWORD_FILE, ID_FILE)
+    try:
+        findings = _keep_aside(root, file) if keep_old else []
+        write_live(root, file.path, value)
+    except OSError as failure:
+        raise _unwritable(root, file.path, failure) from None
+    return findings
+
+
+def _remove_leftover(root: Root, leftover: LiveFile, keep_old: bool) -> list[Finding]:
+    if leftover.data is None:
+        return []
+    try:
+        findings = _keep_aside(root, leftover) if keep_old else []
+        files.remove_file(root.link_path(leftover.path))
+    except OSError as failure:
+        raise _unwritable(root, leftover.path, failure) from None
+    message = f"{root.shown(leftover.path)} was removed: the agent would have made it the password."
+    return [*findings, info("leftover-removed", message, "None needed.")]
+
+
+def _keep_aside(root: Root, file: LiveFile) -> list[Finding]:
+    aside = files.keep_aside(root.path(file.path), file.data or b"")
+    message = f"What {root.shown(file.path)} held was kept aside as {aside}."
+    return [info("kept-aside", message, "None needed.")]
+
+
+def _unwritable(root: Root, path: str, failure: OSError) -> Problem:
+    denied = isinstance(failure, PermissionError)
+    return Problem(
+        "live-unwritable",
+        f"Cannot write {root.shown(path)}: {files.reason(failure)}.",
+        "Run it as root." if denied else "Make its file system writable, with room to spare.",
+    )

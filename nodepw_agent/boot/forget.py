@@ -1,0 +1,97 @@
+"""The only deletions of an identity."""
+
+import os
+import shlex
+
+from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_file
+from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.naming import is_real
+from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
+from nodepw_agent.boot.save import save
+from nodepw_agent.findings import Finding, Problem, info, warning
+from nodepw_agent.host import files
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Record
+from nodepw_agent.stores.base import Store, StoreError
+from nodepw_agent.stores.directory import DirectoryStore
+
+
+def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
+    """Returns the places that were cleared."""
+    with changing_node(root, unit) as observation:
+        # What may fail goes first, and the live files last, so that a failure loses nothing.
+        readings = sorted(observation.readings, key=lambda each: each.state != "unavailable")
+        cleared = [reading.store.shown for reading in readings if _clear(reading.store)]
+        live = (leftover_file(observation.agent.data_dir), PASSWORD_FILE, ID_FILE)
+        for path in live if observation.agent.profile.has_password else ():
+            if files.remove_with_asides(root.path(path)):
+                cleared.append(root.shown(path))
+        files.remove_file(root.path(NAME_FILE))
+    return cleared, _what_remains(root, observation)
+
+
+def forget_store(root: Root, unit: str | None, place: str) -> list[str]:
+    with changing_node(root, unit) as observation:
+        for store in observation.setup.stores:
+            paths = (store.location, store.shown)
+            words = (store.location, store.type) if store.type != "dir" else ()
+            if os.path.abspath(place) in paths or place.lower() in words:
+                return [store.shown] if _clear(store) else []
+        # One that has been taken out of the configuration still holds a password.
+        retired = DirectoryStore(root, root.inside(os.path.abspath(place)))
+        if _clear(retired):
+            return [retired.shown]
+    known = ", ".join(store.location for store in observation.setup.stores) or "none"
+    raise Problem("no-such-store", f"There is no store at {place}.", f"Those configured: {known}.")
+
+
+def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
+    """Accept the present name as the node's own. Returns it."""
+    with changing_node(root, unit) as observation:
+        plan = decide(observation, None)
+        name, agent = plan.naming.present, observation.agent
+        if not is_real(name):
+            raise Problem(
+                "name-invalid",
+                f"The present name ({name or 'unknown'}) is not one that a node should take.",
+                "Give the host its new name first.",
+            )
+        record = (plan.record or Record(machine=observation.machine))._replace(
+            name=name, disowned=()
+        )
+        holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
+    if not holders:
+        cause = findings[-1].message if findings else "No store is configured."
+        raise Problem("store-unwritable", f"The name was not saved. {cause}", "Mend a store first.")
+    old = agent.full_name(plan.naming.registered, plan.node_id)
+    if plan.naming.registered != name and is_real(old):
+        message = (
+            f"At its next start the node registers under its new name. The Node {old} remains."
+        )
+        fix = f"Once the new one is Ready: kubectl delete node {old}"
+        findings.append(info("renamed", message, fix))
+    return name, findings
+
+
+def _clear(store: Store) -> bool:
+    try:
+        return store.clear(Deadline(COMMAND_SECONDS))
+    except StoreError as failure:
+        message = f"Cannot clear {store.shown}: {failure.cause}. The live files were left alone."
+        raise Problem("store-unavailable", message, failure.fix) from None
+
+
+def _what_remains(root: Root, observation: Observation) -> list[Finding]:
+    findings, agent = [], observation.agent
+    if agent.profile.has_password and observation.setup.seed.source(root):
+        message = (
+            "This node has a seed, which will bring its derived password back at the next start."
+        )
+        fix = "For a new one, replace the seed or raise `seed.generation`."
+        findings.append(warning("seed-remains", message, fix))
+    if observation.certified_name:
+        message = f"The kubelet's certificate still names this node {observation.certified_name}."
+        file = shlex.quote(root.shown(agent.certificate_file))
+        findings.append(info("certificate-remains", message, f"Before cloning the disk: rm {file}"))
+    return findings

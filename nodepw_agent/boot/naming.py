@@ -1,0 +1,104 @@
+"""Which name the node goes by. Pure."""
+
+from typing import NamedTuple
+
+from nodepw_agent.agent import names
+from nodepw_agent.boot.merge import existing_id, may_be_clone, trusted_certificate
+from nodepw_agent.boot.observe import Observation
+from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.identity import Record
+
+
+class Naming(NamedTuple):
+    """Base names, without the id. An empty one is unknown."""
+
+    present: str  # What the agent would use without us.
+    chosen: str  # What it will use with the hook.
+    registered: str
+    registered_from: str
+    to_record: str
+    to_pin: str = ""
+    findings: tuple[Finding, ...] = ()
+
+
+def is_real(name: str) -> bool:
+    return names.is_valid(name) and not names.is_placeholder(name)
+
+
+def choose_name(observation: Observation, record: Record) -> Naming:
+    agent, policy = observation.agent, observation.setup.settings.name
+    node_id = existing_id(observation, record)
+    from_host = agent.name_source == "hostname"
+    is_given = agent.name_source in ("flag", "config", "environment")
+    present = observation.hostname.lower() if from_host else agent.given_name if is_given else ""
+    registered, origin = record.name, "record" if record.name else ""
+    if (present != registered or not present) and (
+        certified := trusted_certificate(observation, record)
+    ):
+        registered, origin = _base_name(certified, node_id, agent.with_node_id), "certificate"
+
+    drifted = from_host and bool(registered) and registered != present
+    hold = drifted and is_real(registered) and _holds(policy, registered, present)
+    wanted = registered if hold else present
+    chosen = wanted if agent.can_hold else present
+    is_disowned = agent.full_name(wanted, node_id) in record.disowned
+    is_ours = is_real(wanted) and not is_disowned
+    findings = []
+    if drifted:
+        findings.append(_drift(observation, agent.full_name(registered, node_id), present, hold))
+    if from_host or is_given:
+        findings += _flaws(present, from_host, held=chosen != present, is_disowned=is_disowned)
+    return Naming(
+        present,
+        chosen,
+        registered,
+        origin,
+        to_record=wanted if is_ours and not may_be_clone(observation, record) else record.name,
+        to_pin=wanted if is_ours and from_host and policy != "never" else "",
+        findings=tuple(findings),
+    )
+
+
+def _holds(policy: str, registered: str, present: str) -> bool:
+    if policy != "auto":
+        return policy == "always"
+    return not is_real(present) or names.only_domain_differs(registered, present)
+
+
+def _base_name(full_name: str, node_id: str, with_node_id: bool) -> str:
+    if node_id and full_name.endswith(f"-{node_id.lower()}"):
+        return full_name[: -len(node_id) - 1]
+    return names.split_id(full_name)[0] if with_node_id else full_name
+
+
+def _drift(observation: Observation, registered: str, present: str, hold: bool) -> Finding:
+    agent = observation.agent
+    old = registered if names.is_valid(registered) else "OLD-NAME"
+    if hold and agent.can_hold:
+        message = f"The host name is now {present or 'unset'}; the node stays {old}."
+        fix = "None needed. To take the new name instead: nodepw-agent forget --name"
+        return info("name-held", message, fix)
+    message = f"The node was {old} and will now register as {present}. The old Node remains."
+    if hold:
+        variable = agent.profile.variable("NODE_NAME")
+        how = "remove the empty `node-name`" if agent.profile.has_password else "pass it to the"
+        how += (
+            "" if agent.profile.has_password else f" kubelet: --hostname-override=${{{variable}}}"
+        )
+        message += f" To hold it, {variable} must reach the agent, so {how}."
+    return warning("renamed", message, f"Once the new one is Ready: kubectl delete node {old}")
+
+
+def _flaws(name: str, from_host: bool, held: bool, is_disowned: bool) -> list[Finding]:
+    if from_host and names.is_placeholder(name):
+        message = f"The host name is {name or 'unset'}, which other machines may have too."
+        fix = "Give the host a name, or set `node-name` in the agent's configuration."
+        return [] if held else [warning("name-placeholder", message, fix)]
+    if not names.is_valid(name):
+        fix = f"Use {names.NAME_RULE}."
+        return [warning("name-invalid", f"{name[:253]!r} is not a valid node name.", fix)]
+    if is_disowned:
+        message = f"The name {name} came with another machine's disk, so it is not being held."
+        fix = "Rename a clone. After a board swap, claim the name: nodepw-agent forget --name"
+        return [info("foreign-identity", message, fix)]
+    return []

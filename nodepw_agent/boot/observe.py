@@ -1,0 +1,89 @@
+"""Everything that a decision depends on, read in one go. Nothing here writes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from nodepw_agent.agent.certificate import node_name_in
+from nodepw_agent.agent.live import Live, read_live
+from nodepw_agent.agent.settings import Agent, read_agent
+from nodepw_agent.agent.unit import unit_name
+from nodepw_agent.boot.setup import Setup, load_setup
+from nodepw_agent.findings import Finding, warning
+from nodepw_agent.host import files
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.lock import locked
+from nodepw_agent.host.machine import read_hostname, read_machine
+from nodepw_agent.host.root import Root
+from nodepw_agent.stores.base import Reading
+
+# How long a command that a person runs waits for the lock, a store or a seed.
+COMMAND_SECONDS = 20
+_CERTIFICATE_LIMIT = 1 << 20
+
+
+class Observation(NamedTuple):
+    setup: Setup
+    agent: Agent
+    hostname: str
+    machine: str
+    live: Live
+    readings: tuple[Reading, ...]
+    certified_name: str = ""
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def unavailable(self) -> list[Reading]:
+        return [reading for reading in self.readings if reading.state == "unavailable"]
+
+    def is_foreign(self, reading: Reading) -> bool:
+        theirs = reading.record.machine if reading.record else ""
+        both_known = bool(theirs and self.machine)
+        return self.setup.settings.bind_to_machine and both_known and theirs != self.machine
+
+
+def observe(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> Observation:
+    live = read_live(root, agent.data_dir) if agent.profile.has_password else Live()
+    certified_name, certificate_findings = _read_certificate(root, agent)
+    return Observation(
+        setup,
+        agent,
+        read_hostname(root),
+        read_machine(root),
+        live,
+        tuple(store.read(deadline.share()) for store in setup.stores),
+        certified_name,
+        (
+            *([setup.problem.finding] if setup.problem else []),
+            *agent.findings,
+            *certificate_findings,
+        ),
+    )
+
+
+def observe_node(root: Root, unit: str | None) -> Observation:
+    """For commands other than the hook."""
+    root.look_again()
+    agent = read_agent(root, unit_name(root, unit))
+    return observe(root, load_setup(root), agent, Deadline(COMMAND_SECONDS))
+
+
+@contextmanager
+def changing_node(root: Root, unit: str | None) -> Iterator[Observation]:
+    """For commands that write: they hold the lock, and must know where the stores are."""
+    with locked(root, Deadline(COMMAND_SECONDS)):
+        observation = observe_node(root, unit)
+        observation.setup.require_valid()
+        yield observation
+
+
+def _read_certificate(root: Root, agent: Agent) -> tuple[str, list[Finding]]:
+    try:
+        pem = root.read(agent.certificate_file, _CERTIFICATE_LIMIT)
+        return "" if pem is None else node_name_in(pem), []
+    except OSError as failure:
+        cause, fix = files.reason(failure), "Check that file and its disk, as root."
+    except ValueError as failure:
+        cause, fix = str(failure), "If the agent does not replace it, stop the agent and delete it."
+    message = f"{root.shown(agent.certificate_file)} gives no node name: {cause}."
+    return "", [warning("damaged-agent-files", message, fix)]

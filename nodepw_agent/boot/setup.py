@@ -1,0 +1,62 @@
+"""Our configuration, turned into stores and a seed."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from nodepw_agent.config import Section, Settings, load_settings
+from nodepw_agent.findings import Problem
+from nodepw_agent.host.root import Root
+from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Store
+from nodepw_agent.stores.directory import DirectoryStore
+
+if TYPE_CHECKING:
+    from nodepw_agent.seeds.seed import Seed
+
+
+class Setup(NamedTuple):
+    settings: Settings
+    stores: tuple[Store, ...]
+    problem: Problem | None = None
+
+    @property
+    def seed(self) -> "Seed":
+        # Imported here: most boots never look at the seed.
+        from nodepw_agent.seeds.seed import Seed, seed_from
+
+        return Seed() if self.problem else seed_from(self.settings.seed)
+
+    def require_valid(self) -> "Setup":
+        if self.problem:
+            raise self.problem
+        return self
+
+
+def load_setup(root: Root) -> Setup:
+    """An invalid configuration gives the default stores, no seed, and its problem."""
+    try:
+        return setup_from(root, load_settings(root))
+    except Problem as problem:
+        return setup_from(root, Settings())._replace(problem=problem)
+
+
+def setup_from(root: Root, settings: Settings) -> Setup:
+    if settings.seed:
+        from nodepw_agent.seeds.seed import seed_from
+
+        seed_from(settings.seed)
+    if settings.stores is None:
+        return Setup(settings, tuple(DirectoryStore(root, path) for path in DEFAULT_DIRECTORIES))
+    stores: list[Store] = []
+    for section in settings.stores:
+        store = _store(root, section)
+        if any(store.location == other.location for other in stores):
+            raise section.invalid("type", "this store is listed twice", "Remove one.")
+        stores.append(store)
+    return Setup(settings, tuple(stores))
+
+
+def _store(root: Root, section: Section) -> Store:
+    if section.choice("type", ("dir", "tpm-nv"), "dir") == "dir":
+        return DirectoryStore.from_settings(root, section)
+    from nodepw_agent.stores.tpm_nv import NvStore
+
+    return NvStore.from_settings(root, section)

@@ -1,0 +1,80 @@
+"""Who this node is, where that is kept, and what it would survive. Nothing here writes."""
+
+from typing import NamedTuple
+
+from nodepw_agent.boot.decide import Plan, decide
+from nodepw_agent.boot.observe import Observation, observe_node
+from nodepw_agent.boot.save import store_findings
+from nodepw_agent.boot.survival import SeedState, Survival, examine_seed, judge
+from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.host.root import Root
+
+
+class Status(NamedTuple):
+    observation: Observation
+    plan: Plan
+    node_name: str | None
+    seed: SeedState
+    survival: Survival
+    findings: list[Finding]
+
+    @property
+    def installed(self) -> bool:
+        return bool(self.observation.agent.unit.hook)
+
+
+def assess(root: Root, unit: str | None) -> Status:
+    observation = observe_node(root, unit)
+    plan = decide(observation, None)
+    seed = examine_seed(root, observation, plan)
+    survival = judge(root, observation, plan, seed)
+    findings = [
+        *observation.findings,
+        *_wiring(root, observation, plan),
+        *plan.findings,
+        *plan.naming.findings,
+        *store_findings(root, observation),
+        *seed.findings,
+        *survival.findings,
+    ]
+    if not observation.agent.unit.hook:
+        findings = [_unheld(root) if each.code == "name-held" else each for each in findings]
+    return Status(observation, plan, name_in_use(observation, plan), seed, survival, findings)
+
+
+def name_in_use(observation: Observation, plan: Plan) -> str | None:
+    """As the agent will send it: a held name and a restored id count only with the hook."""
+    agent = observation.agent
+    if agent.unit.hook:
+        return agent.full_name(plan.naming.chosen, plan.node_id) or None
+    return agent.full_name(plan.naming.present, observation.live.id) or None
+
+
+def _wiring(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
+    agent, live, findings = observation.agent, observation.live, []
+    if not agent.unit.hook:
+        message = f"The hook is not installed on {agent.unit.name}."
+        install = root.command("install", "--unit", agent.unit.name)
+        findings.append(warning("not-installed", message, install))
+    if not agent.profile.has_password:
+        return findings
+    ensure = f"The hook mends this at the agent's next start, or now: {root.command('ensure')}"
+    for file in (live.file, live.leftover):
+        if file.data is not None and not file.value and not live.leftover.value:
+            message = f"{root.shown(file.path)} is {'damaged' if file.is_damaged else 'empty'}."
+            findings.append(warning("empty-password", message, ensure))
+    if live.file.data is None and not live.password:
+        where = "only in a store" if plan.action == "restored" else "yet to be made"
+        findings.append(info("no-password", f"The node's password is {where}.", ensure))
+    if agent.with_node_id and not name_in_use(observation, plan) and plan.naming.present:
+        message = "The node's name is unknown: `with-node-id` is on, and there is no id yet."
+        findings.append(info("no-id", message, ensure))
+    if agent.name_source == "cloud":
+        message = "The node's name comes from the cloud provider, which is not asked."
+        findings.append(info("name-from-cloud", message, "None needed."))
+    return findings
+
+
+def _unheld(root: Root) -> Finding:
+    message = "The host name has drifted, and without the hook the node would register again."
+    return warning("name-not-held", message, root.command("install"))

@@ -1,0 +1,144 @@
+"""Whether the node would come back as itself from a reboot, and from a re-image."""
+
+from typing import NamedTuple
+
+from nodepw_agent.boot.decide import Plan
+from nodepw_agent.boot.derive import fetch_seed
+from nodepw_agent.boot.naming import is_real
+from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
+from nodepw_agent.boot.volatility import not_durable, why_live_volatile
+from nodepw_agent.findings import Finding, Problem, info, warning
+from nodepw_agent.host import durability
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.host.tpm import find_tpm
+from nodepw_agent.identity import derive_identity
+from nodepw_agent.sealing.base import Seal
+from nodepw_agent.seeds.base import Skipped
+from nodepw_agent.stores.base import Reading
+
+_HOST_KEY_DIRECTORY = "/var/lib/systemd"
+
+
+class SeedState(NamedTuple):
+    type: str
+    state: str  # none, ok, skipped, unavailable or invalid
+    origin: str = ""
+    seal: Seal | None = None
+    gives_password: bool = False
+    gives_id: bool = False
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def protects(self) -> bool:
+        return self.gives_password and self.gives_id
+
+
+class Survival(NamedTuple):
+    reboot: bool
+    reimage: bool
+    findings: list[Finding]
+
+
+def examine_seed(root: Root, observation: Observation, plan: Plan) -> SeedState:
+    seed, agent = observation.setup.seed, observation.agent
+    if not agent.profile.has_password:
+        return SeedState("none", "none")
+    # A node that has lost everything holds no name, so it would derive for the present one.
+    name = plan.naming.present if is_real(plan.naming.present) else plan.naming.chosen
+    try:
+        secret = fetch_seed(root, observation, seed, name, Deadline(COMMAND_SECONDS / 2))
+    except Skipped as skipped:
+        return SeedState("tpm", "skipped", findings=(skipped.finding._replace(severity="info"),))
+    except Problem as problem:
+        state, finding = problem.finding.code.removeprefix("seed-"), problem.finding
+        return SeedState(seed.type, state, findings=(finding._replace(severity="warning"),))
+    if secret is None:
+        return SeedState("none", "none")
+    derived = derive_identity(secret.value, observation.machine)
+    password = observation.live.password or (plan.record.password if plan.record else "")
+    id_matters = agent.with_node_id or agent.name_source == "unknown"
+    gives_id = not id_matters or plan.node_id in ("", derived.id)
+    gives_password = password in ("", derived.password)
+    return SeedState(secret.type, "ok", secret.origin, secret.seal, gives_password, gives_id)
+
+
+def judge(root: Root, observation: Observation, plan: Plan, seed: SeedState) -> Survival:
+    installed = bool(observation.agent.unit.hook)
+    lasting = [
+        reading
+        for reading in observation.readings
+        if _keeps(observation, plan, reading) and reading.store.why_volatile() is None
+    ]
+    needs_host_key = seed.seal is not None and seed.seal.uses_host_key
+    host_key_lasts = durability.why_path_volatile(root, _HOST_KEY_DIRECTORY) is None
+    # One seal, or None, for each copy that lasts.
+    copies = [reading.seal for reading in lasting] + ([seed.seal] if seed.protects else [])
+    copies = [seal for seal in copies if host_key_lasts or not (seal and seal.uses_host_key)]
+    by_itself = why_live_volatile(root, observation) is None and (
+        bool(observation.live.password) or plan.action != "restored"
+    )
+    reboot = by_itself or (installed and bool(copies))
+    in_tpm = any(reading.store.type == "tpm-nv" for reading in lasting)
+    reimage = in_tpm or (seed.protects and not needs_host_key)
+
+    findings = []
+    if not copies:
+        findings.append(_no_copy(root, observation, reboot))
+    if seed.state == "ok" and not seed.protects:
+        findings.append(_seed_not_in_use(root, seed))
+    elif not reimage and observation.agent.profile.has_password:
+        findings.append(_no_reimage(root, needs_host_key))
+    if copies and all(seal and seal.bound_to_pcrs for seal in copies):
+        findings.append(_bound_to_pcrs("The only lasting copy"))
+    elif seed.seal and seed.seal.bound_to_pcrs:
+        findings.append(_bound_to_pcrs("The seed")._replace(severity="info"))
+    return Survival(reboot, reimage, findings)
+
+
+def _keeps(observation: Observation, plan: Plan, reading: Reading) -> bool:
+    """Whether the store holds the identity or, if there is none yet, could."""
+    if plan.record is None:
+        return reading.state != "unavailable" and not observation.live.password
+    stored = reading.record
+    if stored is None or observation.is_foreign(reading):
+        return False
+    same_id = stored.id == plan.record.id or not observation.agent.with_node_id
+    return stored.password == plan.record.password and same_id
+
+
+def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
+    usable = (r.store for r in observation.readings if r.state != "unavailable")
+    if not reboot or all(store.why_volatile() for store in usable):
+        return not_durable(root, observation, reboot)
+    message = "The identity is not in any lasting store yet."
+    return info("not-saved", message, root.command("ensure"))
+
+
+def _seed_not_in_use(root: Root, seed: SeedState) -> Finding:
+    what = "id" if seed.gives_password else "password"
+    message = (
+        f"The node's {what} is not the one from {seed.origin}, so the seed does not protect it."
+    )
+    fixes = ["add `{type: tpm-nv}` to `stores`, which needs no change in the cluster"]
+    fixes = fixes if find_tpm(root) or seed.gives_password else []
+    fixes += [] if seed.gives_password else [f"move to the seed: {root.command('rotate')}"]
+    return info("seed-not-in-use", message, "To survive a re-image, " + "; or ".join(fixes))
+
+
+def _no_reimage(root: Root, needs_host_key: bool) -> Finding:
+    if needs_host_key:
+        fix = "The seed is sealed to a key on this disk. Seal it to the TPM or to Tang instead."
+    elif find_tpm(root):
+        fix = f"Add `{{type: tpm-nv}}` to `stores`, then: {root.command('ensure')}"
+    else:
+        fix = f"Provision a seed (nodepw-agent seed new), then: {root.command('rotate')}"
+    return info("reimage-unprotected", "The identity would not survive a re-image.", fix)
+
+
+def _bound_to_pcrs(what: str) -> Finding:
+    return warning(
+        "pcr-bound",
+        f"{what} is bound to PCRs: a firmware or Secure Boot change would lock it.",
+        "Keep another copy, or seal it with clevis's tpm2 pin and no `pcr_ids`.",
+    )

@@ -1,0 +1,113 @@
+"""Exporting and importing an identity."""
+
+import os
+
+from nodepw_agent import sealing
+from nodepw_agent.agent import names
+from nodepw_agent.agent.live import too_large
+from nodepw_agent.boot.apply import switch_identity
+from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.merge import stored_record
+from nodepw_agent.boot.naming import is_real
+from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node, observe_node
+from nodepw_agent.boot.save import store_findings
+from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.host.text import read_argument, write_argument
+from nodepw_agent.identity import Record
+from nodepw_agent.stores import nv_record
+from nodepw_agent.stores import record as codec
+
+
+def current_record(root: Root, observation: Observation) -> Record:
+    """The live identity with all that the stores add to it. Raises if there is no password."""
+    plan = decide(observation, None)
+    if plan.record and plan.record.password:
+        return plan.record
+    if observation.live.password:
+        raise too_large(root.shown(observation.live.effective.path))
+    for finding in store_findings(root, observation):
+        if finding.code == "store-unavailable":
+            raise Problem(finding.code, finding.message, finding.fix, TRY_LATER)
+    raise Problem(
+        "no-password",
+        "This node has no password, live or stored.",
+        f"Start the agent, or: {root.command('ensure')}",
+    )
+
+
+def export_identity(root: Root, unit: str | None, path: str, force: bool) -> Record:
+    record = current_record(root, observe_node(root, unit))
+    if not force and os.path.isfile(path) and os.path.getsize(path):
+        try:
+            at_risk = _read(root, path).irreplaceable() - record.irreplaceable()
+        except Problem:
+            at_risk = {path}
+        if at_risk:
+            fix = "Name another file, or replace it with --force."
+            raise Problem("file-exists", f"{path} exists and holds something else.", fix)
+    write_argument(path, codec.encode(record))
+    return record
+
+
+def import_identity(
+    root: Root, unit: str | None, path: str, force: bool
+) -> tuple[Record, list[Finding]]:
+    incoming = _read(root, path)
+    with changing_node(root, unit) as observation:
+        if not observation.agent.profile.has_password:
+            raise Problem("no-password", "A kubelet has no password to import.", "Check --unit.")
+        if not force:
+            _refuse_surprises(observation, incoming, path)
+        plan = decide(observation, None)
+        present = plan.record or stored_record(observation)
+        record = incoming._replace(
+            id=incoming.id or plan.node_id,
+            name=incoming.name or present.name,
+            machine=observation.machine,
+            disowned=(),
+        )
+        # Older copies of the same identity must not push out the passwords in use here.
+        record = record.with_earlier(*present.identities(), *incoming.earlier)
+        findings = switch_identity(root, observation, record)
+    return record, [finding for finding in findings if finding.code != "foreign-identity"]
+
+
+def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> None:
+    here, there = decide(observation, None).naming.chosen, incoming.name
+    machines = {observation.machine, incoming.machine}
+    fix = "If this machine is to be that node, and the other is gone for good, add --force."
+    if observation.setup.settings.bind_to_machine and len(machines - {""}) > 1:
+        message = f"{path} is the identity of {there or 'a node'} on another machine."
+        raise Problem("foreign-identity", message, fix)
+    if is_real(here) and there and here != there and not names.only_domain_differs(here, there):
+        message = f"{path} is the identity of another node, {there}; this one is {here}."
+        raise Problem("foreign-identity", message, fix)
+    live = observation.live
+    replaces_id = observation.agent.with_node_id and len({live.id, incoming.id} - {""}) > 1
+    if live.password and (live.password != incoming.password or replaces_id):
+        raise Problem(
+            "password-exists",
+            f"This node has a live password or id, which {path} would replace.",
+            "Add --force. The present one is then kept as an earlier one.",
+        )
+
+
+def _read(root: Root, path: str) -> Record:
+    data = read_argument(path, codec.RECORD_LIMIT)
+    try:
+        if data.startswith(nv_record.MAGIC):
+            record = nv_record.decode(data)
+        elif sealing.seal_of(data):
+            deadline = Deadline(COMMAND_SECONDS)
+            record = codec.decode(sealing.unseal(root, data, codec.RECORD_CREDENTIAL, deadline))
+        else:
+            record = codec.decode(data)
+        if not record.password:
+            raise codec.Damaged("it holds no password")
+    except (codec.Damaged, codec.Newer, sealing.SealError) as failure:
+        is_newer = isinstance(failure, codec.Newer)
+        fix = "Upgrade nodepw-agent." if is_newer else "Name an unedited export or record."
+        raise Problem("export-invalid", f"Cannot use {path}: {failure}.", fix) from None
+    return record

@@ -1,0 +1,47 @@
+"""Saying so when an identity is kept only in RAM."""
+
+from collections.abc import Sequence
+
+from nodepw_agent.agent.live import PASSWORD_FILE
+from nodepw_agent.boot.observe import Observation
+from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.host import durability
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Record
+from nodepw_agent.stores.base import Store
+
+
+def hook_findings(
+    root: Root, observation: Observation, record: Record, holders: Sequence[Store]
+) -> list[Finding]:
+    """What the hook can tell without asking the seed."""
+    if record.derived or any(store.why_volatile() is None for store in holders):
+        return []
+    if not observation.setup.stores and observation.setup.seed.source(root):
+        return []  # With no record, only the seed knows whether this password is its own.
+    return [not_durable(root, observation, why_live_volatile(root, observation) is None)]
+
+
+def why_live_volatile(root: Root, observation: Observation) -> str | None:
+    agent = observation.agent
+    path = PASSWORD_FILE if agent.profile.has_password else agent.certificate_file
+    return durability.why_path_volatile(root, path)
+
+
+def not_durable(root: Root, observation: Observation, survives: bool) -> Finding:
+    volatile = [(store.shown, store.why_volatile()) for store in observation.setup.stores]
+    reasons = "; ".join(f"{shown} is {why}" for shown, why in volatile if why)
+    reasons = reasons or "no lasting store holds it"
+    if mount := durability.lasting_mount(root):
+        import json
+
+        store = {"type": "dir", "path": f"{mount.rstrip('/')}/nodepw-agent", "mount": mount}
+        fix = f"{mount} would do. Configure `stores: [{json.dumps(store)}]`"
+    else:
+        fix = "Mount a disk, say at /var/mnt/state, and name a directory on it under `stores`"
+    fix += ", or with a TPM `stores: [{type: tpm-nv}]`."
+    if survives:
+        return info(
+            "not-durable", f"The agent's own file is the only lasting copy: {reasons}.", fix
+        )
+    return warning("not-durable", f"The identity would not survive a reboot: {reasons}.", fix)
