@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from nodepw_agent import __version__
+from nodepw_agent.cli import commands
 from nodepw_agent.cli.options import examples
 from nodepw_agent.cli.output import Report, conclude
 from nodepw_agent.findings import USAGE, error
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They would print local variables, passwords among them.
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+commands.register(app)
 
 
 def _print_version(wanted: bool) -> None:

@@ -32,11 +32,13 @@ def conclude(
     if as_json:
         print(json.dumps({**report.fields, "findings": [each._asdict() for each in findings]}))
         return report.status
+    if not report.findings_on_stdout:
+        print_findings(findings, sys.stderr)
     if report.text:
-        print(printable(report.text), flush=True)
-    if report.text and findings and report.findings_on_stdout:
-        print()
-    print_findings(findings, sys.stdout if report.findings_on_stdout else sys.stderr)
+        print(printable(report.text))
+    if report.findings_on_stdout and findings:
+        print(end="\n" if report.text else "")
+        print_findings(findings, sys.stdout)
     return report.status
 
 

@@ -1,0 +1,25 @@
+"""The node's commands, each with its examples."""
+
+from collections.abc import Callable
+
+import typer
+
+from nodepw_agent.cli import identity, node, seed
+from nodepw_agent.cli.options import examples
+
+_COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "install": (node.install, ["", "--unit kubelet.service", "--root /mnt/image"]),
+    "status": (node.status, ["", "--json", "--prometheus > nodepw.prom"]),
+    "ensure": (node.ensure, ["", "--unit k3s-agent.service --json"]),
+    "uninstall": (node.uninstall, [""]),
+    "export": (identity.export, ["worker-1.json"]),
+    "import": (identity.import_, ["worker-1.json", "--force worker-1.json"]),
+    "forget": (identity.forget, ["", "--name", "--store /var/lib/nodepw-agent --yes"]),
+}
+
+
+def register(app: typer.Typer) -> None:
+    for name, (command, uses) in _COMMANDS.items():
+        lines = (f"sudo nodepw-agent {name} {use}".rstrip() for use in uses)
+        app.command(name, epilog=examples(*lines))(command)
+    app.add_typer(seed.app, name="seed")

@@ -1,0 +1,112 @@
+"""ensure, status, install and uninstall."""
+
+from typing import Annotated
+
+import typer
+
+from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
+from nodepw_agent.cli.output import Report, as_problem
+from nodepw_agent.findings import USAGE, Problem, exit_status
+from nodepw_agent.host.root import Root
+
+
+def ensure(root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False) -> None:
+    """Keep, restore or derive the node's identity. This is the hook.
+
+    It never changes a usable password, and never invents one while a store or the seed may still
+    hold the real one: it then waits, and exits 75.
+    """
+    from nodepw_agent.cli import hook
+
+    raise typer.Exit(hook.run(root, unit, as_json))
+
+
+def status(
+    root: RootOption = None,
+    unit: UnitOption = None,
+    as_json: JsonOption = False,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print metrics for node_exporter's textfiles.")
+    ] = False,
+) -> None:
+    """Show who this node is and what it would survive. Changes nothing."""
+    from nodepw_agent.boot.status import assess
+    from nodepw_agent.cli import status_views
+
+    def command() -> Report:
+        if prometheus and as_json:
+            raise Problem(
+                "usage", "--json and --prometheus exclude each other.", "Drop one.", USAGE
+            )
+        try:
+            found = assess(Root(root), unit)
+        except Exception as failure:
+            if not prometheus:
+                raise
+            problem = as_problem(failure)
+            metrics = status_views.metrics(None, [problem.finding])
+            return Report(metrics, findings=[problem.finding], status=problem.status)
+        code = exit_status(found.findings)
+        if prometheus:
+            return Report(status_views.metrics(found, found.findings), status=code)
+        text, fields = status_views.text(found), status_views.fields(found)
+        return Report(text, fields, found.findings, code, findings_on_stdout=True)
+
+    unknown: dict[str, object] = {"node_name": None, "distro": None, "stores": [], "seed": None}
+    finish(command, as_json, {**unknown, "survives": {"reboot": False, "reimage": False}})
+
+
+def install(
+    root: RootOption = None,
+    unit: UnitOption = None,
+    as_json: JsonOption = False,
+    program: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH", help="Where the node has this program. Default: as it was run."
+        ),
+    ] = None,
+    save_only: Annotated[
+        bool, typer.Option("--save-only", help="Save an existing identity, and write no unit.")
+    ] = False,
+) -> None:
+    """Add the hook to the agent's units, and save an existing identity.
+
+    It restarts nothing and creates no identity, so it is safe on a running node, before the agent
+    is installed, and in an image build.
+    """
+    from nodepw_agent.boot.setup import load_setup
+    from nodepw_agent.boot.status import assess
+    from nodepw_agent.provision import install as wiring
+
+    def command() -> Report:
+        if program is not None and not program.startswith("/"):
+            raise Problem("usage", "--program must be an absolute path.", "Start it with /.", USAGE)
+        node = Root(root)
+        load_setup(node).require_valid()
+        findings = [] if save_only else wiring.add_wiring(node, unit, wiring.locate(node, program))
+        findings += wiring.save_existing(node, unit)
+        found = assess(node, unit)
+        reboot, reimage, _ = found.survival
+        lines = [] if save_only else ["The hook is installed. Nothing was restarted."]
+        lines.append(f"This node would {'' if reboot else 'NOT '}survive a reboot.")
+        fields = {"node_name": found.node_name, "survives": {"reboot": reboot, "reimage": reimage}}
+        relevant = [each for each in found.findings if each.code != "no-password"]
+        return Report("\n".join(lines), fields, findings + relevant)
+
+    finish(command, as_json)
+
+
+def uninstall(
+    root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False
+) -> None:
+    """Remove the hook, from one unit or from all. The identity and its stores stay."""
+    from nodepw_agent.provision.install import remove_wiring
+
+    def command() -> Report:
+        removed, findings = remove_wiring(Root(root), unit)
+        lines = [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
+        lines.append("The stores were kept. To delete the identity too: nodepw-agent forget")
+        return Report("\n".join(lines), {"removed": removed}, findings)
+
+    finish(command, as_json)
