@@ -2,6 +2,8 @@
 
 import re
 
+from nodepw_agent.findings import USAGE, Problem
+
 _PLACEHOLDER_HOSTS = ("", "(none)", "localhost", "localhost4", "localhost6", "ip6-localhost")
 _LONGEST = 253
 NAME_RULE = "up to 253 letters, digits, - and ., each part starting and ending with no -"
@@ -15,6 +17,14 @@ def is_valid(name: str) -> bool:
         and not name.strip("abcdefghijklmnopqrstuvwxyz0123456789-.")
         and all(label and label[0] != "-" and label[-1] != "-" for label in labels)
     )
+
+
+def checked(name: str) -> str:
+    """A name from the command line, in lower case."""
+    if not name.isascii() or not is_valid(name.lower()):
+        message = f"{name[:_LONGEST]!r} is not a valid node name."
+        raise Problem("name-invalid", message, f"Use {NAME_RULE}.", USAGE)
+    return name.lower()
 
 
 def is_placeholder(name: str) -> bool:

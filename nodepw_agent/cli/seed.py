@@ -8,7 +8,6 @@ import typer
 from nodepw_agent.agent import names
 from nodepw_agent.cli.options import RootOption, examples, finish
 from nodepw_agent.cli.output import Report
-from nodepw_agent.findings import USAGE, Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import HIGHEST_GENERATION, SEED_SIZE, derive_node_seed
 
@@ -33,10 +32,8 @@ def derive(
     from nodepw_agent.seeds.argument import read_seed_argument
 
     def command() -> Report:
-        if not name.isascii() or not names.is_valid(name.lower()):
-            message = f"{name!r} is not a valid node name."
-            raise Problem("name-invalid", message, f"Use {names.NAME_RULE}.", USAGE)
-        return Report(derive_node_seed(read_seed_argument(fleet_key), name, generation).hex())
+        base_name = names.checked(name)
+        return Report(derive_node_seed(read_seed_argument(fleet_key), base_name, generation).hex())
 
     finish(command)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from nodepw_agent.host.text import decode
 
 YAML_LIMIT = 1 << 20
-_DEEPEST = 64
+DEEPEST = 64
 # Counted with aliases expanded, which is what stops an alias bomb.
 _MOST_NODES = 200_000
 _MOST_TEXT = 8 * YAML_LIMIT
@@ -101,7 +101,7 @@ class _Composer:
         self._nodes += nodes
         self._text += text
         self._deepest = max(self._deepest, depth)
-        if depth > _DEEPEST:
-            raise YamlLimit(f"line {line}: it is nested deeper than {_DEEPEST} levels")
+        if depth > DEEPEST:
+            raise YamlLimit(f"line {line}: it is nested deeper than {DEEPEST} levels")
         if self._nodes > _MOST_NODES or self._text > _MOST_TEXT:
             raise YamlLimit(f"line {line}: it is too large once its aliases are expanded")

@@ -25,6 +25,10 @@ def unit_files(program: str, units: Iterable[str] = AGENT_UNITS) -> dict[str, st
     }
 
 
+def gate() -> str:
+    return _template("gate.conf")
+
+
 def _quote_for_unit(text: str) -> str:
     """For use between the single quotes of an Exec line."""
     for plain, escaped in (("\\", "\\\\"), ("'", "\\'"), ("%", "%%"), ("$", "$$")):
