@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from nodepw_agent.cli import identity, node, seed
+from nodepw_agent.cli import identity, node, render, seed, server
 from nodepw_agent.cli.options import examples
 
 _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
@@ -12,6 +12,9 @@ _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "status": (node.status, ["", "--json", "--prometheus > nodepw.prom"]),
     "ensure": (node.ensure, ["", "--unit k3s-agent.service --json"]),
     "uninstall": (node.uninstall, [""]),
+    "check": (server.check, ["", "--heal"]),
+    "hash": (server.hash_, ["", "--verify '$1:...'"]),
+    "rotate": (server.rotate, [""]),
     "export": (identity.export, ["worker-1.json"]),
     "import": (identity.import_, ["worker-1.json", "--force worker-1.json"]),
     "forget": (identity.forget, ["", "--name", "--store /var/lib/nodepw-agent --yes"]),
@@ -22,4 +25,5 @@ def register(app: typer.Typer) -> None:
     for name, (command, uses) in _COMMANDS.items():
         lines = (f"sudo nodepw-agent {name} {use}".rstrip() for use in uses)
         app.command(name, epilog=examples(*lines))(command)
+    app.command(epilog=render.EXAMPLES)(render.render)
     app.add_typer(seed.app, name="seed")

@@ -13,6 +13,7 @@ class CommandSource:
 
     def __init__(self, argv: list[str]) -> None:
         self._argv = argv
+        self.takes_name = any(_NAME in word for word in argv)
 
     def present(self, root: Root) -> bool:
         return True

@@ -20,6 +20,11 @@ class Seed(NamedTuple):
     scope: str = "node"
     generation: int = 0
 
+    @property
+    def depends_on_name(self) -> bool:
+        by_command = any(isinstance(s, CommandSource) and s.takes_name for s in self.sources)
+        return self.scope == "fleet" or by_command
+
     def source(self, root: Root) -> Source | None:
         if self.type != "auto":
             return self.sources[0] if self.sources else None

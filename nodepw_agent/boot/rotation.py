@@ -1,0 +1,116 @@
+"""The other passwords that a node knows: staging one, and making one live."""
+
+from typing import NamedTuple
+
+from nodepw_agent.boot.apply import switch_identity
+from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.derive import fetch_seed
+from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
+from nodepw_agent.boot.save import Saved, save
+from nodepw_agent.boot.transfer import current_record
+from nodepw_agent.boot.volatility import not_durable
+from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Identity, Record, derive_identity, random_identity
+from nodepw_agent.seeds.base import Skipped
+
+
+class Candidate(NamedTuple):
+    label: str  # live, standby, earlier, seed or previous-seed
+    password: str
+    derived: bool = False
+
+    def __repr__(self) -> str:
+        return f"Candidate({self.label!r})"
+
+
+def known_passwords(
+    root: Root, observation: Observation, record: Record, base_name: str
+) -> tuple[list[Candidate], list[Finding]]:
+    """The live one first. The findings say why the seed's are missing, if they are."""
+    labelled = [("live", record.password), ("standby", record.standby)]
+    labelled += [("earlier", identity.password) for identity in record.earlier]
+    current, findings = "", []
+    generation = observation.setup.seed.generation
+    try:
+        if _may_derive(observation, record, base_name):
+            current = _seed_password(root, observation, base_name, generation)
+            labelled.append(("seed", current))
+            if generation:
+                previous = _seed_password(root, observation, base_name, generation - 1)
+                labelled.append(("previous-seed", previous))
+    except Problem as problem:
+        findings.append(problem.finding._replace(severity="warning"))
+    distinct: dict[str, Candidate] = {}
+    for label, password in labelled:
+        if password:
+            distinct.setdefault(password, Candidate(label, password, password == current))
+    return list(distinct.values()), findings
+
+
+def knows_several(root: Root, observation: Observation, record: Record) -> bool:
+    """As far as can be told without touching the seed."""
+    seed = observation.setup.seed
+    seed_adds_one = seed.source(root) is not None and (not record.derived or seed.generation > 0)
+    return len(record.identities()) > 1 or seed_adds_one
+
+
+def stage_standby(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
+    """Returns the standby password. Repeating it stages the same one."""
+    with changing_node(root, unit) as observation:
+        record = current_record(root, observation)
+        name, generation = (
+            decide(observation, None).naming.chosen,
+            observation.setup.seed.generation,
+        )
+        from_seed = _seed_password(root, observation, name, generation)
+        if from_seed == record.password:
+            raise Problem(
+                "seed-already-live",
+                "The seed's password is the live one already.",
+                "Raise `seed.generation` (a TPM or a fleet key) or replace the seed, and repeat.",
+            )
+        standby = from_seed or record.standby or random_identity().password
+        staged = record._replace(standby=standby)
+        staged = staged.with_earlier(Identity(record.standby, record.id), *record.earlier)
+        lasting = [s for s in observation.setup.stores if s.holds_history and not s.why_volatile()]
+        holders, findings = Saved([], [])
+        if from_seed or lasting:
+            holders, findings = save(root, observation, staged, Deadline(COMMAND_SECONDS))
+    # A random password that the cluster expects and the node has lost would lock the node out.
+    if not from_seed and not any(store in holders for store in lasting):
+        causes = "".join(f" {finding.message}" for finding in findings)
+        message = f"A random standby needs a durable `dir` store, and none took it.{causes}"
+        raise Problem("not-durable", message, not_durable(root, observation, False).fix)
+    return standby, findings
+
+
+def promote(root: Root, unit: str | None, displaced: str, candidate: Candidate) -> list[Finding]:
+    """Only on the server's verdict. The id stays, since it is part of the name that was judged."""
+    with changing_node(root, unit) as observation:
+        if observation.live.password != displaced:
+            message = "Something else changed the live password while the server was asked."
+            raise Problem("password-changed", message, root.command("check"), TRY_LATER)
+        record = current_record(root, observation)
+        record = record.switched_to(candidate.password, record.id)
+        if candidate.derived:
+            record = record._replace(derived=True, made_under=record.name)
+        return switch_identity(root, observation, record)
+
+
+def _may_derive(observation: Observation, record: Record, base_name: str) -> bool:
+    """A machine that takes another's name must not thereby get the other's password."""
+    if observation.agent.full_name(base_name, record.id) in record.disowned:
+        return False
+    is_own_name = bool(base_name) and base_name == record.made_under
+    return is_own_name or not observation.setup.seed.depends_on_name
+
+
+def _seed_password(root: Root, observation: Observation, base_name: str, generation: int) -> str:
+    seed = observation.setup.seed._replace(generation=generation)
+    try:
+        secret = fetch_seed(root, observation, seed, base_name, Deadline(COMMAND_SECONDS))
+    except Skipped:
+        return ""
+    return derive_identity(secret.value, observation.machine).password if secret else ""

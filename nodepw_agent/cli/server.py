@@ -1,0 +1,115 @@
+"""check, hash and rotate."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
+from nodepw_agent.cli.output import Report, print_findings
+from nodepw_agent.findings import FINE, NEEDS_PERSON, error, info
+from nodepw_agent.host.root import Root
+
+_VERDICTS = {
+    "accepted": "The server accepts this node.",
+    "rejected": "The server rejects this node.",
+    "unknown": "It is not known whether the server accepts this node.",
+}
+
+
+def check(
+    heal: Annotated[
+        bool, typer.Option("--heal", help="If refused, try the other passwords that it knows.")
+    ] = False,
+    unattended: Annotated[
+        bool,
+        typer.Option("--unattended", help="For the healing unit: wait for the hook, heal, retry."),
+    ] = False,
+    root: RootOption = None,
+    unit: UnitOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Ask the supervisor whether it accepts this node.
+
+    Exits 0 if accepted, 1 if rejected, 75 if unknown. If the cluster has no Secret for the node's
+    name, asking registers the live password, just as starting the agent would.
+    """
+
+    def command() -> Report:
+        from nodepw_agent.cluster import unattended as loop
+
+        node = Root(root)
+        if not unattended:
+            from nodepw_agent.cluster.check import check as ask
+
+            verdict = ask(node, unit, heal)
+        elif loop.needs_healing_unit(node, unit):
+            verdict = loop.heal_until_verdict(
+                node, unit, lambda new: print_findings(new, sys.stderr)
+            )
+        else:
+            return Report(
+                "There is nothing to heal with.", {"verdict": "unknown", "healed_with": None}
+            )
+        fields = {"verdict": verdict.word, "healed_with": verdict.healed_with}
+        # A name that cannot be known is no failure of the unit.
+        status = FINE if unattended and verdict.word == "unknown" else verdict.status
+        return Report(_VERDICTS[verdict.word], fields, verdict.findings, status)
+
+    finish(command, as_json, {"verdict": "unknown", "healed_with": None})
+
+
+def hash_(
+    verify: Annotated[
+        str | None, typer.Option(metavar="HASH", help="Say which known password HASH is for.")
+    ] = None,
+    root: RootOption = None,
+    unit: UnitOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the password's hash, in the form that the node's Secret holds."""
+    from nodepw_agent.boot.decide import decide
+    from nodepw_agent.boot.observe import observe_node
+    from nodepw_agent.boot.rotation import known_passwords
+    from nodepw_agent.boot.transfer import current_record
+    from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
+
+    def command() -> Report:
+        node, wanted = Root(root), None if verify is None else parse_hash(verify)
+        observation = observe_node(node, unit)
+        record = current_record(node, observation)
+        if wanted is None:
+            made = make_hash(record.password)
+            return Report(made, {"hash": made})
+        name = decide(observation, None).naming.chosen
+        candidates, findings = known_passwords(node, observation, record, name)
+        for candidate in candidates:
+            if wanted.matches(candidate.password):
+                text = f"It is the hash of the {candidate.label} password."
+                return Report(text, {"matches": candidate.label})
+        message = "The hash is for none of the passwords that this node knows."
+        fix = "To make the Secret fit: nodepw-agent cluster repair NODE --hash <this node's hash>"
+        findings.append(error("password-mismatch", message, fix))
+        return Report("", {"matches": None}, findings, NEEDS_PERSON)
+
+    finish(command, as_json)
+
+
+def rotate(root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False) -> None:
+    """Stage a standby password, and print its hash. The live one stays until the server says so."""
+    from nodepw_agent.boot.rotation import stage_standby
+    from nodepw_agent.cluster.secret_hash import make_hash
+
+    def command() -> Report:
+        node = Root(root)
+        standby, findings = stage_standby(node, unit)
+        made = make_hash(standby)
+        staged = info(
+            "standby-staged",
+            "A standby password is staged. It goes live once the node's Secret has its hash.",
+            f"On a server: nodepw-agent cluster repair NODE --yes --hash '{made}'\n"
+            f"Then here, or by itself at the next start: {node.command('check', '--heal')}",
+        )
+        return Report(made, {"hash": made}, [*findings, staged])
+
+    finish(command, as_json)

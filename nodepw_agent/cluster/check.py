@@ -1,0 +1,92 @@
+"""Asking the supervisor whether it accepts this node, and healing when it does not."""
+
+from nodepw_agent.agent import names
+from nodepw_agent.agent.live import NAME_FILE
+from nodepw_agent.agent.unit_syntax import parse_environment
+from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.observe import Observation, observe_node
+from nodepw_agent.boot.rotation import known_passwords, promote
+from nodepw_agent.boot.save import unavailable_finding
+from nodepw_agent.boot.transfer import current_record
+from nodepw_agent.cluster.supervisor import Supervisor
+from nodepw_agent.cluster.verdict import Verdict, interpret, is_ready
+from nodepw_agent.findings import Finding, Problem, info
+from nodepw_agent.host.root import Root
+
+
+def check(root: Root, unit: str | None, heal: bool) -> Verdict:
+    """One attempt. The live password goes first, since a probe may register what it is sent."""
+    try:
+        observation = observe_node(root, unit)
+        base_name, name = _names_in_use(root, observation)
+        supervisor = Supervisor(root, observation.agent)
+        verdict = _ask(supervisor, name, observation.live.password)
+        if heal and verdict.has("password-mismatch"):
+            return _heal(root, observation, supervisor, base_name, name, verdict)
+    except Problem as problem:
+        return Verdict("unknown", (problem.finding,))
+    return verdict
+
+
+def _ask(supervisor: Supervisor, name: str, password: str) -> Verdict:
+    ready = is_ready(supervisor.readiness())
+    return interpret(supervisor.probe(name, password), name, ready)
+
+
+def _heal(
+    root: Root,
+    observation: Observation,
+    supervisor: Supervisor,
+    base_name: str,
+    name: str,
+    refusal: Verdict,
+) -> Verdict:
+    if problem := observation.setup.problem:  # With nowhere to save it, none may be registered.
+        return refusal._replace(findings=(*refusal.findings, problem.finding))
+    unit, record = observation.agent.unit.name, current_record(root, observation)
+    (live, *others), findings = known_passwords(root, observation, record, base_name)
+    for candidate in others:
+        if not is_ready(supervisor.readiness()):
+            raise Problem("server-not-ready", "The server is still starting.", "Try again shortly.")
+        verdict = interpret(supervisor.probe(name, candidate.password), name, ready=True)
+        if verdict.word == "accepted":
+            findings += promote(root, unit, live.password, candidate)
+            verdict = _ask(supervisor, name, candidate.password)
+            if verdict.word != "rejected":
+                noted = (*findings, *verdict.findings, _healed(candidate.label))
+                return Verdict(verdict.word, noted, candidate.label)
+            # The server says 200 at times without having compared.
+            findings += promote(root, unit, candidate.password, live)
+        if not verdict.has("password-mismatch"):
+            return verdict._replace(findings=(*findings, *verdict.findings))
+    mismatch = refusal.findings[0]
+    mismatch = mismatch._replace(
+        message=f"{mismatch.message} None of the {len(others)} other passwords known here fits.",
+        fix="If no other machine has this name, stop the agent, and on a server run: "
+        f"nodepw-agent cluster repair {name}",
+    )
+    findings += map(unavailable_finding, observation.unavailable)
+    return Verdict("rejected", (*findings, mismatch))
+
+
+def _healed(label: str) -> Finding:
+    message = f"The server accepted the {label} password, which is now the live one."
+    return info("healed", message, "None needed: the agent picks it up at its next retry.")
+
+
+def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
+    """The base name and the full one, as the agent sends them. Raises rather than guess."""
+    agent, plan = observation.agent, decide(observation, None)
+    if not observation.live.password:
+        fix = root.command("ensure") if agent.profile.has_password else "Check --unit."
+        raise Problem("no-password", f"{agent.unit.name} has no password to ask about.", fix)
+    base_name = plan.naming.chosen if agent.unit.hook else plan.naming.present
+    if agent.unit.hook and agent.can_hold and agent.name_source == "hostname":
+        # The running agent has the name that was pinned at its start.
+        pinned = parse_environment(root.read_setting(NAME_FILE))
+        base_name = pinned.get(agent.profile.variable("NODE_NAME"), base_name)
+    name = agent.full_name(base_name, observation.live.id).lower()
+    if not names.is_valid(name):
+        message = "The node's name is unknown or not valid, and a probe would register a wrong one."
+        raise Problem("name-unknown", message, f"See why: {root.command('status')}")
+    return base_name, name

@@ -1,0 +1,68 @@
+"""The healing unit's loop."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nodepw_agent.agent.unit import unit_name
+from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.observe import observe_node
+from nodepw_agent.boot.rotation import knows_several
+from nodepw_agent.boot.setup import load_setup
+from nodepw_agent.findings import Finding
+from nodepw_agent.host import process
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+
+if TYPE_CHECKING:
+    from nodepw_agent.cluster.verdict import Verdict
+
+_HOOK_IS_OVER = ("start", "start-post", "running", "reload", "exited")
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+def needs_healing_unit(root: Root, unit: str | None) -> bool:
+    """Waits for the hook first: until it has run, the node may have no password or no name."""
+    if not load_setup(root).settings.heal:
+        return False
+    pause = 0.1
+    while root.is_host and not _hook_is_over(unit_name(root, unit)):
+        time.sleep(pause)
+        pause = min(1.5 * pause, 2.0)
+    observation = observe_node(root, unit)
+    record = decide(observation, None).record
+    if observation.setup.problem or not record or not observation.live.password:
+        return False
+    # A store that is late may hold the password that the server knows.
+    return bool(observation.unavailable) or knows_several(root, observation, record)
+
+
+def heal_until_verdict(
+    root: Root, unit: str | None, report: Callable[[list[Finding]], None]
+) -> "Verdict":
+    # Imported here: most starts have nothing to heal with, and need no HTTP library.
+    from nodepw_agent.cluster.check import check
+
+    pause, reported = _FIRST_PAUSE, set[Finding]()
+    while True:
+        verdict = check(root, unit, heal=True)
+        may_learn_more = verdict.has("seed-unavailable") or verdict.has("store-unavailable")
+        is_final = verdict.word == "accepted" or (verdict.word == "rejected" and not may_learn_more)
+        if is_final or verdict.has("name-unknown"):
+            return verdict
+        report([finding for finding in verdict.findings if finding not in reported])
+        reported = set(verdict.findings)
+        # Spread out, so that a fleet that lost power does not ask all at once.
+        time.sleep(pause * random.uniform(0.5, 1.0))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _hook_is_over(unit: str) -> bool:
+    try:
+        argv = ["systemctl", "show", "--property=SubState", "--value", "--", unit]
+        return process.run(argv, Deadline(30)).stdout.decode().strip() in _HOOK_IS_OVER
+    except process.ProgramMissing:
+        return True
+    except process.ProgramError:
+        return False
