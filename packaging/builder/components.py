@@ -11,6 +11,8 @@ from builder.tools import BuildError, files_below
 
 LIST = "COMPONENTS.tsv"
 _LICENCE_FILES = ("LICEN", "COPYING", "NOTICE", "AUTHORS")
+# cryptography's bill of materials names its own OpenSSL without a licence.
+_UNSTATED = {"openssl": "Apache-2.0"}
 
 
 class Component(NamedTuple):
@@ -57,5 +59,5 @@ def _compiled_in(wheel: str, bill: Path) -> Iterator[Component]:
             choice.get("expression") or choice["license"].get("id") or choice["license"]["name"]
             for choice in entry.get("licenses", [])
         ]
-        licence = " AND ".join(stated) or "not stated"
+        licence = " AND ".join(stated) or _UNSTATED.get(entry["name"], "not stated")
         yield Component(entry["name"], entry.get("version", ""), licence, f"inside {wheel}")

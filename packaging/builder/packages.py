@@ -11,14 +11,14 @@ from builder.tools import files_below, kib_on_disk, run, template, write
 from nodepw_agent import __version__
 
 
-def deb(architecture: Architecture, root: Path, target: Path, version: str = __version__) -> None:
+def deb(architecture: Architecture, root: Path, target: Path) -> None:
     sums = "".join(
         f"{hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest()}  "
         f"{path.relative_to(root)}\n"
         for path in files_below(root)
     )
     control = template(
-        "control", version=version, architecture=architecture.debian, kib=kib_on_disk(root)
+        "control", version=__version__, architecture=architecture.debian, kib=kib_on_disk(root)
     )
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         package = Path(scratch, "package")
@@ -30,10 +30,10 @@ def deb(architecture: Architecture, root: Path, target: Path, version: str = __v
         run("dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", package, target)
 
 
-def rpm(architecture: Architecture, root: Path, target: Path, version: str = __version__) -> None:
+def rpm(architecture: Architecture, root: Path, target: Path) -> None:
     spec = template(
         "nodepw-agent.spec",
-        version=version,
+        version=__version__,
         after_install=template("after-install.sh"),
         after_remove=template("after-remove.sh"),
         man_page="/usr/share/man/man1/nodepw-agent.1.gz"

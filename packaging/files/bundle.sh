@@ -12,6 +12,9 @@ nodepw_loader=@LOADER@
 nodepw_kib_needed=@KIB_NEEDED@
 nodepw_payload_start=@PAYLOAD_START@
 nodepw_path=/usr/bin:/bin:$PATH
+nodepw_complaints=
+nodepw_newline='
+'
 
 # each_place COMMAND [ARG...]: call COMMAND PLACE [ARG...] for each place, until one call succeeds.
 each_place() {
@@ -72,7 +75,7 @@ run_from() {
     {
         # It may have been cleared out while we waited for the lock.
         PATH=$nodepw_path flock -s 9 && is_runnable "$nodepw_home" &&
-            exec "$nodepw_home/bin/python" -I -S -B "$nodepw_home/start.py" "$0" "$@"
+            exec "$nodepw_home/bin/python" -I -S -B "$nodepw_home/start.py" "$0" "$@" 8>&-
     } 9<"$nodepw_home/start.py"
 }
 
@@ -88,12 +91,10 @@ make_directory() (
     complaint=$(mkdir -m "$mode" -- "$parent/${1##*/}" 2>&1) || [ -d "$1" ] || refuse "$complaint"
 )
 
-# Lock a place for the rest of this subshell, and set $place to its real path.
-lock_place() {
-    place=$(trusted "$1") || exit 1
+prepare_place() {
+    make_directory "$1" && place=$(trusted "$1") || exit 1
     if [ ! -O "$place" ] || [ -k "$place" ]; then refuse "$place is not private to this user"; fi
-    exec 8>>"$place/lock"
-    flock 8 || exit 1
+    true >>"$place/lock" && chmod 700 "$place" "$place/lock"
 }
 
 flush() {
@@ -110,12 +111,12 @@ clear_place() {
         mkdir -p "$place/old" && rm -rf "${place:?}/old/${tree##*/}" || return 1
         flock -n "$tree/start.py" mv "$tree" "$place/old/"
     done
-    [ ! -d "$place/old" ] || { flush "$place" && rm -rf "$place/old"; }
+    [ ! -d "$place/old" ] || { flush "$place/old" && rm -rf "$place/old"; }
 }
 
 # Always fails, so that each_place goes on to the next place.
 tidy() {
-    [ ! -d "$1" ] || (lock_place "$1" && clear_place)
+    [ ! -d "$1" ] || (prepare_place "$1" && { flock -n 8 && clear_place; } 8>>"$place/lock")
     return 1
 }
 
@@ -126,7 +127,6 @@ check_place() {
     # shellcheck disable=SC2004
     [ $(($free)) -ge "$nodepw_kib_needed" ] ||
         refuse "less than $((nodepw_kib_needed / 1024)) MiB is free"
-    chmod 700 "$place/lock" || return 1
     [ -x "$place/lock" ] || refuse "the mount does not allow execution"
 }
 
@@ -134,58 +134,69 @@ extract() {
     mkdir "$place/new" &&
         tail -c "+$nodepw_payload_start" <"$0" | tar -xzmf - --no-same-owner -C "$place/new" &&
         "$place/new/$nodepw_tree/bin/python" -I -S -B -c pass &&
-        flush "$place" &&
+        flush "$place/new" &&
         mv "$place/new/$nodepw_tree" "$place/"
 }
 
-unpack_into() (
-    make_directory "$1" || exit 1
-    lock_place "$1"
+# unpack_into PLACE, whose lock file is open as descriptor 8.
+unpack_into() {
+    place=$1
+    flock 8 || return 1
     # Another start may have done the work while we waited for the lock.
-    if ! is_runnable "$place/$nodepw_tree"; then
-        clear_place
-        check_place || exit 1
-        extract || { rm -rf "$place/new"; exit 1; }
-        # The tree is whole either way; should the rename be lost, the next start unpacks again.
-        rmdir "$place/new"
-        flush "$place"
-    fi
-    (trusted "$place/$nodepw_tree")
-)
+    ! is_runnable "$place/$nodepw_tree" || return 0
+    clear_place
+    check_place || return 1
+    extract || { rm -rf "$place/new"; return 1; }
+    # The tree is whole either way; should the rename be lost, the next start unpacks again.
+    rmdir "$place/new"
+    flush "$place"
+    each_place tidy 2>/dev/null
+    return 0
+}
 
-try_place() {
-    said=$(unpack_into "$1" 2>&1) && return
-    complaints="$complaints
-  $1: $(printf '%s\n' "$said" | head -n 1)"
+# Run a function in a subshell, apart from the caller's settings. A failure's cause is $nodepw_said.
+step() {
+    nodepw_said=$(
+        export PATH="$nodepw_path"
+        unset GZIP TAR_OPTIONS
+        umask 022
+        "$@" </dev/null 2>&1
+    ) && return
+    nodepw_said=${nodepw_said%%"$nodepw_newline"*}
     return 1
 }
 
-unpack() (
-    export PATH="$nodepw_path"
-    unset GZIP TAR_OPTIONS
-    umask 022
-    [ -e "$nodepw_loader" ] || refuse "nodepw-agent: this file is for $nodepw_architecture Linux \
-with glibc, and this $(uname -m) host has no $nodepw_loader. Use the file for this host, or the wheel."
-    [ -f "$0" ] || refuse "nodepw-agent: cannot run from a pipe. Save the file, then run it."
-    for tool in flock gzip tar; do
-        command -v "$tool" >/dev/null ||
-            refuse "nodepw-agent: $tool is not installed. Install it, or use the RPM or DEB."
-    done
-    complaints=
-    if each_place try_place; then
-        each_place tidy 2>/dev/null
-        exit 0
+unpack_and_run() {
+    nodepw_place=$1
+    shift
+    if step prepare_place "$nodepw_place" && nodepw_real=$(trusted "$nodepw_place"); then
+        # The place stays locked until the tree is, so that no other version clears the tree out.
+        {
+            step unpack_into "$nodepw_real" && step trusted "$nodepw_real/$nodepw_tree" &&
+                nodepw_said="the tree cannot be locked" && run_from "$nodepw_real" "$@"
+        } 8>>"$nodepw_real/lock"
     fi
+    nodepw_complaints="$nodepw_complaints$nodepw_newline  $nodepw_place: $nodepw_said"
+    return 1
+}
+
+check_host() {
+    [ -e "$nodepw_loader" ] || refuse "this file is for $nodepw_architecture Linux with glibc, and \
+this $(uname -m) host has no $nodepw_loader. Use the file for this host, or the wheel."
+    [ -f "$0" ] || refuse "cannot run from a pipe. Save the file, then run it."
+    for tool in flock gzip tar; do
+        command -v "$tool" >/dev/null || refuse "$tool is not installed. Install it, or use a package."
+    done
+}
+
+check_payload() {
     tail -c "+$nodepw_payload_start" <"$0" | gzip -t 2>/dev/null ||
-        refuse "nodepw-agent: $0 is damaged or cut short. Fetch it again, and check it against SHA256SUMS."
-    refuse "nodepw-agent: found no place to unpack into.$complaints
-Mend one of these, or name another directory in NODEPW_AGENT_UNPACK_DIR."
-)
+        refuse "$0 is damaged or cut short. Fetch it again, and check it against SHA256SUMS."
+}
 
 each_place run_from "$@"
-# A start of another version may clear the new tree out before it is locked, hence several tries.
-for nodepw_try in 1 2 3; do
-    unpack </dev/null >&2 || exit 1
-    each_place run_from "$@"
-done
-refuse "nodepw-agent: unpacked $nodepw_try times but could not start. Try again."
+step check_host || refuse "nodepw-agent: $nodepw_said"
+each_place unpack_and_run "$@"
+step check_payload || refuse "nodepw-agent: $nodepw_said"
+refuse "nodepw-agent: found no place to unpack into.$nodepw_complaints
+Mend one of these, or name another directory in NODEPW_AGENT_UNPACK_DIR."

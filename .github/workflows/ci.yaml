@@ -1,0 +1,69 @@
+name: CI
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    container:
+      # Debian 12, which the real parts are chosen for, with micromamba.
+      image: mambaorg/micromamba:debian12-slim
+      # The tests mount loop devices and overlays, and an overlay cannot lie on the container's own.
+      options: --user root --privileged --init --volume /dev:/dev --volume /tmp
+    steps:
+      - name: Install what the checkout and make need
+        run: |
+          apt-get update -qq
+          apt-get install -y -qq --no-install-recommends ca-certificates git make python3-venv
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: sh .ci/run
+      - name: Build the release
+        if: github.ref_type == 'tag'
+        run: |
+          version=$(.venv/bin/nodepw-agent --version)
+          if [ "v${version##* }" != "$GITHUB_REF_NAME" ]; then
+            echo "The tag is $GITHUB_REF_NAME but the program is $version. Change one of them." >&2
+            exit 1
+          fi
+          make dist
+      - uses: actions/upload-artifact@v4
+        if: github.ref_type == 'tag'
+        with:
+          name: dist
+          path: dist/
+          if-no-files-found: error
+
+  # A job of its own, so that no test or dependency runs with the right to write.
+  release:
+    if: github.ref_type == 'tag'
+    needs: test
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist
+      - name: Attach the files to the tag's release
+        env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+        run: |
+          sha256sum --check SHA256SUMS
+          if gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1; then
+            gh release upload "$GITHUB_REF_NAME" ./*
+          else
+            gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*
+          fi

@@ -1,0 +1,112 @@
+"""A scratch copy of the guest that has no Python, to enter by chroot or to boot."""
+
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.support.parts import need_programs, need_root, part, wait_until
+
+_MOUNT_ROOT = """
+mount -t overlay overlay -o "lowerdir=$LOWER,upperdir=$TOP/upper,workdir=$TOP/work" "$ROOT"
+"""
+_MOUNT_API = """
+mount -t proc proc "$ROOT/proc"
+mount -t tmpfs -o mode=755 tmpfs "$ROOT/run"
+"""
+_BOOT = """
+mount -t tmpfs tmpfs /run
+for group in $GROUPS_TO_JOIN; do echo $$ >"$group/cgroup.procs"; done
+SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 exec systemd-nspawn -q -D "$ROOT" --boot --private-network \
+    --register=no --keep-unit --resolv-conf=off --link-journal=no --console=passive \
+    systemd.unit=scenario.service
+"""
+_SCENARIO_UNIT = """
+[Unit]
+SuccessAction=poweroff-force
+FailureAction=poweroff-force
+[Service]
+Type=oneshot
+ExecStart=/bin/sh -c 'sh -eux /scenario >/scenario.out 2>/scenario.log && touch /scenario.passed'
+"""
+
+
+class Guest:
+    """Its changes last from one call to the next; its mounts and processes do not."""
+
+    def __init__(self, top):
+        need_root()
+        need_programs("unshare")
+        self._env = {
+            "PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            "LOWER": str(part("guest-bare")),
+            "TOP": str(top),
+            "ROOT": str(top / "root"),
+        }
+        self._upper = top / "upper"
+        for name in ("upper", "work", "root"):
+            (top / name).mkdir(parents=True)
+
+    def path(self, path):
+        """Where the host sees a file that the guest has added."""
+        return self._upper / path.lstrip("/")
+
+    def write(self, path, text, mode=0o644):
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        self.path(path).write_text(text)
+        self.path(path).chmod(mode)
+
+    def add(self, source, path):
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, self.path(path))
+
+    def beside(self, script, status=0):
+        """Run the host's programs, with the guest mounted at $ROOT."""
+        return self._unshared(_MOUNT_ROOT + _MOUNT_API + script, status)
+
+    def inside(self, script, status=0):
+        self.write("/scenario", script)
+        return self.beside('chroot "$ROOT" sh -eu /scenario', status)
+
+    def boot(self, script):
+        """Run the script under the guest's own systemd, and return what it printed."""
+        need_programs("systemd-nspawn")
+        self.write("/scenario", script)
+        self.write("/etc/systemd/system/scenario.service", _SCENARIO_UNIT)
+        with ExitStack() as cleanup:
+            groups = [top / f"nodepw-packaging-{os.getpid()}" for top in _own_cgroups()]
+            for group in groups:
+                group.mkdir()
+                cleanup.callback(_remove_cgroup, group)
+            self._unshared(_MOUNT_ROOT + _BOOT, 0, GROUPS_TO_JOIN=" ".join(map(str, groups)))
+        assert self.path("/scenario.passed").exists(), self.path("/scenario.log").read_text()
+        return self.path("/scenario.out").read_text()
+
+    def _unshared(self, script, status, **env):
+        namespaces = ("--mount", "--net", "--pid", "--mount-proc", "--kill-child")
+        done = subprocess.run(
+            ["unshare", *namespaces, "sh", "-euc", script],
+            env={**self._env, **env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+
+def _own_cgroups():
+    """This process's group in each hierarchy that systemd uses."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    own = dict(line.split(":", 2)[1:] for line in lines)
+    mounts = (("", ""), ("unified", ""), ("systemd", "name=systemd"))
+    groups = (Path(f"/sys/fs/cgroup/{mount}{own[name]}") for mount, name in mounts if name in own)
+    return [group for group in groups if (group / "cgroup.procs").exists()]
+
+
+def _remove_cgroup(group):
+    for directory, _, _ in os.walk(group, topdown=False):
+        wait_until(lambda path=Path(directory, "cgroup.procs"): not path.read_text())
+        os.rmdir(directory)

@@ -1,0 +1,116 @@
+"""Where the bundle unpacks, in a root that has no Python."""
+
+import pytest
+
+from nodepw_agent.provision.units import HEAL_UNIT, unit_files
+from tests.packaging.unpacked import VERSION_LINE, tree_name
+from tests.support.dist import bundle
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = "/usr/local/bin/nodepw-agent"
+STORE = "/var/lib/nodepw-agent"
+PLACES = (
+    f"{STORE}/bundle",
+    "/usr/local/lib/nodepw-agent-bundle",
+    "/opt/nodepw-agent-bundle",
+    "/run/nodepw-agent-bundle",
+)
+LIST_TREES = "find /var /usr/local /opt /run /home -name start.py -printf '%h\\n'"
+AS_USER = "setpriv --reuid 1000 --regid 1000 --clear-groups env"
+
+
+@pytest.fixture(autouse=True)
+def installed(guest):
+    guest.add(bundle(), PROGRAM)
+
+
+def mount(directory, options):
+    return f"mkdir -p {directory}; mount -t tmpfs -o mode=755,{options} tmpfs {directory}\n"
+
+
+def assert_runs_from(place, guest, setup, through=""):
+    done = guest.inside(f"{setup}\n{through} {PROGRAM} --version\n{LIST_TREES}")
+    assert (done.stdout, done.stderr) == (f"{VERSION_LINE}{place}/{tree_name()}\n", "")
+
+
+def test_it_makes_its_directories_with_the_modes_that_a_store_needs(guest):
+    assert_runs_from(PLACES[0], guest, "command -v python3 && exit 9; rm -rf /var/lib; umask 0")
+    modes = guest.inside(f"stat -c %a /var/lib {STORE} {PLACES[0]}").stdout
+    assert modes.split() == ["755", "700", "700"]
+
+
+def test_it_leaves_the_store_beside_it_alone(guest):
+    records = [f"{STORE}/identity.json", f"{STORE}/identity.json.damaged"]
+    for record in records:
+        guest.write(record, "kept", 0o600)
+    before = [guest.path(record).stat() for record in records]
+    assert_runs_from(PLACES[0], guest, "mkdir -p " + f"{PLACES[0]}/nodepw-agent-0.0.1-0")
+    assert [guest.path(record).stat() for record in records] == before
+
+
+@pytest.mark.parametrize(
+    ("setup", "place"),
+    [
+        pytest.param(mount(STORE, "noexec"), 1, id="noexec"),
+        pytest.param(mount(STORE, "size=70m"), 1, id="nearly full"),
+        pytest.param(mount(STORE, "nr_inodes=200"), 1, id="out of inodes"),
+        pytest.param(mount("/var", "ro") + mount("/usr/local/lib", "ro"), 2, id="read-only"),
+        pytest.param("chmod 777 /var; chown 1000 /usr/local; chmod g+w /opt", 3, id="untrusted"),
+        pytest.param(f"mkdir {STORE}; mount -t ramfs ramfs {STORE}", 0, id="no size"),
+    ],
+)
+def test_it_takes_the_first_place_that_serves(guest, setup, place):
+    assert_runs_from(PLACES[place], guest, setup)
+
+
+def test_it_follows_the_symlinks_of_an_ostree_host(guest):
+    setup = "mv /usr/local /var/usrlocal; ln -s ../var/usrlocal /usr/local\n"
+    assert_runs_from("/var/usrlocal/lib/nodepw-agent-bundle", guest, setup + mount(STORE, "ro"))
+
+
+def test_it_moves_on_when_its_place_turns_noexec(guest):
+    setup = (
+        mount(STORE, "exec") + f"{PROGRAM} --version >/dev/null; mount -o remount,noexec {STORE}"
+    )
+    assert_runs_from(PLACES[1], guest, setup)
+
+
+@pytest.mark.parametrize("opening", [f"chmod o+w {STORE}", f"chown 1000 {PLACES[0]}/*/"])
+def test_it_never_runs_a_tree_that_another_user_could_have_changed(guest, opening):
+    guest.write(f"{PLACES[0]}/{tree_name()}/bin/python", "#!/bin/sh\necho planted\n", 0o755)
+    guest.write(f"{PLACES[0]}/{tree_name()}/start.py", "")
+    assert guest.inside(f"{PROGRAM} --version").stdout == "planted\n"
+    assert guest.inside(f"{opening}; {PROGRAM} --version").stdout == VERSION_LINE
+
+
+def test_it_says_what_is_wrong_with_each_place(guest):
+    setup = mount("/var", "noexec") + mount("/usr/local/lib", "size=1m") + mount("/opt", "ro")
+    lines = guest.inside(f"{setup}chmod 777 /run; {PROGRAM} --version", 1).stderr.splitlines()
+    causes = ("not allow execution", "MiB is free", "Read-only", "/run can be written by other")
+    for line, place, cause in zip(lines[1:-1], PLACES, causes, strict=True):
+        assert line.startswith(f"  {place}: ")
+        assert cause in line
+    assert "NODEPW_AGENT_UNPACK_DIR" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [("HOME=/home/u", "/home/u/.cache"), ("HOME=/nowhere XDG_RUNTIME_DIR=/home/u", "/home/u")],
+)
+def test_another_user_gets_a_place_of_their_own(guest, variables, place):
+    setup = "mkdir /home/u; chown 1000 /home/u"
+    assert_runs_from(f"{place}/nodepw-agent-bundle", guest, setup, f"{AS_USER} {variables}")
+
+
+def test_it_unpacks_inside_the_healing_units_sandbox(guest):
+    guest.write(f"/etc/systemd/system/{HEAL_UNIT}", unit_files(PROGRAM)[HEAL_UNIT])
+    guest.write(
+        f"/etc/systemd/system/{HEAL_UNIT}.d/version.conf",
+        f"[Service]\nType=oneshot\nExecStart=\nExecStart={PROGRAM} --version\n"
+        "StandardOutput=append:/scenario.said\n",
+    )
+    start = f"systemctl start nodepw-agent-heal@rke2-agent; {LIST_TREES}\n"
+    trees = guest.boot(start + mount(STORE, "noexec") + start)
+    assert trees.split() == [f"{place}/{tree_name()}" for place in PLACES[:2]]
+    assert guest.path("/scenario.said").read_text() == VERSION_LINE * 2

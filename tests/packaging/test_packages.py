@@ -1,0 +1,154 @@
+"""The DEB, the RPM, the tar.gz and the sysext image, with the tools that hosts install them by."""
+
+import json
+import sys
+
+import pytest
+
+from nodepw_agent.provision.units import DROP_IN, HEAL_UNIT, PACKAGED_PROGRAM, unit_files
+from tests.packaging.conftest import OLD_VERSION
+from tests.packaging.unpacked import VERSION_LINE
+from tests.support.dist import release_file
+from tests.support.node import CONFIG, PASSWORD, RECORDS, STORES
+from tests.support.parts import need_programs
+
+pytestmark = pytest.mark.slow
+
+UNITS = "/usr/lib/systemd/system"
+JOINED = "0123456789abcdef0123456789abcdef"
+# The guest has no RPM database to meet the dependencies from.
+RPM = 'rpm --root "$ROOT" --dbpath /var/lib/rpm --nodeps'
+COMMANDS = {
+    "deb": {
+        "install": 'chroot "$ROOT" dpkg -i /package',
+        "verify": 'chroot "$ROOT" dpkg --verify nodepw-agent',
+        "remove": 'chroot "$ROOT" dpkg --purge nodepw-agent',
+    },
+    "rpm": {
+        "install": f'{RPM} -U "$ROOT/package"',
+        "verify": f"{RPM} -V nodepw-agent",
+        "remove": f"{RPM} -e nodepw-agent",
+    },
+}
+AGENT = "[Service]\nExecStart=/bin/sleep infinity\n"
+
+
+@pytest.fixture(params=COMMANDS)
+def kind(request):
+    return request.param
+
+
+def install(guest, kind, file=None):
+    guest.add(file or release_file(kind), "/package")
+    return guest.beside(COMMANDS[kind]["install"])
+
+
+def stored_passwords(guest):
+    return [json.loads(guest.path(path).read_text())["identity"]["password"] for path in RECORDS]
+
+
+def test_a_joined_node_is_saved_on_install_and_stays_so_through_upgrade_and_removal(
+    guest, kind, old_release
+):
+    guest.write(PASSWORD, f"{JOINED}\n", 0o600)
+    install(guest, kind, old_release(kind))
+    assert guest.inside("nodepw-agent --version").stdout == f"nodepw-agent {OLD_VERSION}\n"
+    assert stored_passwords(guest) == [JOINED] * 2
+
+    install(guest, kind)
+    assert guest.inside("nodepw-agent --version").stdout == VERSION_LINE
+    assert guest.beside(COMMANDS[kind]["verify"]).stdout == ""
+    assert not list(guest.path("/usr").rglob("since_removed*"))
+
+    guest.beside(COMMANDS[kind]["remove"])
+    assert guest.inside("find /usr /etc -name '*nodepw*'").stdout == ""
+    assert stored_passwords(guest) == [JOINED] * 2
+    assert guest.path(PASSWORD).read_text() == f"{JOINED}\n"
+
+
+def test_an_image_build_gets_the_units_and_no_identity(guest, kind):
+    assert "not saved" not in install(guest, kind).stderr
+    for name, text in unit_files(PACKAGED_PROGRAM).items():
+        assert guest.path(f"{UNITS}/{name}").read_text() == text
+    for directory in ("/etc/rancher", "/etc/systemd", *STORES):
+        assert not [path for path in guest.path(directory).rglob("*") if path.is_file()]
+
+
+def test_a_failure_to_save_is_reported_and_does_not_fail_the_package(guest, kind):
+    guest.write(PASSWORD, f"{JOINED}\n", 0o600)
+    guest.write(CONFIG, "no-such-key: 1\n")
+    assert "the identity is not saved yet" in install(guest, kind).stderr
+
+
+def test_under_systemd_a_running_agent_is_hooked_and_never_restarted(guest):
+    guest.add(release_file("deb"), "/package")
+    guest.write(PASSWORD, f"{JOINED}\n", 0o600)
+    guest.write("/etc/systemd/system/rke2-agent.service", AGENT)
+    said = guest.boot(f"""
+        show() {{ systemctl show --value -p "$1" rke2-agent; }}
+        systemctl start rke2-agent
+        before=$(show InvocationID)
+        dpkg -i /package >&2
+        test "$(show InvocationID)" = "$before"
+        show DropInPaths
+
+        rm -r /etc/rancher
+        systemctl restart rke2-agent
+        cat {PASSWORD}
+
+        before=$(show InvocationID)
+        dpkg --purge nodepw-agent >&2
+        test "$(show InvocationID)" = "$before"
+        test -z "$(show DropInPaths)"
+        show ActiveState
+    """)
+    drop_in, password, state = said.split()
+    assert drop_in.endswith(f"/lib/systemd/system/rke2-agent.service.d/{DROP_IN}")
+    assert (password, state) == (JOINED, "active")
+
+
+def test_the_tarball_unpacks_over_a_root_and_systemd_finds_no_fault_in_its_units(guest):
+    guest.add(release_file("tar.gz"), "/package")
+    agents = [name.split(".d/")[0] for name in unit_files(PACKAGED_PROGRAM) if ".d/" in name]
+    for agent in agents:
+        guest.write(f"/etc/systemd/system/{agent}", AGENT)
+    assert guest.inside("tar -xf /package -C /; nodepw-agent --version").stdout == VERSION_LINE
+    healing = HEAL_UNIT.replace("@", "@rke2-agent")
+    done = guest.inside(f"systemd-analyze verify --man=no {' '.join(agents)} {healing}")
+    assert done.stdout + done.stderr == ""
+
+
+def test_bash_completes_a_command(guest):
+    guest.add(release_file("tar.gz"), "/package")
+    script = """
+        . /usr/share/bash-completion/completions/nodepw-agent
+        COMP_WORDS=(nodepw-agent ens) COMP_CWORD=1
+        _nodepw_agent_completion nodepw-agent
+        echo "${COMPREPLY[@]}"
+    """
+    assert guest.inside(f"tar -xf /package -C /; bash -c '{script}'").stdout == "ensure\n"
+
+
+def test_the_sysext_merges_runs_and_unmerges(guest):
+    need_programs("systemd-sysext")
+    guest.add(release_file("raw"), "/var/lib/extensions/nodepw-agent.raw")
+    done = guest.beside(f"""
+        systemd-sysext --root="$ROOT" merge
+        chroot "$ROOT" nodepw-agent --version
+        cat "$ROOT{UNITS}/{HEAL_UNIT}"
+        systemd-sysext --root="$ROOT" unmerge
+        test ! -e "$ROOT{PACKAGED_PROGRAM}"
+    """)
+    assert done.stdout == VERSION_LINE + unit_files(PACKAGED_PROGRAM)[HEAL_UNIT]
+
+
+def test_everything_in_the_sysext_has_an_selinux_label(guest):
+    script = """import os, pathlib
+for path in pathlib.Path().rglob("*"):
+    print(path, os.getxattr(path, "security.selinux").decode().split(":")[2])"""
+    mount = f'mount -o loop,ro {release_file("raw")} "$ROOT/mnt"; cd "$ROOT/mnt"'
+    listing = guest.beside(f"{mount}; {sys.executable} -c '{script}'").stdout
+    labels = dict(line.rsplit(" ", 1) for line in listing.splitlines())
+    assert labels["usr"] == "usr_t"
+    assert labels["usr/bin/nodepw-agent"] == "bin_t"
+    assert labels[f"{UNITS[1:]}/{HEAL_UNIT}"] == "systemd_unit_file_t"
