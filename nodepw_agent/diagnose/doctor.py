@@ -1,0 +1,53 @@
+"""`doctor`: why a node is not joining, from its files and from logs. It asks no server."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nodepw_agent.agent.settings import read_agent
+from nodepw_agent.agent.unit import unit_name
+from nodepw_agent.diagnose.clues import read_clues
+from nodepw_agent.diagnose.node import NodeState, examine_node, is_node
+from nodepw_agent.diagnose.scan import Scanner
+from nodepw_agent.diagnose.sources import file_chunks, journal_chunks
+from nodepw_agent.diagnose.tally import Tallies
+from nodepw_agent.diagnose.verdicts import SEVERITY_ORDER, Verdict, verdicts
+from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.host.root import Root
+
+
+class Diagnosis(NamedTuple):
+    node: NodeState | None
+    lines_read: dict[str, int]
+    verdicts: list[Verdict]
+    findings: list[Finding]
+
+
+def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
+    agent = read_agent(root, unit_name(root, unit))
+    node = examine_node(root, agent) if is_node(root, agent) else None
+    if not node and not logs:
+        raise Problem(
+            "no-node",
+            f"There is no RKE2 or K3s node in {root.shown('/')}, and no log was named.",
+            "Run it on the node, name its unit with --unit, or give a log with --log FILE.",
+        )
+    troubles: list[Finding] = []
+    sources: dict[str, Iterator[bytes]] = {
+        "standard input" if path == "-" else path: file_chunks(path, troubles) for path in logs
+    }
+    own_name = node.name if node and not logs else ""
+    if root.is_host and not logs:
+        sources[f"the journal of {agent.unit.name}"] = journal_chunks(agent.unit.name, troubles)
+
+    tallies, lines_read = Tallies(), {}
+    for number, (name, chunks) in enumerate(sources.items()):
+        scanner = Scanner()
+        tallies.add(number, read_clues(scanner.messages(chunks), own_name))
+        lines_read[name] = scanner.lines
+    # Last, and with no time: what the files show now is not ended by anything in a log.
+    tallies.add(len(sources), ((clue, 0, b"", 1) for clue in (node.clues if node else ())))
+
+    found = verdicts(tallies.failures(), list(sources))
+    findings = [*(each.finding for each in found), *troubles, *(node.findings if node else ())]
+    findings.sort(key=lambda finding: SEVERITY_ORDER.index(finding.severity))
+    return Diagnosis(node, lines_read, found, findings)

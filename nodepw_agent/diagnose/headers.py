@@ -1,0 +1,100 @@
+"""What loggers put before a message: syslog, logrus, klog, the journal's JSON, event tables."""
+
+import json
+import re
+from typing import NamedTuple
+
+_ISO = rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+_SYSLOG = rb"[^\s\d]{3,6} +\d\d? \d\d:\d\d:\d\d(?:\.\d{1,9})?"
+_AGE = rb"(?:\d{1,4}[smhdy]){1,2}"
+_REPEATS = rb"(?: \(x(?P<repeats>\d{1,9}) over \w+\))?"
+
+_HEADER = re.compile(
+    # The stamp that comes last is the program's own, and usually has a year and a zone.
+    rb"(?=\S)(?:(?P<outer>%s|%s|\[ *\d+\.\d{6}\]|\w{3} %s \w+)" % (_SYSLOG, _ISO, _ISO)
+    + rb"(?: +(?P<host>[\w.-]+) +[\w.@/()-]+(?:\[\d+\])?:)?(?:\s+|$))?"
+    + rb'(?:time="(?P<logrus>%s)"' % _ISO
+    + rb"|[IWEF](?P<klog>\d{4} \d\d:\d\d:\d\d\.\d{6})"
+    + rb"|(?:INFO|WARN|ERRO|FATA|DEBU)\[(?P<terminal>%s|\d+)\])?" % _ISO
+)
+_JSON_START = re.compile(rb'\s*\{\s*(?:"\w+" ?:|$)')
+_EVENT_ROW = re.compile(
+    rb"(?:[\w-]+ +)??(?:%s%s)?\s*(?:Normal|Warning) +[A-Z]\w+" % (_AGE, _REPEATS)
+)
+_EVENT_AGE = re.compile(rb"(?:^|\s)(?P<age>%s)%s\s" % (_AGE, _REPEATS))
+_EVENT_SUBJECT = re.compile(
+    rb'(?:\s[Nn]ode/|object="|[Kk]ind"?: ?"Node",\s*(?:Namespace:"", )?"?[Nn]ame"?: ?")'
+    rb'([\w.-]{1,253})["\s]'
+)
+_DESCRIBED = re.compile(rb"Name: {2,}([\w.-]{1,253})\s*")
+
+
+class Header(NamedTuple):
+    host: bytes
+    stamp: bytes
+    message: bytes
+    repeats: int = 1
+
+
+def starts_message(line: bytes) -> bool:
+    found = _HEADER.match(line)
+    return bool(
+        (found and found.lastgroup)
+        or _JSON_START.match(line)
+        or _EVENT_ROW.match(line)
+        or _DESCRIBED.fullmatch(line)
+    )
+
+
+def split_plain_header(line: bytes) -> Header | None:
+    """For the loggers whose header comes first and whole."""
+    found = _HEADER.match(line)
+    if not (found and found.lastgroup):
+        return None
+    outer, host, logrus, klog, terminal = found.groups(b"")
+    return Header(host, logrus or terminal or outer or klog, line[found.end() :])
+
+
+def split_header(lines: list[bytes]) -> Header:
+    # A terminal wraps anywhere and drops nothing; an editor wraps at a blank and drops it.
+    joined, spaced = b"".join(lines), b" ".join(lines)
+    if _JSON_START.match(joined) and (entry := _journal_entry(joined)):
+        return entry
+    if header := split_plain_header(joined):
+        other = None if header.host else split_plain_header(spaced)
+        return other if other and other.host else header
+    if _EVENT_ROW.match(joined) or _EVENT_ROW.match(spaced):
+        ages = filter(None, map(_EVENT_AGE.search, (joined, spaced)))
+        if age := max(ages, key=lambda found: found["repeats"] is not None, default=None):
+            return Header(b"", age["age"], joined, int(age["repeats"] or 1))
+    return Header(b"", b"", joined)
+
+
+def event_subject(message: bytes) -> bytes:
+    """The Node that an event is attached to, where the line says."""
+    found = _EVENT_SUBJECT.search(message.replace(b"\\", b""))
+    return found[1] if found else b""
+
+
+def described_name(line: bytes) -> bytes | None:
+    """In `kubectl describe` output, this line says whom the events below it are about."""
+    found = _DESCRIBED.fullmatch(line)
+    return found[1] if found else None
+
+
+def _journal_entry(line: bytes) -> Header | None:
+    try:
+        entry = json.loads(line.decode(errors="replace"))
+        message = entry["MESSAGE"]
+        # The journal writes a message that holds a control character as a list of its bytes.
+        text = bytes(message) if isinstance(message, list) else message.encode(errors="replace")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+    inner = split_plain_header(text) or Header(b"", b"", text)
+    host = re.fullmatch(r"[\w.-]{1,253}", str(entry.get("_HOSTNAME", "")), re.ASCII)
+    microseconds = re.fullmatch(r"[0-9]{16}", str(entry.get("__REALTIME_TIMESTAMP", "")))
+    return Header(
+        host[0].encode() if host else b"",
+        microseconds[0].encode() if microseconds else inner.stamp,
+        inner.message,
+    )

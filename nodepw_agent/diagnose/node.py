@@ -1,0 +1,80 @@
+"""What the node's own files show."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from nodepw_agent.agent.live import PASSWORD_FILE
+from nodepw_agent.agent.profiles import PROFILES
+from nodepw_agent.agent.settings import Agent
+from nodepw_agent.boot.status import assess
+from nodepw_agent.diagnose import causes
+from nodepw_agent.diagnose.clues import Clue
+from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.host.root import Root
+
+_PEM_LIMIT = 1 << 20
+_OUR_PLACES = (
+    "/etc/rancher/nodepw-agent",
+    "/var/lib/rancher/nodepw-agent",
+    "/var/lib/nodepw-agent",
+)
+
+
+class NodeState(NamedTuple):
+    name: str
+    # What a log can show too, and so joins what the logs say in one finding.
+    clues: list[Clue]
+    findings: list[Finding]
+
+
+def is_node(root: Root, agent: Agent) -> bool:
+    traces = (PASSWORD_FILE, agent.certificate_file, agent.profile.config_file, *_OUR_PLACES)
+    installed = agent.unit.found or bool(agent.unit.hook)
+    return installed or any(map(root.exists, (*traces, *_data_directories(agent))))
+
+
+def examine_node(root: Root, agent: Agent) -> NodeState:
+    try:
+        status = assess(root, agent.unit.name)
+        name, findings = status.node_name or "", status.findings
+    except Problem as problem:  # The keys and the logs may still say why it does not join.
+        name, findings = "", [problem.finding]
+    damaged = [Clue(causes.DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]
+    empty = [
+        Clue(causes.EMPTY_PASSWORD, finding.message, name)
+        for finding in findings
+        if finding.code == causes.EMPTY_PASSWORD.code
+    ]
+    covered = {clue.cause.code for clue in (*damaged, *empty)}
+    return NodeState(name, damaged + empty, [each for each in findings if each.code not in covered])
+
+
+def _data_directories(agent: Agent) -> list[str]:
+    if not agent.profile.has_password:
+        return []
+    # With no unit to say which product it is, it may be either.
+    others = [profile.data_dir for profile in PROFILES.values() if profile.has_password]
+    return list(dict.fromkeys([agent.data_dir, *([] if agent.unit.found else others)]))
+
+
+def _damaged_files(root: Root, agent: Agent) -> Iterator[str]:
+    for directory in _data_directories(agent):
+        names: list[str] = []
+        # Without the right to read them, the node's status has already said to be root.
+        with suppress(OSError):
+            names = root.names_in(f"{directory}/agent")
+        for path in (f"{directory}/agent/{name}" for name in names):
+            if path.endswith((".key", ".crt")) and (why := _damage(root, path)):
+                yield f"{root.shown(path)} is {why}."
+
+
+def _damage(root: Root, path: str) -> str:
+    try:
+        pem = root.read(path, _PEM_LIMIT)
+    except OSError:
+        return ""
+    if pem is None or 0 < pem.count(b"-----BEGIN ") == pem.count(b"-----END "):
+        return ""
+    # A power cut can leave a file its length, but only zeros in it.
+    return "cut short or not PEM" if pem.strip(b"\0 \t\r\n") else "empty"

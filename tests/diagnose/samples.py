@@ -1,0 +1,148 @@
+"""Messages that RKE2, K3s and the kubelet log, and the forms in which logs reach people."""
+
+import json
+
+from nodepw_agent.diagnose.clues import read_clues
+from nodepw_agent.diagnose.scan import Scanner
+from nodepw_agent.diagnose.tally import Tallies
+from nodepw_agent.diagnose.verdicts import verdicts
+from tests.support.node import vectors
+
+VECTORS = [(case["line"], case["finding"]) for case in vectors("log-lines")]
+
+WAITING = "Waiting to retrieve agent configuration; server is not ready: "
+CERTIFICATE = WAITING + "/var/lib/rancher/rke2/agent/serving-kubelet.crt: "
+REJECTED = VECTORS[2][0]
+VERIFY = "unable to verify password for node worker-a: "
+FAILED = "Deferred node password secret validation failed: "
+COMPLETE = "Deferred node password secret validation complete"
+ENSURE = "Failed to ensure node-password secret for node worker-a: "
+DEAD_HOOK = (
+    'Internal error occurred: failed calling webhook "policy.example": failed to call webhook'
+)
+KUBELET = "Running kubelet --address=0.0.0.0 --tls-cert-file=/agent/serving-kubelet.crt"
+NOISE = 'I0708 22:24:21.000001 1273 reconciler.go:258] "Volume attached" pod="kube-system/dns"'
+
+
+def answer(status, message):
+    return f"Sending HTTP/1.1 {status} response to 192.0.2.21:38064: {message}"
+
+
+def mismatch(node="worker-a"):
+    return answer(403, f"unable to verify password for node {node}: hash does not match")
+
+
+MESSAGES = [
+    (REJECTED, "rejected-cause-unknown"),
+    ("Failed to configure agent: Node password rejected, contents of", "rejected-cause-unknown"),
+    (CERTIFICATE + "400 Bad Request", "empty-password"),
+    (CERTIFICATE + "503 Service Unavailable", "apiserver-transient"),
+    (WAITING + "https://127.0.0.1:6444/v1-rke2/config: 401 Unauthorized", "bad-token"),
+    (WAITING + "failed to get CA certs: read: connection reset by peer", "agent-waiting"),
+    (
+        "Node authorization rejected, retrying without client certificate authentication",
+        "node-deleted",
+    ),
+    ("Unable to write password file: read-only file system", "damaged-agent-files"),
+    ("Unable to remove old password file: permission denied", "damaged-agent-files"),
+    (
+        WAITING + "token CA hash does not match the Cluster CA certificate hash: 1a != 2b",
+        "ca-mismatch",
+    ),
+    (answer(401, "not authorized"), "bad-token"),
+    (answer(403, "forbidden"), "bad-token"),
+    (answer(400, "node name not set"), "empty-name"),
+    (answer(400, "node password not set"), "empty-password"),
+    (answer(400, "header node name does not match auth node name"), "name-mismatch"),
+    (answer(503, "runtime core not ready"), "apiserver-transient"),
+    (answer(401, 'unable to verify node identity: nodes "worker-a" not found'), "node-deleted"),
+    (mismatch(), "password-mismatch"),
+    ("unable to verify hash for node 'worker-a': hash does not match", "password-mismatch"),
+    (answer(403, VERIFY + "password hash not found in node secret"), "corrupt-hash"),
+    ("unable to locate hash data for node secret 'worker-a.node-password.k3s'", "corrupt-hash"),
+    (answer(403, VERIFY + "illegal base64 data at input byte 86"), "corrupt-hash"),
+    (answer(403, VERIFY + "etcdserver: leader changed"), "apiserver-transient"),
+    (answer(403, "unable to verify local node password: no match"), "password-mismatch"),
+    (answer(500, "unable to read node password file: no such file"), "damaged-agent-files"),
+    (answer(403, DEAD_HOOK), "webhook-blocks-secret"),
+    (
+        "Failed to authenticate request from 192.0.2.21:4711: "
+        "invalid username/password combination",
+        "bad-token",
+    ),
+    (ENSURE + DEAD_HOOK, "webhook-blocks-secret"),
+    (ENSURE + 'admission webhook "policy.example" denied the request', "webhook-blocks-secret"),
+    (ENSURE + 'secrets "worker-a.node-password.k3s" already exists', "secret-cache-race"),
+    (ENSURE + "apiserver is shutting down", "apiserver-transient"),
+    (FAILED + VERIFY + "hash does not match", "password-mismatch"),
+    (FAILED + DEAD_HOOK, "webhook-blocks-secret"),
+    ("Unable to remove node password: etcdserver: request timed out", "node-deleted"),
+    ("Failed to migrate node-password secrets: " + DEAD_HOOK, "webhook-blocks-secret"),
+    ("Failed to migrate node-password secrets: context canceled", "apiserver-transient"),
+    ("Deleted orphaned node-password secret a.node-password.k3s created 2025", "node-deleted"),
+    ("Failed to delete orphaned node-password secret a.node-password.k3s: EOF", "orphan-secret"),
+    ('nodes "b" is forbidden: node "a" is not allowed to modify node "b"', "name-mismatch"),
+    ('nodes "b" is forbidden: node "a" cannot modify node "b"', "name-mismatch"),
+    ("node 'a' cannot read 'b', only its own Node object", "name-mismatch"),
+    ("can only access CSINode with the same name as the requesting node", "name-mismatch"),
+    (COMPLETE, None),
+    (KUBELET, None),
+    ("Password verified locally for node cp-1", None),
+    ("Password verification deferred for node cp-1", None),
+    ("Adding node OwnerReference to node-password secret a.node-password.k3s", None),
+    ("Migrating node-password secret a.node-password.k3s", None),
+    ('nodes "a" is forbidden: node "a" is not allowed to modify taints', None),
+    ('failed calling webhook "validate.nginx.ingress.kubernetes.io": EOF', None),
+    ('failed calling webhook "validate.externalsecret.external-secrets.io": EOF', None),
+    ('Failed calling webhook, failing open x: failed calling webhook "a.secrets": EOF', None),
+    ('secrets "rke2-serving" already exists', None),
+    ("Failed password for root from 192.0.2.9 port 22 ssh2", None),
+]
+
+
+def logrus(message, second=0):
+    return f'time="2024-07-08T22:24:{second:02}Z" level=error msg={json.dumps(message)}'
+
+
+def syslog(message, host="worker-a", second=0):
+    return f"Jul  8 22:24:{second:02} {host} rke2[1273]: {logrus(message, second)}"
+
+
+def journal(message, host="worker-a", second=0):
+    stamp = str((1720477440 + second) * 10**6)
+    return json.dumps({"__REALTIME_TIMESTAMP": stamp, "MESSAGE": message, "_HOSTNAME": host})
+
+
+def event(message, age):
+    reason = "Warning  NodePasswordValidationFailed  "
+    if message == COMPLETE:
+        reason = "Normal   NodePasswordValidationComplete"
+    return f"  {reason}  {age:20} rke2-supervisor  {message}"
+
+
+FORMS = {
+    "bare": str,
+    "upper": str.upper,
+    "logrus": logrus,
+    "syslog": syslog,
+    "klog": lambda message: f"E0708 22:24:21.000001 12 x.go:94] err={json.dumps(message)}",
+    "journal": lambda message: journal(logrus(message)),
+    "journal-bytes": lambda message: journal(list(f"\x1b[31mERRO\x1b[0m[0003] {message}".encode())),
+}
+
+
+def judge(*logs):
+    """The verdicts on these logs, without the cost of a process."""
+    tallies = Tallies()
+    for number, log in enumerate(logs):
+        data = log if isinstance(log, bytes) else "\n".join(log).encode()
+        tallies.add(number, read_clues(Scanner().messages([data])))
+    return verdicts(tallies.failures(), ["log"] * len(logs))
+
+
+def summary(*logs):
+    return [(v.finding.code, v.finding.severity, v.node, v.times) for v in judge(*logs)]
+
+
+def codes(*logs):
+    return [verdict.finding.code for verdict in judge(*logs)]

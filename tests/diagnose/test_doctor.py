@@ -1,0 +1,154 @@
+"""The command: its inputs, the node's side, and what it prints."""
+
+import gzip
+import lzma
+import os
+import shutil
+
+import pytest
+
+from nodepw_agent.diagnose.sources import journal_chunks
+from tests.diagnose.samples import KUBELET, NOISE, REJECTED, VECTORS, mismatch, syslog
+from tests.support.node import AGENT_CONFIG, PASSWORD
+from tests.support.parts import need_programs
+
+AGENT = "/var/lib/rancher/rke2/agent"
+PEM = "-----BEGIN EC PRIVATE KEY-----\nAAAA\n-----END EC PRIVATE KEY-----\n"
+LOG = "\n".join([NOISE, syslog(mismatch(), "cp-1"), syslog(mismatch(), "cp-1", 7), ""])
+
+
+@pytest.fixture
+def doctor(node, tmp_path):
+    def run(data, *arguments):
+        (tmp_path / "log").write_bytes(data)
+        return node.run("doctor", "--log", "log", *arguments, cwd=tmp_path)
+
+    return run
+
+
+def test_judges_a_log_where_there_is_no_node(doctor):
+    result = doctor(LOG.encode())
+    assert result.status == 1
+    assert result.stdout.startswith("Read log (lines: 3).\n\nerror: worker-a: ")
+    assert "Seen 2 times.\n" in result.stdout
+    assert (
+        "evidence: log, line 3, 2024-07-08T22:24:07Z: unable to verify password for node "
+        "worker-a: hash does not match [password-mismatch]\n  fix: 1. "
+    ) in result.stdout
+
+
+def test_all_the_public_lines_on_standard_input(node):
+    result = node.run("doctor", "--log=-", "--json", stdin="\n".join(line for line, _ in VECTORS))
+    assert set(result.codes) == {code for _, code in VECTORS if code}
+    assert result.json["lines_read"] == {"standard input": len(VECTORS)}
+
+
+def test_a_harmless_log_exits_0(doctor):
+    race = next(line for line, code in VECTORS if code == "secret-cache-race")
+    result = doctor(race.encode(), "--json")
+    assert (result.status, result.codes) == (0, ["secret-cache-race"])
+    assert "Found no known cause" in doctor(b"").stdout
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: (
+            gzip.compress(text[:150].encode()) + gzip.compress(text[150:].encode()) + b"\0"
+        ),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("password", "\x1b[01;31m\x1b[Kpassword\x1b[m\x1b[K").encode(),
+        lambda text: gzip.compress(b"\0" * 3_000_000 + b"\xff" + text.encode()),
+    ],
+    ids=["gzip", "joined gzip", "utf-16", "bom", "coloured", "long binary line"],
+)
+def test_logs_as_they_are_saved(doctor, saved):
+    assert (
+        doctor(saved(LOG), "--json").json["causes"] == doctor(LOG.encode(), "--json").json["causes"]
+    )
+
+
+def test_a_cut_off_gzip_is_judged_as_far_as_it_goes(doctor):
+    result = doctor(gzip.compress(LOG.encode() + os.urandom(9000))[:4000], "--json")
+    assert result.codes == ["password-mismatch", "log-incomplete"]
+
+
+def test_a_log_that_cannot_be_read_does_not_hide_the_others(doctor):
+    assert "xzcat" in doctor(lzma.compress(b"text"), "--json").finding("log-unreadable")["fix"]
+    result = doctor(LOG.encode(), "--json", "--log", "absent")
+    assert result.codes == ["password-mismatch", "log-unreadable"]
+    assert "absent: No such file" in result.finding("log-unreadable")["message"]
+
+
+def test_secrets_in_matching_lines_are_not_echoed(doctor):
+    secrets = "K10abcdef::node:marked-token password=marked-password \x1b]0;title\x07"
+    log = "\n".join(syslog(f"{secrets} {each} {secrets}") for each in (mismatch(), REJECTED))
+    for result in (doctor(log.encode()), doctor(log.encode(), "--json")):
+        assert "password-mismatch" in result.stdout
+        assert not any(part in result.stdout + result.stderr for part in ("marked", "K10", "title"))
+
+
+def test_needs_a_node_or_a_log(node):
+    result = node.run("doctor", "--json")
+    assert (result.status, result.codes) == (1, ["no-node"])
+
+
+def test_finds_what_a_power_cut_left_and_changes_nothing(node):
+    node.write(AGENT_CONFIG, "data-dir: /data\n")
+    node.write(PASSWORD, "")
+    node.write("/data/agent/client-kubelet.crt", "")
+    node.write("/data/agent/serving-kubelet.key", "\0" * 227)
+    node.write("/data/agent/client-kube-proxy.key", PEM[:40])
+    node.write("/data/agent/client-kubelet.key", PEM)
+    before = node.disk()
+    result = node.run("doctor", "--json")
+    assert result.status == 1
+    assert result.codes[:2] == ["damaged-agent-files", "empty-password"]
+    assert len(result.codes) == len(set(result.codes)) and "not-installed" in result.codes
+    assert result.json["causes"][0]["evidence"] == [
+        f"{node.root}/data/agent/client-kube-proxy.key is cut short or not PEM.",
+        f"{node.root}/data/agent/client-kubelet.crt is empty.",
+        f"{node.root}/data/agent/serving-kubelet.key is empty.",
+    ]
+    assert node.disk() == before
+
+
+def test_a_log_does_not_excuse_what_the_files_show(node, doctor):
+    node.write(PASSWORD, "")
+    log = [syslog("serving-kubelet.crt: 400 Bad Request", "node-1"), syslog(KUBELET, "node-1", 9)]
+    result = doctor("\n".join(log).encode(), "--json")
+    assert result.codes.count("empty-password") == 1
+    assert result.finding("empty-password")["severity"] == "error"
+
+
+def test_an_unreadable_password_does_not_hide_the_rest(node, doctor):
+    node.path(PASSWORD).mkdir(parents=True)
+    node.write(f"{AGENT}/serving-kubelet.key", "")
+    result = doctor(LOG.encode(), "--json")
+    assert result.codes == ["password-mismatch", "damaged-agent-files", "live-unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("script", "output", "trouble"),
+    [
+        ('exec {real} --directory="$PWD" "$@" >/dev/null', b"", "No journal files"),
+        ('echo "$1"', b"--unit=k3s.service\n", ""),
+        ("echo some; echo 'disk error' >&2; exit 1", b"some\n", "disk error"),
+        ("echo 'Hint: You are currently not seeing messages from' >&2", b"", "not seeing"),
+        (None, b"", "journalctl is not installed"),
+    ],
+    ids=["real journalctl, empty journal", "unit", "failure", "no rights", "missing"],
+)
+def test_reads_the_journal_or_says_why_not(tmp_path, monkeypatch, script, output, trouble):
+    need_programs("journalctl")
+    if script:
+        body = script.format(real=shutil.which("journalctl"))
+        (tmp_path / "journalctl").write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "journalctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    troubles = []
+    assert b"".join(journal_chunks("k3s.service", troubles)) == output
+    assert [trouble in each.message for each in troubles] == [True] * bool(trouble)

@@ -1,0 +1,129 @@
+"""Each known message, in each form, whole, wrapped and cut."""
+
+import re
+import textwrap
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nodepw_agent.diagnose.signatures import ANCHORS, SIGNATURES
+from tests.diagnose.samples import (
+    FORMS,
+    MESSAGES,
+    NOISE,
+    REJECTED,
+    VECTORS,
+    codes,
+    judge,
+    mismatch,
+    summary,
+    syslog,
+)
+
+LINES = VECTORS + [(syslog(message), code) for message, code in MESSAGES]
+
+
+def short(value):
+    return str(value)[-40:]
+
+
+def hard_wrap(line, width):
+    return [line[start : start + width] for start in range(0, len(line), width)]
+
+
+def word_wrap(line, width):
+    return textwrap.wrap(line, width, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def test_every_signature_requires_an_anchor():
+    for signature in SIGNATURES:
+        stretches = re.split(r"\.\.\.|\{\w+\}", signature.text.partition("|")[0].lower())
+        letters = [re.sub("[^a-z]", "", stretch).encode() for stretch in stretches]
+        assert any(anchor in each for anchor in ANCHORS for each in letters), signature.text
+
+
+@pytest.mark.parametrize(("line", "code"), VECTORS, ids=short)
+def test_lines_from_public_reports(line, code):
+    assert codes([line]) == ([code] if code else [])
+
+
+@pytest.mark.parametrize(("message", "code"), MESSAGES, ids=short)
+def test_every_message_in_every_form(message, code):
+    found = {name: codes([NOISE, form(message), NOISE]) for name, form in FORMS.items()}
+    assert found == {name: [code] if code else [] for name in FORMS}
+
+
+@pytest.mark.parametrize("wrap", [hard_wrap, word_wrap])
+@pytest.mark.parametrize(("line", "_code"), LINES, ids=short)
+def test_wrapping_changes_nothing(line, _code, wrap):
+    expected = summary([line, line])
+    for width in range(72, min(len(line), 200)):
+        assert summary(wrap(line, width) * 2) == expected, width
+
+
+@pytest.mark.parametrize("mark", ["", ">", "\u2026"])
+@pytest.mark.parametrize(
+    ("message", "shortest", "code"),
+    [
+        (REJECTED, "Node pa", "rejected-cause-unknown"),
+        (mismatch(), "unable to verify pa", "password-mismatch"),
+    ],
+    ids=short,
+)
+def test_a_line_cut_short_still_matches_and_gives_no_half_name(message, shortest, code, mark):
+    line = syslog(message)
+    for width in range(line.index(shortest) + len(shortest), len(line)):
+        [verdict] = judge([line[:width] + mark, NOISE])
+        assert (verdict.finding.code, verdict.node) in [(code, "worker-a"), (code, None)], width
+
+
+@pytest.mark.parametrize(("line", "code"), LINES, ids=short)
+def test_a_line_cut_short_never_blames_another_cause(line, code):
+    admitting_doubt = {"agent-waiting", "validation-failed", "apiserver-transient"}
+    if "unable to verify password" in line:
+        admitting_doubt |= {"password-mismatch", "corrupt-hash"}
+    if "is not allowed" in line:
+        admitting_doubt.add("name-mismatch")
+    for width in range(len(line)):
+        assert set(codes([line[:width]])) <= {code, *admitting_doubt}, line[:width]
+
+
+def test_what_systemctl_status_leaves_of_a_line():
+    line = 'Jul 08 22:24:21 worker-a rke2[1]: time="2024-07-08T22:24:21Z" level=in...node-id flag"'
+    assert summary([line]) == [("rejected-cause-unknown", "error", "worker-a", 1)]
+
+
+@given(st.lists(st.sampled_from(MESSAGES), max_size=6), st.sampled_from(list(FORMS.values())))
+def test_neighbouring_messages_are_told_apart(cases, form):
+    cases = [case for case in cases if case[1] != "rejected-cause-unknown"]  # It can be merged.
+    counted = Counter()
+    for verdict in judge([form(message) for message, _ in cases]):
+        counted[verdict.finding.code] += verdict.times
+    assert counted == Counter(code for _, code in cases if code)
+
+
+@given(st.sampled_from(LINES), st.data(), st.sampled_from([" {} ", " token={} ", '"{}"', ":{}@"]))
+def test_a_secret_beside_any_word_is_not_echoed(case, data, form):
+    line, secret = case[0], data.draw(st.sampled_from(["hunter2", "abc123.0123456789abcdef"]))
+    header = line.find("]: ") + 1
+    blanks = [found.start() for found in re.finditer(" |$", line) if found.start() > header]
+    place = data.draw(st.sampled_from(blanks))
+    # Between quotes after the word "node", it is a node's name.
+    if form != '"{}"' or not line[:place].endswith(("node", "webhook", "read")):
+        assert secret not in repr(judge([line[:place] + form.format(secret) + line[place:]]))
+
+
+pieces = st.sampled_from([line.encode() for line, _ in LINES]).flatmap(
+    lambda line: st.slices(len(line)).map(lambda part: line[part.start : part.stop])
+)
+
+
+@given(st.lists(pieces | st.binary(max_size=4) | st.just(b"\n"), max_size=12))
+def test_any_bytes_give_well_formed_findings(parts):
+    log = b"".join(parts)
+    for verdict in judge(log):
+        assert verdict.finding.code and verdict.finding.fix and verdict.times > 0
+        assert re.fullmatch(r"[\w.-]*", verdict.node or "")
+        assert 0 < int(re.search(r"line (\d+)", verdict.evidence[0])[1]) <= log.count(b"\n") + 1

@@ -1,0 +1,151 @@
+"""Counting, attributing and resolving."""
+
+import json
+
+import pytest
+
+from tests.diagnose.samples import (
+    CERTIFICATE,
+    COMPLETE,
+    DEAD_HOOK,
+    FAILED,
+    KUBELET,
+    NOISE,
+    REJECTED,
+    VERIFY,
+    answer,
+    codes,
+    event,
+    journal,
+    judge,
+    logrus,
+    mismatch,
+    summary,
+    syslog,
+)
+
+TIMED_OUT = FAILED + "Internal error occurred: resource quota evaluation timed out"
+
+
+def severities(*logs):
+    return {node: severity for _, severity, node, _ in summary(*logs)}
+
+
+def test_one_finding_for_each_cause_and_node():
+    log = [syslog(mismatch(node), "cp-1") for node in ("a", "b", "a", "A")]
+    log += [syslog(CERTIFICATE + "400 Bad Request", "a"), syslog(answer(401, "not authorized"))]
+    assert summary(log) == [
+        ("password-mismatch", "error", "a", 3),
+        ("password-mismatch", "error", "b", 1),
+        ("empty-password", "error", "a", 1),
+        ("bad-token", "error", None, 1),
+    ]
+    assert judge(log)[-1].finding.message.startswith("The client at 192.0.2.21: ")
+
+
+def test_the_agent_is_stopped_before_its_secret_is_deleted():
+    fix = judge([mismatch()])[0].finding.fix
+    assert fix.index("stop the agent") < fix.index("cluster repair worker-a --yes")
+
+
+def test_a_name_that_would_be_an_option_stays_out_of_the_fix():
+    assert "cluster repair NODE --yes" in judge([mismatch("--force")])[0].finding.fix
+
+
+def test_the_agents_line_alone_says_what_to_look_for():
+    assert "unable to verify password for node" in judge([REJECTED])[0].finding.fix
+
+
+@pytest.mark.parametrize("name", ["worker-a", "worker-a.corp.example", "worker-a-0123abcd"])
+def test_the_servers_line_explains_the_agents(name):
+    agents = [syslog(REJECTED, "worker-a"), syslog(REJECTED, "worker-b")]
+    explained, unexplained = judge([syslog(mismatch(name), "cp-1")], agents)
+    assert (explained.finding.code, explained.node) == ("password-mismatch", name)
+    assert explained.evidence[1].endswith("Node password rejected")
+    assert (unexplained.finding.code, unexplained.node) == ("rejected-cause-unknown", "worker-b")
+
+
+def test_a_dead_webhook_explains_a_rejection():
+    server = [syslog(answer(403, DEAD_HOOK), "cp-1")]
+    assert codes([syslog(REJECTED)], server) == ["webhook-blocks-secret"]
+
+
+@pytest.mark.parametrize("form", [syslog, journal])
+@pytest.mark.parametrize(("completed", "severity"), [(30, "info"), (10, "warning")])
+def test_only_a_later_validation_resolves_whatever_the_order_of_input(form, completed, severity):
+    lines = [form(TIMED_OUT, "cp-1", 5), form(TIMED_OUT, "cp-1", 20)]
+    lines += [form(TIMED_OUT, "cp-2", 5), form(COMPLETE, "cp-1", completed)]
+    for logs in ([lines], [lines[::-1]], [lines[3:], lines[:3]]):
+        assert severities(*logs) == {"cp-1": severity, "cp-2": "warning"}
+
+
+def test_time_zones_count():
+    failure = logrus(TIMED_OUT).replace("22:24:00Z", "23:30:00+02:00")
+    assert severities([logrus(COMPLETE), failure]) == {None: "info"}
+
+
+def test_a_new_year_does_not_turn_time_back():
+    log = [f"Dec 31 23:59:59 cp-1 k3s[1]: {TIMED_OUT}", f"Jan  1 00:00:04 cp-1 k3s[1]: {COMPLETE}"]
+    assert severities(log) == {"cp-1": "info"}
+
+
+def test_described_nodes_are_kept_apart_and_ordered_by_age():
+    log = ["Name:               cp-1", "Events:", event(COMPLETE, "40s")]
+    log += [event(TIMED_OUT, "45s (x3 over 2m6s)"), "", "Name:               cp-2", "Events:"]
+    log += [event(TIMED_OUT, age) for age in ("9m", "1m5s", "8m")] + [event(COMPLETE, "2m")]
+    assert summary(log) == [
+        ("apiserver-transient", "warning", "cp-2", 3),
+        ("apiserver-transient", "info", "cp-1", 3),
+    ]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda node, text: f"5m   Warning   NodePasswordValidation   node/{node}   {text}",
+        lambda node, text: f'I0708 22:24:21.000001 1 event.go:3] object="{node}" message="{text}"',
+        lambda node, text: json.dumps(
+            {"involvedObject": {"kind": "Node", "name": node}, "message": text}, indent=4
+        ),
+    ],
+)
+def test_an_event_is_about_the_node_that_it_names(form):
+    log = [form("cp-1", TIMED_OUT), form("cp-2", TIMED_OUT), form("cp-1", COMPLETE)]
+    assert severities(log) == {"cp-1": "info", "cp-2": "warning"}
+
+
+def test_a_nameless_validation_resolves_only_a_lone_nodes_events():
+    failure = event(FAILED + VERIFY + "hash does not match", "9m")
+    other, complete = failure.replace("worker-a", "worker-b"), event(COMPLETE, "1m")
+    assert severities([failure, complete]) == {"worker-a": "info"}
+    assert severities([failure, other, complete]) == {"worker-a": "error", "worker-b": "error"}
+    assert severities([mismatch(), COMPLETE]) == {"worker-a": "error"}
+
+
+def test_a_servers_own_validation_leaves_other_nodes_refused():
+    log = [syslog(mismatch(), "cp-1"), syslog(COMPLETE, "cp-1", 9)]
+    assert severities(log) == {"worker-a": "error"}
+
+
+def test_a_started_kubelet_ends_a_rejection_but_not_a_failed_validation():
+    started = syslog(KUBELET, second=9)
+    assert severities([syslog(REJECTED), started]) == {"worker-a": "info"}
+    assert severities([started, syslog(REJECTED, second=20)]) == {"worker-a": "error"}
+    failed = syslog(FAILED + VERIFY + "hash does not match")
+    assert severities([failed, started]) == {"worker-a": "error"}
+
+
+@pytest.mark.parametrize("filler", [NOISE, "no header here"])
+@pytest.mark.parametrize("form", [syslog, str])
+def test_no_wrapped_message_is_lost_between_blocks(form, filler):
+    line = form(mismatch())
+    wrapped = [line[start : start + 50] for start in range(0, len(line), 50)]
+    padding = [filler] * ((256 << 10) // (len(filler) + 1) - 25)
+    for extra in range(30):
+        [verdict] = judge(padding + [filler] * extra + wrapped + [filler] * 40)
+        assert (verdict.finding.code, verdict.node) == ("password-mismatch", "worker-a")
+
+
+def test_endless_names_are_still_all_counted():
+    found = judge([syslog(mismatch(f"node-{number}")) for number in range(10_050)])
+    assert (len(found), sum(verdict.times for verdict in found)) == (10_001, 10_050)
