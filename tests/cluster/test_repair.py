@@ -1,0 +1,129 @@
+import base64
+import json
+from pathlib import Path
+
+from nodepw_agent.cluster.secret_hash import parse_hash
+from tests.cluster.samples import (
+    FLEET_KEY,
+    NEW,
+    OLD,
+    ON_KUBERNETES,
+    OTHER,
+    derived,
+    fleet_key_file,
+    quick_hash,
+    saved_files,
+)
+from tests.support.parts import sh
+
+pytestmark = ON_KUBERNETES
+
+
+def actions(result):
+    return {step["node"]: step["action"] for step in result.json["steps"]}
+
+
+def test_only_shows_its_plan_without_yes(cluster):
+    cluster.add_password("worker", OLD)
+    before = cluster.versions()
+    result = cluster.run("repair", "Worker", "unknown")
+    assert result.status == 0
+    assert "delete  worker.node-password.rke2\n" in result.stdout
+    assert "skip    unknown.node-password.rke2 (there is no such Secret)" in result.stdout
+    assert "Add --yes" in result.stdout
+    assert (cluster.versions(), saved_files()) == (before, [])
+
+
+def test_deletes_a_stale_secret_and_saves_what_brings_it_back(cluster):
+    node = cluster.add_node("worker")
+    owner = {"apiVersion": "v1", "kind": "Node", "name": "worker", "uid": node["metadata"]["uid"]}
+    cluster.add_password("worker", OLD, "k3s", typed=True, ownerReferences=[owner])
+    result = cluster.run("repair", "worker", "--yes", "--json")
+    assert (result.status, result.json["steps"][0]["done"]) == (0, True)
+    assert cluster.hash_of("worker", "k3s") is None
+    [saved] = saved_files()
+    assert result.json["saved"] == [str(saved.absolute())]
+    assert saved.stat().st_mode & 0o777 == 0o600
+    sh("kubectl", "create", "-f", saved, "--validate=false", env=cluster.environment())
+    assert cluster.hash_of("worker", "k3s") == OLD
+    assert "ownerReferences" not in cluster.password_secret("worker", "k3s")["metadata"]
+
+
+def test_keeps_a_ready_nodes_secret_unless_forced(cluster):
+    cluster.add_node("worker", ready=True)
+    cluster.add_password("worker", OLD)
+    cluster.add_password("gone", OLD)
+    result = cluster.run("repair", "worker", "gone", "--yes", "--json")
+    assert (result.status, result.codes) == (1, ["node-ready"])
+    assert (cluster.hash_of("worker"), cluster.hash_of("gone")) == (OLD, None)
+    assert cluster.run("repair", "worker", "--yes", "--force").status == 0
+    assert cluster.hash_of("worker") is None
+
+
+def test_replaces_for_a_ready_node_in_the_form_that_every_era_reads(cluster):
+    cluster.add_node("worker", ready=True)
+    cluster.add_password("worker", "corrupt")
+    result = cluster.run("repair", "worker", "--hash", NEW, "--yes", "--json")
+    assert (result.status, result.codes) == (0, ["password-needed"])
+    secret = cluster.password_secret("worker")
+    assert (secret["type"], secret["immutable"]) == ("rke2.cattle.io/node-password", True)
+    assert cluster.hash_of("worker") == NEW
+    assert base64.b64decode(json.loads(saved_files()[0].read_text())["data"]["hash"]) == b"corrupt"
+    again = cluster.run("repair", "worker", "--hash", NEW, "--yes", "--json")
+    assert (actions(again), cluster.password_secret("worker")) == ({"worker": "skip"}, secret)
+
+
+def test_takes_every_node_of_a_hashes_file_and_warns_of_an_absent_one(cluster):
+    cluster.add_node("a")
+    cluster.add_password("a", OLD, "k3s")
+    result = cluster.run("repair", "--hashes=-", "--yes", "--json", stdin=f"a {NEW}\nb {OTHER}\n")
+    assert (result.status, actions(result)) == (0, {"a": "replace", "b": "create"})
+    assert (cluster.hash_of("a", "k3s"), cluster.hash_of("b", "k3s")) == (NEW, OTHER)
+    assert "no Node b" in result.finding("node-absent")["message"]
+
+
+def test_moves_a_fleet_to_seeds_and_finishes_an_interrupted_run(cluster):
+    bases = {name: name for name in ("todo", "done", "cut-off", "pool-0123abcd")}
+    bases |= {"twin-0123abcd": "twin", "twin-4567abcd": "twin"}
+    for name, base in bases.items():
+        cluster.add_node(name, ready=True, args=["agent"] + ["--with-node-id"] * (name != base))
+        if name != "cut-off":
+            cluster.add_password(name, quick_hash(derived(name, 2 if name == "done" else 1)))
+    Path("nodes.txt").write_text("\n".join(dict.fromkeys(bases.values())))
+    key = ("--fleet-key", fleet_key_file(), "--generation", "2", "--json")
+    result = cluster.run("repair", "--inventory", "nodes.txt", "--yes", *key)
+    assert result.status == 0
+    assert actions(result) == dict.fromkeys(bases, "replace") | {
+        "done": "skip",
+        "cut-off": "create",
+    }
+    assert "[5/5] replaced twin-4567abcd.node-password.rke2" in result.stderr
+    for name, base in bases.items():
+        assert parse_hash(cluster.hash_of(name)).matches(derived(base, 2))
+        assert derived(base, 2) not in result.stdout + result.stderr
+    assert FLEET_KEY.hex() not in result.stdout + result.stderr
+    before = cluster.versions()
+    again = cluster.run("repair", "--inventory", "nodes.txt", "--yes", *key)
+    assert (set(actions(again).values()), cluster.versions()) == ({"skip"}, before)
+    assert cluster.run("audit", *key).codes == []
+
+
+def test_does_not_guess_whether_a_suffix_is_an_id(cluster):
+    cluster.add_node("web-0123abcd")
+    cluster.add_password("web-0123abcd", OLD)
+    options = ("web-0123abcd", "--fleet-key", fleet_key_file(), "--yes", "--json")
+    refused = cluster.run("repair", *options)
+    assert (refused.status, refused.codes) == (1, ["base-name-unknown"])
+    assert cluster.hash_of("web-0123abcd") == OLD
+    for flag, base in [("--no-with-node-id", "web-0123abcd"), ("--with-node-id", "web")]:
+        assert cluster.run("repair", *options, flag).status == 0
+        assert parse_hash(cluster.hash_of("web-0123abcd")).matches(derived(base))
+
+
+def test_asks_the_node_and_then_the_operator_when_no_secret_shows_the_distro(cluster):
+    cluster.add_node("silent")
+    cluster.add_node("told", kubeletVersion="v1.31.4+k3s1")
+    assert cluster.run("repair", "silent", "--hash", NEW, "--json").codes == ["distro-unknown"]
+    cluster.run("repair", "told", "--hash", NEW, "--yes")
+    cluster.run("repair", "silent", "--hash", NEW, "--yes", "--distro", "rke2")
+    assert (cluster.hash_of("told", "k3s"), cluster.hash_of("silent", "rke2")) == (NEW, NEW)

@@ -1,0 +1,171 @@
+"""Things that go wrong in mid-repair. A live webhook acts at the exact moment."""
+
+import signal
+import subprocess
+import threading
+
+import pytest
+
+from nodepw_agent.cluster.secret_hash import parse_hash
+from tests.cluster.samples import (
+    NEW,
+    OLD,
+    ON_KUBERNETES,
+    OTHER,
+    derived,
+    fleet_key_file,
+    quick_hash,
+    saved_files,
+)
+from tests.support import node
+from tests.support.kubernetes import SECRETS
+from tests.support.parts import background, free_port
+
+pytestmark = ON_KUBERNETES
+WORKER = f"{SECRETS}/worker.node-password.rke2"
+REPLACE = ("repair", "worker", "--hash", NEW, "--yes", "--json")
+
+
+@pytest.fixture(autouse=True)
+def worker(cluster):
+    cluster.add_node("worker")
+    cluster.add_password("worker", OLD)
+
+
+def is_our_create(asked):
+    return asked["operation"] == "CREATE" and not asked["dryRun"] and is_typed(asked)
+
+
+def is_typed(asked):
+    return asked["object"]["type"] != "Opaque"
+
+
+def agent_that_gets_in_first(cluster, hashes):
+    def decide(asked):
+        if is_our_create(asked) and hashes:
+            cluster.add_password("worker", hashes.pop())
+
+    return cluster.admission(decide)
+
+
+def test_deletes_nothing_behind_a_dead_webhook(cluster):
+    before = cluster.versions()
+    with cluster.webhook("secrets.lab.example", free_port()):
+        for options in ([], ["--yes", "--force"], ["--yes", "--hash", NEW]):
+            result = cluster.run("repair", "worker", "--json", *options)
+            assert result.status == 1
+            assert "secrets.lab.example" in result.finding("webhook-blocks-secret")["message"]
+    assert (cluster.versions(), saved_files()) == (before, [])
+
+
+def test_stops_at_the_first_node_whose_secret_could_not_be_created(cluster):
+    for name in ("denied", "later"):
+        cluster.add_password(name, OLD)
+    with cluster.admission(lambda asked: "no" if asked["name"].startswith("denied") else None):
+        result = cluster.run("repair", "worker", "denied", "later", "--yes", "--json")
+    assert (result.status, result.codes) == (1, ["webhook-blocks-secret"])
+    assert [step["done"] for step in result.json["steps"]] == [True, False, False]
+    assert [cluster.hash_of(name) for name in ("worker", "denied", "later")] == [None, OLD, OLD]
+
+
+def test_deletes_nothing_that_it_cannot_save(cluster):
+    result = cluster.run(*REPLACE, cwd="/proc")
+    assert "left as it is" in result.finding("file-unwritable")["message"]
+    assert cluster.hash_of("worker") == OLD
+
+
+def test_leaves_a_secret_that_a_finalizer_would_hold(cluster):
+    secret = cluster.password_secret("worker")
+    secret["metadata"]["finalizers"] = ["lab.example/hold"]
+    cluster.call("PUT", WORKER, secret)
+    result = cluster.run(*REPLACE)
+    held = cluster.password_secret("worker")
+    del held["metadata"]["finalizers"]
+    cluster.call("PUT", WORKER, held)
+    assert (result.status, result.codes) == (1, ["secret-has-finalizer"])
+    assert "deletionTimestamp" not in held["metadata"]
+
+
+def test_replaces_what_an_agent_creates_in_between(cluster):
+    with agent_that_gets_in_first(cluster, [OTHER]):
+        assert cluster.run(*REPLACE).status == 0
+    assert (cluster.hash_of("worker"), len(saved_files())) == (NEW, 2)
+
+
+def test_keeps_what_an_agent_creates_with_the_right_password(cluster):
+    right = quick_hash(derived("worker"))
+    with agent_that_gets_in_first(cluster, [right]):
+        assert cluster.run("repair", "worker", "--fleet-key", fleet_key_file(), "--yes").status == 0
+    assert cluster.hash_of("worker") == right
+
+
+def test_gives_up_on_an_agent_that_always_wins(cluster):
+    with agent_that_gets_in_first(cluster, [OTHER] * 20):
+        result = cluster.run(*REPLACE)
+    assert result.status == 1
+    assert "Stop the agent" in result.finding("secret-contested")["fix"]
+    assert cluster.hash_of("worker") == OTHER
+
+
+def test_deletes_only_the_very_secret_that_it_planned_to(cluster):
+    def recreate_during_the_dry_run(asked):
+        if asked["dryRun"]:
+            cluster.call("DELETE", WORKER)
+            cluster.add_password("worker", OTHER)
+
+    with cluster.admission(recreate_during_the_dry_run):
+        result = cluster.run("repair", "worker", "--yes", "--json")
+    assert (result.status, result.codes) == (1, ["secret-contested"])
+    assert cluster.hash_of("worker") == OTHER
+
+
+def test_reports_a_refused_delete(cluster):
+    with cluster.admission(lambda asked: "protected" if asked["operation"] == "DELETE" else None):
+        result = cluster.run(*REPLACE)
+    assert "protected" in result.finding("kubectl-failed")["message"]
+    assert cluster.hash_of("worker") == OLD
+
+
+def test_tries_a_failed_create_again(cluster):
+    denials = ["not yet"]
+    with cluster.admission(
+        lambda asked: denials.pop() if is_our_create(asked) and denials else None
+    ):
+        assert cluster.run(*REPLACE).status == 0
+    assert (cluster.hash_of("worker"), denials) == (NEW, [])
+
+
+def test_puts_the_old_secret_back_when_the_new_one_is_refused_after_all(cluster):
+    with cluster.admission(lambda asked: "no" if is_our_create(asked) else None):
+        result = cluster.run(*REPLACE)
+    assert "The old one is back" in result.finding("secret-not-replaced")["message"]
+    assert cluster.hash_of("worker") == OLD
+
+
+def test_a_second_run_mends_a_secret_that_could_not_be_put_back(cluster):
+    def deny_real_creates(asked):
+        return "down" if asked["operation"] == "CREATE" and not asked["dryRun"] else None
+
+    with cluster.admission(deny_real_creates):
+        result = cluster.run(*REPLACE)
+    assert result.finding("secret-not-replaced")["fix"].endswith(str(saved_files()[0].absolute()))
+    assert cluster.run(*REPLACE, "--distro", "rke2").status == 0
+    assert cluster.hash_of("worker") == NEW
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_waits_until_the_secret_exists_again(cluster, number):
+    started = threading.Event()
+
+    def interrupt(asked):
+        if asked["operation"] == "DELETE" and started.wait(30):
+            process.send_signal(number)
+
+    argv = (node.PROGRAM, "cluster", "repair", "worker", "--fleet-key", fleet_key_file(), "--yes")
+    with (
+        cluster.admission(interrupt),
+        background(*argv, env=cluster.environment(), stdin=subprocess.DEVNULL) as process,
+    ):
+        started.set()
+        assert process.wait(60) in (128 + number, -number)
+    assert parse_hash(cluster.hash_of("worker")).matches(derived("worker"))

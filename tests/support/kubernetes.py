@@ -1,0 +1,227 @@
+"""A real kube-apiserver and etcd on loopback. No controller runs, and no RKE2 or K3s server."""
+
+import base64
+import json
+import os
+import secrets
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from ssl import PROTOCOL_TLS_SERVER, SSLContext
+
+import requests
+
+from tests.support.node import run
+from tests.support.parts import background, free_port, need_programs, part, sh, wait_until
+
+SECRETS = "/api/v1/namespaces/kube-system/secrets"
+NODES = "/api/v1/nodes"
+EVENTS = "/api/v1/namespaces/default/events"
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+RBAC = "/apis/rbac.authorization.k8s.io/v1"
+
+
+class Kubernetes:
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.programs = part("kubernetes/bin")
+        self.certificate, self.key = self.directory / "tls.crt", self.directory / "tls.key"
+        self.port = free_port()
+        self.url = f"https://127.0.0.1:{self.port}"
+        self.tokens = {user: secrets.token_hex(16) for user in ("admin", "reader")}
+        self._threads = threading.local()
+
+    def request(self, method, path, body=None):
+        if not hasattr(self._threads, "session"):
+            self._threads.session = session = requests.Session()
+            session.trust_env, session.verify = False, str(self.certificate)
+            session.headers["Authorization"] = f"Bearer {self.tokens['admin']}"
+        return self._threads.session.request(method, self.url + path, json=body, timeout=60)
+
+    def call(self, method, path, body=None):
+        reply = self.request(method, path, body)
+        assert reply.ok, reply.text
+        return reply.json()
+
+    def each(self, action, items):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(action, items))
+
+    def add_node(self, name, ready=False, args=None, **node_info):
+        annotations = {} if args is None else {"rke2.io/node-args": json.dumps(args)}
+        condition = {"type": "Ready", "status": "True" if ready else "Unknown"}
+        status = {"conditions": [condition], "nodeInfo": node_info}
+        metadata = {"name": name, "annotations": annotations}
+        return self.call("POST", NODES, {"metadata": metadata, "status": status})
+
+    def add_secret(self, name, data, kind="Opaque", **metadata):
+        body = {"metadata": {"name": name, **metadata}, "type": kind, "stringData": data}
+        return self.call("POST", SECRETS, {**body, "immutable": True})
+
+    def add_password(self, node, hash_text, distro="rke2", typed=False, **metadata):
+        """The Secret as a server makes it: typed since late 2025, Opaque before."""
+        kind = f"{distro}.cattle.io/node-password" if typed else "Opaque"
+        data = {} if hash_text is None else {"hash": hash_text}
+        return self.add_secret(f"{node}.node-password.{distro}", data, kind, **metadata)
+
+    def password_secret(self, node, distro="rke2"):
+        reply = self.request("GET", f"{SECRETS}/{node}.node-password.{distro}")
+        assert reply.status_code in (200, 404), reply.text
+        return reply.json() if reply.ok else None
+
+    def hash_of(self, node, distro="rke2"):
+        secret = self.password_secret(node, distro)
+        return secret and base64.b64decode(secret["data"]["hash"]).decode()
+
+    def versions(self):
+        """Changes whenever a Secret, a Node or an event does."""
+        lists = (self.call("GET", path)["items"] for path in (SECRETS, NODES, EVENTS))
+        return [item["metadata"]["resourceVersion"] for items in lists for item in items]
+
+    def clear(self):
+        for path in (SECRETS, NODES, EVENTS):
+            self.call("DELETE", path)
+
+    @contextmanager
+    def webhook(self, name, port, operations=("CREATE",)):
+        """Send changes of Secrets to this port. With nothing behind it, the webhook is dead."""
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"]}
+        hook = {
+            "name": name,
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "rules": [{**rule, "operations": operations}],
+            "clientConfig": {
+                "url": f"https://127.0.0.1:{port}/",
+                "caBundle": base64.b64encode(self.certificate.read_bytes()).decode(),
+            },
+        }
+        self.call("POST", WEBHOOKS, {"metadata": {"name": name}, "webhooks": [hook]})
+        try:
+            wait_until(lambda: name in self._canary().text)
+            yield
+        finally:
+            self.call("DELETE", f"{WEBHOOKS}/{name}")
+            wait_until(lambda: self._canary().ok)
+
+    @contextmanager
+    def admission(self, decide):
+        """A live webhook. `decide` sees each request for a Secret, and returns a denial or None."""
+
+        class Review(BaseHTTPRequestHandler):
+            def do_POST(self):
+                review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                asked = review.pop("request")
+                denial = "canary" if asked["name"] == "canary" else decide(asked)
+                answer = {"uid": asked["uid"], "allowed": not denial, "status": {"message": denial}}
+                reply(self, 200, json.dumps({**review, "response": answer}).encode())
+
+        with (
+            self.serving(Review) as port,
+            self.webhook("policy.lab.example", port, ("CREATE", "DELETE")),
+        ):
+            yield
+
+    @contextmanager
+    def serving(self, handler):
+        """A TLS server that the API server and kubectl both trust."""
+        handler.log_message = lambda *_: None
+        context = SSLContext(PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.certificate, self.key)
+        with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+            try:
+                yield server.server_port
+            finally:
+                server.shutdown()
+
+    def kubeconfig(self, name="kubeconfig", url=None):
+        """One context for each user; the current one is admin."""
+        cluster = {"server": url or self.url, "certificate-authority": str(self.certificate)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "admin",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": u, "user": {"token": token}} for u, token in self.tokens.items()],
+            "contexts": [
+                {"name": user, "context": {"cluster": "lab", "user": user}} for user in self.tokens
+            ],
+        }
+        (self.directory / name).write_text(json.dumps(config))
+        return str(self.directory / name)
+
+    def environment(self):
+        return {
+            "KUBECONFIG": str(self.directory / "kubeconfig"),
+            "HOME": str(self.directory),
+            "PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}",
+        }
+
+    def run(self, *arguments, env=None, **options):
+        return run("cluster", *arguments, env={**self.environment(), **(env or {})}, **options)
+
+    def _canary(self):
+        return self.request("POST", f"{SECRETS}?dryRun=All", {"metadata": {"name": "canary"}})
+
+    def _ready(self):
+        with suppress(requests.ConnectionError):
+            return self.request("GET", "/readyz").ok and self._canary().ok
+        return False
+
+
+def reply(handler, status, body, content_type="application/json"):
+    handler.send_response(status)
+    handler.send_header("Content-Type", content_type)
+    handler.send_header("Content-Length", str(len(body)))
+    handler.end_headers()
+    handler.wfile.write(body)
+
+
+@contextmanager
+def running_kubernetes(directory):
+    need_programs("openssl")
+    cluster = Kubernetes(directory)
+    sh(
+        *["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=lab"],
+        *["-addext", "subjectAltName=IP:127.0.0.1"],
+        *["-keyout", cluster.key, "-out", cluster.certificate],
+    )
+    tokens = cluster.directory / "tokens.csv"
+    tokens.write_text(
+        "{admin},admin,1,system:masters\n{reader},reader,2\n".format(**cluster.tokens)
+    )
+    cluster.kubeconfig()
+    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    etcd = [
+        f"--data-dir={cluster.directory / 'etcd'}",
+        f"--listen-client-urls={clients}",
+        f"--advertise-client-urls={clients}",
+        f"--listen-peer-urls={peers}",
+        f"--initial-advertise-peer-urls={peers}",
+        f"--initial-cluster=default={peers}",
+    ]
+    apiserver = [
+        f"--etcd-servers={clients}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        f"--secure-port={cluster.port}",
+        f"--tls-cert-file={cluster.certificate}",
+        f"--tls-private-key-file={cluster.key}",
+        f"--token-auth-file={tokens}",
+        f"--service-account-key-file={cluster.key}",
+        f"--service-account-signing-key-file={cluster.key}",
+        f"--service-account-issuer={cluster.url}",
+        "--service-cluster-ip-range=10.43.0.0/24",
+        "--authorization-mode=RBAC",
+    ]
+    with (
+        background(cluster.programs / "etcd", *etcd),
+        background(cluster.programs / "kube-apiserver", *apiserver),
+    ):
+        wait_until(cluster._ready, 120)
+        yield cluster
