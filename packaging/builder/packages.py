@@ -40,7 +40,8 @@ def rpm(architecture: Architecture, root: Path, target: Path) -> None:
         if (root / "usr/share/man").exists()
         else "",
     )
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+    # Not beside the target: rpmbuild cannot work in a directory whose path has a blank.
+    with tempfile.TemporaryDirectory() as scratch:
         write(Path(scratch, "nodepw-agent.spec"), spec)
         macros = {
             "staged": root,
@@ -56,4 +57,4 @@ def rpm(architecture: Architecture, root: Path, target: Path) -> None:
             *(f"--define={name} {value}" for name, value in macros.items()),
             Path(scratch, "nodepw-agent.spec"),
         )
-        next(Path(scratch).glob("RPMS/*/*.rpm")).rename(target)
+        shutil.move(next(Path(scratch).glob("RPMS/*/*.rpm")), target)

@@ -23,7 +23,9 @@ RENAME = "rename,renameat,renameat2"
 # In the order of unpacking: the least that the interpreter starts with, and a start.py.
 SMALL_TREE = (
     "bin/python",
-    *(f"lib/python3.13/encodings/{name}.pyc" for name in ("__init__", "aliases", "ascii", "utf_8")),
+    *(f"lib/python3.13/encodings/{name}.pyc" for name in ("__init__", "aliases", "utf_8")),
+    "lib/python3.13/lib-dynload/fcntl.cpython-313-x86_64-linux-gnu.so",
+    "lib/python3.13/linecache.pyc",
     "lib/python3.13/os.pyc",
     "start.py",
 )

@@ -133,6 +133,8 @@ def test_the_sysext_merges_runs_and_unmerges(guest):
     need_programs("systemd-sysext")
     guest.add(release_file("raw"), "/var/lib/extensions/nodepw-agent.raw")
     done = guest.beside(f"""
+        mount -t tmpfs tmpfs /run
+        mount --make-shared "$ROOT"
         systemd-sysext --root="$ROOT" merge
         chroot "$ROOT" nodepw-agent --version
         cat "$ROOT{UNITS}/{HEAL_UNIT}"

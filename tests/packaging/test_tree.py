@@ -30,11 +30,12 @@ def python(request, tmp_path_factory):
     )
     tree = next(scratch.iterdir())
     glibc = part(f"glibc-{architecture}")
-    libraries = glibc / f"{architecture}-conda-linux-gnu/sysroot/lib64"
-    emulator = [] if architecture == "x86_64" else [f"qemu-{architecture}"]
-    need_programs(*emulator)
-    loader = (libraries / "ld-2.17.so", "--library-path", f"{libraries}:{glibc}/lib")
-    yield (*emulator, *loader, tree / "bin/python", "-I", "-S", "-B"), tree
+    system = glibc / f"{architecture}-conda-linux-gnu/sysroot"
+    # For x86-64 too: it is how a program gets another loader without a chroot.
+    need_programs(f"qemu-{architecture}")
+    libraries = f"LD_LIBRARY_PATH={system}/lib64:{glibc}/lib"
+    emulator = (f"qemu-{architecture}", "-L", system, "-E", libraries)
+    yield (*emulator, tree / "bin/python", "-I", "-S", "-B"), tree
     shutil.rmtree(scratch)
 
 
