@@ -3,7 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.node import Node
+from tests.support.namespace import mount_namespace
+from tests.support.node import AGENT_CONFIG, ID, PASSWORD, Node
+from tests.support.supervisor import Supervisor
+from tests.support.tpm import Swtpm, Tang
 
 os.umask(0o022)
 settings.register_profile(
@@ -15,3 +18,37 @@ settings.load_profile("repeatable")
 @pytest.fixture
 def node(tmp_path):
     return Node(tmp_path / "root")
+
+
+@pytest.fixture
+def joined(node):
+    """A node whose agent made its own password, which the hook has since adopted."""
+    node.write(PASSWORD, "the-joined-password\n")
+    node.write(ID, "0a1b2c3d\n")
+    assert node.ensure().json["action"] == "adopted"
+    return node
+
+
+@pytest.fixture
+def namespace():
+    with mount_namespace() as made:
+        yield made
+
+
+@pytest.fixture
+def tpm(node):
+    with Swtpm() as started:
+        node.env.update(started.env)
+        yield started
+
+
+@pytest.fixture
+def tang(tmp_path):
+    return Tang(tmp_path / "tang")
+
+
+@pytest.fixture
+def supervisor(node, tmp_path):
+    with Supervisor(tmp_path).serving() as started:
+        node.write(AGENT_CONFIG, f"server: {started.url}\ntoken: {started.token}\n")
+        yield started

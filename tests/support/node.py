@@ -19,8 +19,14 @@ STORES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
 RECORDS = tuple(f"{store}/identity.json" for store in STORES)
 NAME_FILE = "/run/nodepw-agent/node.env"
 AGENT_CONFIG = "/etc/rancher/rke2/config.yaml"
+CERTIFICATE = "/var/lib/rancher/rke2/agent/client-kubelet.crt"
+LEFTOVER = "/var/lib/rancher/rke2/agent/node-password.txt"
 MACHINE_A = "6f1c2a3b-0d4e-4f50-8a61-72839405a6b7"
 MACHINE_B = "11111111-2222-4333-8444-555555555555"
+
+
+SEED_TEXT = bytes(range(32)).hex()
+SEED_PASSWORD = "efceeccfd6d29e7c59e5c556a51e3d65"
 
 
 def vectors(name):
@@ -72,13 +78,14 @@ def run(*arguments, env=None, stdin="", cwd=None, through=()):
 class Node:
     def __init__(self, root, hostname="node-1", machine=MACHINE_A):
         self.root = Path(root)
-        self.env = {}
+        self.files = self.root  # Where the test itself sees the root.
+        self.env, self.through = {}, ()
         self.root.mkdir(parents=True, exist_ok=True)
         self.set_hostname(hostname)
         self.set_machine(machine)
 
     def path(self, path):
-        return self.root / path.lstrip("/")
+        return self.files / path.lstrip("/")
 
     def write(self, path, content, mode=0o600):
         target = self.path(path)
@@ -116,15 +123,31 @@ class Node:
 
     def disk(self):
         """Every file outside /run, with enough to tell if it was written again."""
-        files = (path for path in self.root.rglob("*") if path.is_file())
+        files = (path for path in self.files.rglob("*") if path.is_file())
         return {
-            "/" + str(path.relative_to(self.root)): (path.read_bytes(), path.stat().st_ino)
+            "/" + str(path.relative_to(self.files)): (path.read_bytes(), path.stat().st_ino)
             for path in files
-            if path.relative_to(self.root).parts[0] != "run"
+            if path.relative_to(self.files).parts[0] != "run"
         }
 
-    def run(self, *arguments, env=None, **options):
-        return run(*arguments, "--root", self.root, env={**self.env, **(env or {})}, **options)
+    def wipe(self):
+        """What a re-image does."""
+        self.remove("/etc", "/var", "/run")
+
+    def unit(self, name, command, *settings):
+        lines = ["[Service]", f"EnvironmentFile=-/etc/default/{name}", *settings]
+        self.write(
+            f"/etc/systemd/system/{name}.service", "\n".join([*lines, f"ExecStart={command}"])
+        )
+
+    def run(self, *arguments, env=None, through=(), **options):
+        env, through = {**self.env, **(env or {})}, (*self.through, *through)
+        return run(*arguments, "--root", self.root, env=env, through=through, **options)
+
+    def ok(self, *arguments, **options):
+        result = self.run(*arguments, **options)
+        assert result.status == 0, result
+        return result
 
     def ensure(self, *arguments, status=0, **options):
         result = self.run("ensure", "--json", *arguments, **options)

@@ -1,0 +1,279 @@
+import threading
+
+import pytest
+
+from tests.support.node import (
+    AGENT_CONFIG,
+    CERTIFICATE,
+    ID,
+    MACHINE_B,
+    NAME_FILE,
+    PASSWORD,
+    SEED,
+    SEED_TEXT,
+)
+from tests.support.pki import kubelet_certificate
+
+KUBELET = ("--unit", "kubelet.service")
+KUBELET_CERTIFICATE = "/var/lib/kubelet/pki/kubelet-client-current.pem"
+
+
+def register(node, name):
+    node.set_hostname(name)
+    node.write(PASSWORD, "password")
+    node.ensure()
+    node.write(CERTIFICATE, kubelet_certificate(name).pem)
+
+
+def boot(node, hostname, *arguments):
+    node.remove("/run")
+    node.set_hostname(hostname)
+    return node.ensure(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("registered", "hostname"),
+    [
+        ("ip-192-0-2-9.eu-west-2.compute.internal", "ip-192-0-2-9.corp.example"),
+        ("alder", "localhost.localdomain"),
+        ("alder", "(none)"),
+        ("alder", ""),
+    ],
+)
+def test_a_drifted_name_is_held(node, registered, hostname):
+    register(node, registered)
+    result = boot(node, hostname)
+    assert (result.json["node_name"], result.codes) == (registered, ["name-held"])
+    assert result.finding("name-held")["severity"] == "info"
+    assert node.read(NAME_FILE) == f"RKE2_NODE_NAME={registered}"
+
+
+def test_a_name_is_held_over_several_boots_and_back(node):
+    register(node, "app-1")
+    node.remove(CERTIFICATE)
+    for hostname in ("app-1.c.demo.internal", "app-1.c.demo.internal", "app-1", "app-1.lan"):
+        boot(node, hostname)
+        assert node.read(NAME_FILE) == "RKE2_NODE_NAME=app-1"
+
+
+def test_a_kubelet_with_only_its_certificate_is_held(node):
+    name = "ip-192-0-2-9.eu-west-2.compute.internal"
+    issued = kubelet_certificate(name)
+    node.write("/var/lib/kubelet/pki/kubelet-client-2026.pem", issued.key_pem + issued.pem)
+    node.path(KUBELET_CERTIFICATE).symlink_to("/var/lib/kubelet/pki/kubelet-client-2026.pem")
+    node.unit("kubelet", "/usr/bin/kubelet --hostname-override=${KUBELET_NODE_NAME}")
+    node.ok("install", *KUBELET)
+    assert boot(node, "ip-192-0-2-9.corp.example", *KUBELET).codes == ["name-held"]
+    assert node.read(NAME_FILE) == f"KUBELET_NODE_NAME={name}"
+    assert not node.path("/etc/rancher").exists()
+    status = node.status(*KUBELET)
+    assert (status.status, status.json["node_name"], status.json["distro"]) == (0, name, "kubelet")
+    assert "ExecStartPre=-" in node.read(
+        "/etc/systemd/system/kubelet.service.d/90-nodepw-agent.conf"
+    )
+
+
+def test_a_kubelet_that_would_not_read_the_name_is_told_so(node):
+    node.write(KUBELET_CERTIFICATE, kubelet_certificate("app-1").pem)
+    node.unit("kubelet", "/usr/bin/kubelet --v=2")
+    result = boot(node, "app-1.lan", *KUBELET)
+    assert result.json["node_name"] == "app-1.lan"
+    assert "--hostname-override=${KUBELET_NODE_NAME}" in result.finding("renamed")["message"]
+
+
+def test_a_new_node_waits_for_a_real_host_name(node):
+    node.set_hostname("localhost")
+    threading.Timer(2, node.set_hostname, ["alder"]).start()
+    assert node.ensure().json["node_name"] == "alder"
+    assert node.read(NAME_FILE) == "RKE2_NODE_NAME=alder"
+
+
+def test_it_goes_on_without_one_but_never_writes_the_placeholder(node):
+    node.configure(timeout=1)
+    result = boot(node, "localhost")
+    assert (result.json["action"], result.codes) == ("generated", ["name-placeholder"])
+    assert (node.read(NAME_FILE), node.record()["name"]) == (None, "")
+    assert boot(node, "alder").codes == []
+
+
+def test_a_fleet_key_is_never_used_with_a_placeholder(node):
+    node.configure(timeout=1, seed={"scope": "fleet"})
+    node.write(SEED, SEED_TEXT)
+    node.set_hostname("localhost")
+    assert "name" in node.ensure(status=75).finding("seed-unavailable")["message"]
+    assert node.password is None
+
+
+def test_case_is_no_drift(node):
+    register(node, "lab-node")
+    result = boot(node, "LAB-Node")
+    assert (result.json["node_name"], result.codes) == ("lab-node", [])
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_an_id_suffix_is_added_once(node, has_record):
+    unit = "/usr/local/bin/k3s \\\n    agent \\\n\t'--with-node-id' \\\n"
+    node.unit("k3s-agent", unit)
+    node.set_hostname("pi-a")
+    node.write(PASSWORD, "password")
+    node.write(
+        "/var/lib/rancher/k3s/agent/client-kubelet.crt", kubelet_certificate("pi-a-0a1b2c3d").pem
+    )
+    if has_record:
+        node.write(ID, "0a1b2c3d\n")
+        node.ensure()
+        node.remove("/etc/rancher")
+    assert boot(node, "pi-a.lan").json["node_name"] == "pi-a-0a1b2c3d"
+    assert (node.read(NAME_FILE), node.read(ID)) == ("K3S_NODE_NAME=pi-a", "0a1b2c3d")
+
+
+@pytest.mark.parametrize(("old", "new"), [("m-alpha", "rancher-1111"), ("10.0.0.1", "10.0.0.2")])
+def test_a_real_rename_is_accepted_and_reported(node, old, new):
+    register(node, old)
+    result = boot(node, new)
+    assert result.json["node_name"] == new
+    assert result.finding("renamed")["fix"].endswith(f"kubectl delete node {old}")
+    assert boot(node, new).codes == []
+
+
+def test_always_holds_even_a_rename_that_install_has_seen(node):
+    register(node, "m-alpha")
+    node.set_hostname("rancher-1111")
+    assert "renamed" in node.ok("install", "--json").codes
+    node.configure(name="always")
+    assert boot(node, "rancher-1111").json["node_name"] == "m-alpha"
+
+
+def test_never_only_reports(node):
+    register(node, "app-1")
+    node.configure(name="never")
+    node.set_hostname("app-1.lan")
+    result = node.ensure()
+    assert (result.json["node_name"], result.codes) == ("app-1.lan", ["renamed"])
+    assert node.read(NAME_FILE) is None
+
+
+def test_installing_after_the_drift_holds_the_certificates_name(node):
+    node.write(PASSWORD, "password")
+    node.write(CERTIFICATE, kubelet_certificate("db-2").pem)
+    node.set_hostname("db-2.corp.example")
+    before = node.status()
+    assert (before.json["node_name"], before.status) == ("db-2.corp.example", 1)
+    assert before.json["name"] == {
+        "present": "db-2.corp.example",
+        "present_from": "hostname",
+        "registered": "db-2",
+        "registered_from": "certificate",
+    }
+    node.ok("install")
+    assert node.status().json["node_name"] == node.ensure().json["node_name"] == "db-2"
+    assert "db-2, from the kubelet's certificate" in node.ok("status").stdout
+
+
+def test_forget_name_accepts_the_present_host_name(node):
+    register(node, "app-1")
+    boot(node, "app-1.lan")
+    assert "kubectl delete node app-1" in node.ok("forget", "--name").stderr
+    result = boot(node, "app-1.lan")
+    assert (result.json["node_name"], result.codes, node.password) == ("app-1.lan", [], "password")
+    node.set_hostname("localhost")
+    assert node.run("forget", "--name", "--json").codes == ["name-invalid"]
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        (AGENT_CONFIG, "node-name: Theirs"),
+        ("/etc/default/rke2-agent", "RKE2_NODE_NAME=theirs"),
+        (
+            "/etc/systemd/system/rke2-agent.service",
+            "[Service]\nExecStart=rke2 agent --node-name theirs",
+        ),
+    ],
+)
+def test_the_operators_name_wins_at_once(node, path, text):
+    register(node, "app-1")
+    node.configure(name="always")
+    node.write(path, text)
+    result = node.ensure()
+    assert (result.json["node_name"], result.codes, node.read(NAME_FILE)) == ("theirs", [], None)
+
+
+def test_our_own_variable_is_not_taken_for_the_operators(node):
+    register(node, "app-1")
+    node.set_hostname("other")
+    assert node.ensure(env={"RKE2_NODE_NAME": "app-1"}).json["node_name"] == "other"
+
+
+@pytest.mark.parametrize(
+    "setting", ["cloud-provider-name: aws", "node-name-from-cloud-provider-metadata: true"]
+)
+def test_a_cloud_name_is_never_touched(node, setting):
+    register(node, "app-1")
+    node.write(AGENT_CONFIG, f"node-name: ignored\n{setting}")
+    before = node.disk()
+    node.set_hostname("app-1.lan")
+    # With no network at all, a request could only fail or stall.
+    result = node.ensure(env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (result.json["node_name"], result.codes, node.read(NAME_FILE)) == (None, [], None)
+    assert "socket" not in result.stderr and "subprocess" not in result.stderr
+    assert {path for path, state in node.disk().items() if state != before[path]} == {
+        "/proc/sys/kernel/hostname"
+    }
+
+
+@pytest.mark.parametrize("keeps_password", [True, False])
+@pytest.mark.parametrize(("policy", "hostname"), [("auto", "localhost"), ("always", "copy")])
+def test_a_clone_never_takes_the_originals_name(node, policy, hostname, keeps_password):
+    register(node, "orig")
+    node.configure(name=policy, timeout=1)
+    node.set_machine(MACHINE_B)
+    if not keeps_password:
+        node.remove(PASSWORD)
+    assert "foreign-identity" in boot(node, hostname).codes
+    for later in (hostname, hostname, "localhost", "orig.lan"):
+        assert "orig" not in (node.read(NAME_FILE) or "")
+        assert boot(node, later).json["node_name"] != "orig"
+
+
+def test_a_clone_that_first_boots_with_the_originals_host_name_is_not_pinned_to_it(node):
+    register(node, "orig")
+    node.configure(name="always")
+    node.set_machine(MACHINE_B)
+    boot(node, "orig")
+    assert node.read(NAME_FILE) is None
+    assert boot(node, "copy").json["node_name"] == "copy"
+
+
+def test_a_clone_whose_store_is_late_does_not_trust_the_certificate(node):
+    register(node, "orig")
+    node.set_machine(MACHINE_B)
+    node.remove("/var/lib/rancher/nodepw-agent")
+    node.write("/etc/fstab", "LABEL=state /var/lib/nodepw-agent xfs nofail")
+    assert boot(node, "localhost").json["node_name"] == "localhost"
+    node.remove("/etc/fstab")
+    assert [boot(node, "localhost").json["node_name"] for _ in range(2)] == ["localhost"] * 2
+
+
+def test_a_cloned_kubelet_does_not_take_the_originals_name(node):
+    node.write(KUBELET_CERTIFICATE, kubelet_certificate("orig").pem)
+    boot(node, "orig", *KUBELET)
+    node.set_machine(MACHINE_B)
+    for _ in range(2):
+        boot(node, "localhost", *KUBELET)
+        assert node.read(NAME_FILE) is None
+
+
+@pytest.mark.parametrize(("cut", "cause"), [(0, "empty"), (300, "no whole certificate")])
+def test_a_damaged_certificate_is_a_finding(node, cut, cause):
+    register(node, "app-1")
+    node.write(CERTIFICATE, kubelet_certificate("app-1").pem[:cut])
+    result = boot(node, "app-1.lan")
+    assert result.json["node_name"] == "app-1"
+    assert cause in result.finding("damaged-agent-files")["message"]
+
+
+@pytest.mark.parametrize("hostname", ["under_score", "a b", "x\nLD_PRELOAD=/y", "-a", "a..b", "ü"])
+def test_an_invalid_host_name_is_reported_and_never_written(node, hostname):
+    assert boot(node, hostname).codes == ["name-invalid"]
+    assert node.read(NAME_FILE) is None

@@ -1,0 +1,120 @@
+"""The one stand-in for the RKE2 and K3s supervisor, written from their documented behaviour."""
+
+import base64
+import hashlib
+import json
+import socketserver
+import ssl
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.pki import issue
+
+TOKEN_SECRET = "join-secret-marker"
+BOOTSTRAP_TOKEN = "abcdef.0123456789abcdef"
+PRIVATE_BODY = "private-key-marker"
+
+
+class Supervisor:
+    def __init__(self, directory, ca=None, bundle=None):
+        self.ca, self.client_ca = ca or issue("server-ca", ca=True), issue("client-ca", ca=True)
+        self.bundle = bundle or self.ca.pem
+        self.token = f"K10{hashlib.sha256(self.bundle).hexdigest()}::server:{TOKEN_SECRET}"
+        self.secrets = {}  # By node name: a password, or a hash in the Secret's format.
+        self.nodes = set()
+        self.requests = []  # Path and headers.
+        self.probes = []  # Name, password and status.
+        self.starting = False
+        self.bootstrap_valid = True
+        self.script = []  # Answers to give before judging again: status, message and headers.
+        server = issue("supervisor", self.ca, address="127.0.0.1")
+        (directory / "supervisor.pem").write_bytes(server.pem + server.key_pem)
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._tls.load_cert_chain(directory / "supervisor.pem")
+        self._tls.load_verify_locations(cadata=self.client_ca.pem.decode())
+        self._tls.verify_mode = ssl.CERT_OPTIONAL
+
+    @contextmanager
+    def serving(self, unix_socket=None):
+        supervisor = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                subject = (self.connection.getpeercert() or {}).get("subject", ())
+                certified = dict(part[0] for part in subject).get("commonName", "")
+                status, body, *extra = supervisor._answer(self.path, self.headers, certified)
+                if isinstance(body, str):
+                    body = json.dumps({"kind": "Status", "code": status, "message": body}).encode()
+                self.send_response(status)
+                for name, value in [*extra, ("Content-Length", len(body))]:
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *_):
+                pass
+
+        kind = (
+            socketserver.ThreadingUnixStreamServer
+            if unix_socket
+            else socketserver.ThreadingTCPServer
+        )
+
+        class Server(kind):
+            daemon_threads = True
+
+            def finish_request(self, request, address):
+                with suppress(OSError), supervisor._tls.wrap_socket(request, True) as connection:
+                    Handler(connection, address, self)
+
+        with Server(str(unix_socket) if unix_socket else ("127.0.0.1", 0), Handler) as server:
+            self.port = 9345 if unix_socket else server.server_address[1]
+            self.url = f"https://127.0.0.1:{self.port}"
+            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+            try:
+                yield self
+            finally:
+                server.shutdown()
+
+    def _answer(self, path, headers, certified):
+        self.requests.append((path, dict(headers)))
+        if path in ("/cacerts", "/ping"):
+            return 200, self.bundle if path == "/cacerts" else b"pong"
+        login = headers.get("Authorization", "")
+        by_token = login == "Basic " + base64.b64encode(f"node:{TOKEN_SECRET}".encode()).decode()
+        certified = "" if by_token else certified.removeprefix("system:node:")
+        by_token = by_token or (self.bootstrap_valid and login == f"Bearer {BOOTSTRAP_TOKEN}")
+        if not by_token and not certified:
+            return (401, "not authorized") if login else (403, "forbidden")
+        product, _, endpoint = path.removeprefix("/v1-").partition("/")
+        if endpoint == "readyz":
+            return (503, "runtime core not ready") if self.starting else (200, b"ok")
+        if endpoint not in ("serving-kubelet.crt", "client-kubelet.crt"):
+            return 404, b"404 page not found"
+        name = headers.get(f"{product}-Node-Name", "").lower()
+        password = headers.get(f"{product}-Node-Password", "").encode("latin-1").decode()
+        answer = self.script.pop(0) if self.script else None
+        answer = answer or self._judge(name, password, certified)
+        self.probes.append((name, password, answer[0]))
+        return answer
+
+    def _judge(self, name, password, certified):
+        if not name or not password:
+            return 400, "node password not set" if name else "node name not set"
+        if certified and certified != name:
+            return 400, "header node name does not match auth node name"
+        if certified and name not in self.nodes:
+            return 401, f'unable to verify node identity: nodes "{name}" not found'
+        if not self.starting and not _matches(self.secrets.setdefault(name, password), password):
+            return 403, f"unable to verify password for node {name}: hash does not match"
+        return 200, PRIVATE_BODY.encode()
+
+
+def _matches(stored, password):
+    if not stored.startswith("$1:"):
+        return stored == password
+    _, salt, cost, block, parallel, key = stored.split(":")
+    parameters = {"n": 1 << int(cost), "r": int(block), "p": int(parallel), "maxmem": 64 << 20}
+    made = hashlib.scrypt(password.encode(), salt=bytes.fromhex(salt), **parameters)
+    return base64.b64encode(made).decode().rstrip("=") == key
