@@ -38,14 +38,17 @@ def doctor(
         from nodepw_agent.diagnose.doctor import diagnose
 
         result = diagnose(Root(root), unit, logs or ())
-        lines = [f"Read the files of {result.node.name or 'this node'}."] if result.node else []
-        lines += [f"Read {name} (lines: {count})." for name, count in result.lines_read.items()]
+        name = result.node.name if result.node else ""
+        lines = [f"Node {name or '(name unknown)'}."] if result.node else []
+        lines += [f"Read {log} (lines: {count})." for log, count in result.lines_read.items()]
         if not result.lines_read:
-            lines.append("The journal is not read under --root. Name a log with --log FILE.")
+            lines.append(
+                "The journal was not read, as it never is under --root. Name a log with --log FILE."
+            )
         if not result.findings:
             lines.append("Found no known cause of a failure to join.")
         fields = {
-            "node_name": result.node.name or None if result.node else None,
+            "node_name": name or None,
             "lines_read": result.lines_read,
             "causes": [
                 {"code": finding.code, "node": node, "count": count, "evidence": evidence}

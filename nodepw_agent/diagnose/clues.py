@@ -35,8 +35,10 @@ def read_clues(
             described = name
             continue
         # A failing node says the same thing for days, from a new port each time.
+        if b" response to " in message:
+            message = _CLIENT_PORT.sub(b":0: ", message)
         read = _remembered_clue if len(message) < _LONGEST_REMEMBERED else _clue
-        if clue := read(own or host or described, _CLIENT_PORT.sub(b":0: ", message)):
+        if clue := read(own or host or described, message):
             yield clue, line, stamp, repeats
 
 

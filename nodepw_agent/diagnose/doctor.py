@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nodepw_agent.agent.settings import read_agent
-from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.diagnose.clues import read_clues
-from nodepw_agent.diagnose.node import NodeState, examine_node, is_node
+from nodepw_agent.diagnose.node import NodeState, examine_node
 from nodepw_agent.diagnose.scan import Scanner
 from nodepw_agent.diagnose.sources import file_chunks, journal_chunks
 from nodepw_agent.diagnose.tally import Tallies
@@ -23,8 +21,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
-    agent = read_agent(root, unit_name(root, unit))
-    node = examine_node(root, agent) if is_node(root, agent) else None
+    node = examine_node(root, unit)
     if not node and not logs:
         raise Problem(
             "no-node",
@@ -35,9 +32,10 @@ def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
     sources: dict[str, Iterator[bytes]] = {
         "standard input" if path == "-" else path: file_chunks(path, troubles) for path in logs
     }
-    own_name = node.name if node and not logs else ""
-    if root.is_host and not logs:
-        sources[f"the journal of {agent.unit.name}"] = journal_chunks(agent.unit.name, troubles)
+    own_name = ""
+    if node and node.unit and root.is_host and not logs:
+        sources[f"the journal of {node.unit}"] = journal_chunks(node.unit, troubles)
+        own_name = node.name
 
     tallies, lines_read = Tallies(), {}
     for number, (name, chunks) in enumerate(sources.items()):

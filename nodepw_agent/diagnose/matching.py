@@ -45,8 +45,10 @@ def squeeze(text: bytes) -> bytes:
 
 
 def match_message(squeezed: bytes) -> Match | None:
-    for opening, signature in _OPENINGS:
-        if opening in squeezed and (found := _pattern(signature.text).search(squeezed)):
+    for words, signature in _REQUIRED:
+        if words[0] not in squeezed or not all(each in squeezed for each in words[1:]):
+            continue
+        if found := _pattern(signature.text).search(squeezed):
             names = _whole_names(found)
             text, whole = signature.text, found["whole"] is not None
             final = whole and not text.endswith(("{more}", "{end}"))
@@ -94,10 +96,10 @@ def _evidence(text: str, names: dict[str, str], whole: bool) -> str:
     return shown.replace("... ...", "...")
 
 
-def _opening(signature: Signature) -> bytes:
-    """Its longest stretch of required words: far cheaper to look for than its pattern."""
+def _required_words(signature: Signature) -> list[bytes]:
+    """The stretches that a match must hold, longest first: far cheaper to look for than it is."""
     pieces = _PIECE.split(signature.text.partition("|")[0])[::2]
-    return max((squeeze(piece.encode()) for piece in pieces), key=len)
+    return sorted((squeeze(piece.encode()) for piece in pieces), key=len, reverse=True)
 
 
-_OPENINGS = [(_opening(signature), signature) for signature in SIGNATURES]
+_REQUIRED = [(_required_words(signature), signature) for signature in SIGNATURES]

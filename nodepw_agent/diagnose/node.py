@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.agent.profiles import PROFILES
-from nodepw_agent.agent.settings import Agent
+from nodepw_agent.agent.settings import Agent, read_agent
+from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.status import assess
 from nodepw_agent.diagnose import causes
 from nodepw_agent.diagnose.clues import Clue
-from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 
 _PEM_LIMIT = 1 << 20
@@ -23,18 +25,33 @@ _OUR_PLACES = (
 
 class NodeState(NamedTuple):
     name: str
+    unit: str
     # What a log can show too, and so joins what the logs say in one finding.
     clues: list[Clue]
     findings: list[Finding]
 
 
-def is_node(root: Root, agent: Agent) -> bool:
+def examine_node(root: Root, unit: str | None) -> NodeState | None:
+    """None where there is no node. One that cannot be read must not keep logs from being judged."""
+    try:
+        agent = read_agent(root, unit_name(root, unit))
+        return _examine(root, agent) if _is_node(root, agent) else None
+    except OSError as failure:
+        finding = warning(
+            "node-unreadable",
+            f"The node was not examined: {failure.filename}: {files.reason(failure)}.",
+            "Run it as root, and check that file.",
+        )
+        return NodeState("", "", [], [finding])
+
+
+def _is_node(root: Root, agent: Agent) -> bool:
     traces = (PASSWORD_FILE, agent.certificate_file, agent.profile.config_file, *_OUR_PLACES)
     installed = agent.unit.found or bool(agent.unit.hook)
     return installed or any(map(root.exists, (*traces, *_data_directories(agent))))
 
 
-def examine_node(root: Root, agent: Agent) -> NodeState:
+def _examine(root: Root, agent: Agent) -> NodeState:
     try:
         status = assess(root, agent.unit.name)
         name, findings = status.node_name or "", status.findings
@@ -47,7 +64,8 @@ def examine_node(root: Root, agent: Agent) -> NodeState:
         if finding.code == causes.EMPTY_PASSWORD.code
     ]
     covered = {clue.cause.code for clue in (*damaged, *empty)}
-    return NodeState(name, damaged + empty, [each for each in findings if each.code not in covered])
+    others = [finding for finding in findings if finding.code not in covered]
+    return NodeState(name, agent.unit.name, damaged + empty, others)
 
 
 def _data_directories(agent: Agent) -> list[str]:

@@ -64,8 +64,6 @@ SIGNATURES = (
     *_server(
         causes.ROUTINE,
         "Failed calling webhook, failing open{more}",
-        "Password verified locally for node",
-        "Password verification deferred for node",
         "Adding node OwnerReference to node-password secret",
         "Migrating node-password secret",
     ),
@@ -128,7 +126,7 @@ SIGNATURES = (
     ),
     *_node(causes.NODE_DELETED, "Node authorization re|jected"),
     *_node(causes.CA_MISMATCH, "token CA hash d|oes not match the Cluster CA certificate hash"),
-    *_node(causes.PASSWORD_FILE, "Unable to write password f|ile", "remove old password f|ile"),
+    *_node(causes.PASSWORD_FILE, "Unable to write password file", "remove old password file"),
     *_node(causes.DAMAGED_KEYS, "error loading key from ... agent/{file}"),
     *_node(causes.BAD_REQUEST, "kubelet.crt: 400| Bad Request"),
     *_node(causes.SERVER_BUSY, "kubelet.crt: 503| Service Unavailable", "kubelet.crt: 429"),
@@ -166,7 +164,9 @@ SIGNATURES = (
 # A log is searched for these alone, in its letters. Each costs a pass over all of it, and a
 # longer one a faster pass. Every signature has one before its |.
 ANCHORS = (
-    b"password",
+    b"nodepassword",
+    b"passwordfile",
+    b"usernamepasswordcombination",
     b"unabletoverify",
     b"unabletolocatehash",
     b"retrieveagentconfig",

@@ -1,7 +1,6 @@
 """Things that go wrong in mid-repair. A live webhook acts at the exact moment."""
 
 import signal
-import subprocess
 import threading
 
 import pytest
@@ -164,7 +163,8 @@ def test_a_signal_waits_until_the_secret_exists_again(cluster, number):
     argv = (node.PROGRAM, "cluster", "repair", "worker", "--fleet-key", fleet_key_file(), "--yes")
     with (
         cluster.admission(interrupt),
-        background(*argv, env=cluster.environment(), stdin=subprocess.DEVNULL) as process,
+        # Under nohup or in a background job, these signals would be inherited as ignored.
+        background("env", "--default-signal", *argv, env=cluster.environment()) as process,
     ):
         started.set()
         assert process.wait(60) in (128 + number, -number)

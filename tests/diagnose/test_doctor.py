@@ -4,10 +4,13 @@ import gzip
 import lzma
 import os
 import shutil
+from shlex import quote
 
 import pytest
 
+from nodepw_agent.diagnose.doctor import diagnose
 from nodepw_agent.diagnose.sources import journal_chunks
+from nodepw_agent.host.root import Root
 from tests.diagnose.samples import KUBELET, NOISE, REJECTED, VECTORS, mismatch, syslog
 from tests.support.node import AGENT_CONFIG, PASSWORD
 from tests.support.parts import need_programs
@@ -128,6 +131,27 @@ def test_an_unreadable_password_does_not_hide_the_rest(node, doctor):
     node.write(f"{AGENT}/serving-kubelet.key", "")
     result = doctor(LOG.encode(), "--json")
     assert result.codes == ["password-mismatch", "damaged-agent-files", "live-unreadable"]
+
+
+def test_a_node_that_cannot_be_read_does_not_hide_the_log(node, doctor):
+    node.path("/etc").symlink_to("etc")
+    result = doctor(LOG.encode(), "--json")
+    assert result.codes == ["password-mismatch", "node-unreadable"]
+    assert "form a loop" in result.finding("node-unreadable")["message"]
+
+
+def test_on_the_node_itself_the_journal_is_read_and_is_about_this_node(node, tmp_path, monkeypatch):
+    node.write(AGENT_CONFIG, "node-name: chosen\n")
+    program = node.write("/bin/journalctl", f"#!/bin/sh\necho {quote(syslog(REJECTED))}\n", 0o755)
+    monkeypatch.setenv("PATH", str(program.parent))
+    monkeypatch.setenv("TPM2TOOLS_TCTI", f"swtpm:path={tmp_path}/none")
+    root = Root(str(node.root))
+    root.is_host = True  # Its files stay those of the scratch root.
+    result = diagnose(root, None, [])
+    assert result.lines_read == {"the journal of rke2-agent.service": 1}
+    assert [(each.finding.code, each.node) for each in result.verdicts] == [
+        ("rejected-cause-unknown", "chosen")
+    ]
 
 
 @pytest.mark.parametrize(

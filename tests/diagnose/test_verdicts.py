@@ -149,3 +149,12 @@ def test_no_wrapped_message_is_lost_between_blocks(form, filler):
 def test_endless_names_are_still_all_counted():
     found = judge([syslog(mismatch(f"node-{number}")) for number in range(10_050)])
     assert (len(found), sum(verdict.times for verdict in found)) == (10_001, 10_050)
+
+
+def test_a_log_of_little_but_failures_is_counted_exactly():
+    line = syslog(mismatch("rare"), "cp-1")
+    rare = [NOISE, line[:125], line[125:], NOISE]
+    assert summary(([syslog(REJECTED)] * 500 + rare) * 40) == [
+        ("rejected-cause-unknown", "error", "worker-a", 20_000),
+        ("password-mismatch", "error", "rare", 40),
+    ]
