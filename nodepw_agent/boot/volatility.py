@@ -15,7 +15,9 @@ def hook_findings(
     root: Root, observation: Observation, record: Record, holders: Sequence[Store]
 ) -> list[Finding]:
     """What the hook can tell without asking the seed."""
-    if record.derived or any(store.why_volatile() is None for store in holders):
+    if record.derived or observation.unavailable:  # The latter has a finding of its own.
+        return []
+    if any(store.why_volatile() is None for store in holders):
         return []
     if not observation.setup.stores and observation.setup.seed.source(root):
         return []  # With no record, only the seed knows whether this password is its own.

@@ -100,7 +100,8 @@ def test_a_read_only_etc_is_an_error_that_names_the_file(joined, namespace):
 MOUNTS = {
     "tmpfs": ("mount --bind {ram} {var}", "in RAM (tmpfs"),
     "overlay": (
-        "mkdir {ram}/up {ram}/work; mount -t overlay overlay -o lowerdir={var},upperdir={ram}/up,workdir={ram}/work {var}",
+        "mkdir {ram}/up {ram}/work; mount -t overlay overlay "
+        "-o lowerdir={var},upperdir={ram}/up,workdir={ram}/work {var}",
         "on an overlay that is in RAM",
     ),
     "loop": (

@@ -107,7 +107,7 @@ class Guest:
         self.var = top / "var"
         self.servers = []  # Shell commands to run on the guest's own loopback.
         for name in ("merged", "var", "out"):
-            (top / name).mkdir()
+            (top / name).mkdir(parents=True)
         add_agent(self.image, "/out/agent.log", agent_enabled)
         self.image.write("/etc/systemd/system/scenario.service", _SCENARIO_UNIT, 0o644)
         enable(self.image, "/etc/systemd/system/scenario.service")

@@ -1,0 +1,113 @@
+"""Real systemd, the shipped drop-in and the bundle, with a root that is thrown away each time."""
+
+import pytest
+
+from tests.support.guest import PROGRAM_IN_GUEST, Guest
+from tests.support.node import CONFIG, PASSWORD, SEED_PASSWORD, SEED_TEXT
+from tests.support.parts import sh
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def guest(tmp_path):
+    return Guest(tmp_path).install()
+
+
+def test_three_boots_give_one_password(guest):
+    assert len({guest.boot().joined.password for _ in range(3)}) == 1
+
+
+def test_without_the_hook_they_give_three(tmp_path):
+    guest = Guest(tmp_path)
+    assert len({guest.boot().joined.password for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "sign"),
+    [
+        (PROGRAM_IN_GUEST, None, "No such file"),
+        (PROGRAM_IN_GUEST, "#!/bin/sh\necho crashing; kill -SEGV $$", "crashing"),
+        (CONFIG, "stores: [", "config-invalid"),
+    ],
+    ids=["missing", "crashing", "misconfigured"],
+)
+def test_a_healthy_node_starts_whatever_is_wrong_with_the_tool(guest, path, content, sign):
+    guest.image.write(PASSWORD, "healthy")
+    guest.image.remove(path)
+    if content:
+        guest.image.write(path, content, 0o755)
+    boot = guest.boot()
+    assert boot.tries == [("joined", "node-1", "healthy")]
+    assert sign in boot.journal
+
+
+@pytest.mark.parametrize("content", [None, b"", bytes(33)], ids=["absent", "empty", "zeros"])
+def test_a_node_waits_for_its_store_and_then_starts_by_itself(guest, content):
+    password = guest.boot().joined.password
+    store = {"type": "dir", "path": "/mnt/nodepw-agent", "mount": "/mnt"}
+    guest.image.configure(timeout=1, stores=[store])
+    if content is not None:
+        guest.image.write(PASSWORD, content)
+    boot = guest.boot("""
+        await logged 'Scheduled restart job'
+        test ! -e /out/agent.log
+        mount --bind /var/lib /mnt
+        await joined
+    """)
+    assert boot.tries == [("joined", "node-1", password)]
+
+
+def test_the_name_is_held_when_the_host_name_changes_after_the_hook(guest):
+    rename = "[Service]\nExecStartPre=/bin/hostname elsewhere\n"
+    guest.image.write("/etc/systemd/system/rke2-agent.service.d/99-dhcp.conf", rename, 0o644)
+    boot = guest.boot("await joined; hostname", hostname="app-1")
+    assert (boot.joined.name, boot.stdout) == ("app-1", "elsewhere\n")
+
+
+def test_the_operators_name_wins_at_once_and_nothing_goes_stale(guest):
+    boot = guest.boot("""
+        await joined
+        again() { systemctl daemon-reload; systemctl restart rke2-agent; }
+        unit=/etc/systemd/system/rke2-agent.service.d/name.conf
+        echo RKE2_NODE_NAME=by-file >/etc/default/rke2-agent; again
+        rm /etc/default/rke2-agent; again
+        printf '[Service]\\nEnvironment=RKE2_NODE_NAME=by-unit\\n' >$unit; again
+        printf '[Service]\\nExecStart=\\nExecStart=/usr/local/bin/rke2 agent --node-name by-flag\\n' >$unit; again
+        rm $unit; mkdir /etc/rancher/rke2; echo 'node-name: by-config' >/etc/rancher/rke2/config.yaml; again
+        test ! -e /run/nodepw-agent/node.env
+        rm /etc/rancher/rke2/config.yaml; hostname new-host; again
+        systemctl stop rke2-agent; test ! -e /run/nodepw-agent
+    """)
+    names = ["node-1", "by-file", "node-1", "by-unit", "by-flag", "by-config", "new-host"]
+    assert [each.name for each in boot.tries] == names
+
+
+def test_a_seed_passed_as_a_credential_is_used(guest):
+    boot = guest.boot("await joined", f"--set-credential=nodepw-agent.seed:{SEED_TEXT}")
+    assert boot.joined.password == SEED_PASSWORD
+
+
+def test_a_credential_that_does_not_decrypt_does_not_stop_a_healthy_node(guest, tmp_path):
+    key = {"SYSTEMD_CREDENTIAL_SECRET": str(tmp_path / "key"), "PATH": "/usr/bin"}
+    encrypt = ("systemd-creds", "encrypt", "--with-key=host", "--name=nodepw-agent.seed", "-", "-")
+    sealed = "".join(sh(*encrypt, input=SEED_TEXT, env=key).split())
+    guest.image.write(PASSWORD, "healthy")
+    boot = guest.boot(
+        "await joined; nodepw-agent status || true", f"--set-credential=nodepw-agent.seed:{sealed}"
+    )
+    assert boot.joined.password == "healthy"
+    assert "another host's key" in boot.stdout
+
+
+def test_install_on_a_running_node_restarts_nothing_and_takes_any_path(tmp_path):
+    guest = Guest(tmp_path).install()
+    guest.image.ok("uninstall")
+    boot = guest.boot(r"""
+        await joined
+        odd="/var/it's 100% \$HOME \\n;x"; mkdir "$odd"; mv /usr/local/bin/nodepw-agent "$odd"
+        "$odd/nodepw-agent" install
+        test "$(wc -l </out/agent.log)" = 1
+        rm -r /etc/rancher; systemctl restart rke2-agent
+    """)
+    assert boot.tries == [boot.joined] * 2

@@ -1,0 +1,217 @@
+import hashlib
+import hmac
+import shutil
+import threading
+
+import pytest
+
+from tests.support.node import (
+    ID,
+    MACHINE_A,
+    MACHINE_B,
+    PASSWORD,
+    RECORDS,
+    SEED,
+    SEED_PASSWORD,
+    SEED_TEXT,
+    STORES,
+)
+from tests.support.tpm import Swtpm
+
+INDEX = "0x18e7077"
+NV = [{"type": "dir", "path": STORES[0]}, {"type": "tpm-nv"}]
+ANNOUNCEMENT = "/sys/firmware/acpi/tables/TPM2"
+
+
+def identity(node):
+    return node.password, node.read(ID)
+
+
+def logging_tools(node, tmp_path, *tools):
+    """Put the real tools behind wrappers that note each call."""
+    log, directory = tmp_path / "calls", tmp_path / "bin"
+    directory.mkdir()
+    log.touch()
+    for tool in tools:
+        (directory / tool).write_text(
+            f'#!/bin/sh\necho {tool} >>{log}\nexec {shutil.which(tool)} "$@"\n'
+        )
+        (directory / tool).chmod(0o755)
+    node.env["PATH"] = f"{directory}:/usr/bin:/bin"
+    return log
+
+
+def test_a_wiped_node_comes_back_with_no_configuration(node, tpm):
+    assert node.ensure().json["action"] == "derived"
+    first = identity(node)
+    node.ok("install")
+    assert node.status().json["survives"] == {"reboot": True, "reimage": True}
+    assert tpm.handles() == ""
+    node.wipe()
+    tpm.restart()
+    tpm.tool("tpm2_clear", "-c", "p")
+    node.ensure()
+    assert identity(node) == first
+
+
+@pytest.mark.parametrize("other", ["tpm", "machine", "generation"])
+def test_anything_else_gives_another_identity(node, tpm, other):
+    node.ensure()
+    first = identity(node)
+    node.wipe()
+    with Swtpm() as second:
+        node.env.update(second.env if other == "tpm" else {})
+        node.set_machine(MACHINE_B if other == "machine" else MACHINE_A)
+        node.configure(seed={"generation": int(other == "generation")})
+        assert node.ensure().json["action"] == "derived"
+    assert not set(identity(node)) & set(first)
+
+
+def test_the_derivation_is_that_of_plain_tpm2_tools(node, tpm, tmp_path):
+    attributes = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|sign"
+    key = ("-g", "sha256", "-c", tmp_path / "key")
+    tpm.tool("tpm2_createprimary", "-C", "e", "-G", "hmac", "-a", attributes, *key)
+    seed = tpm.tool("tpm2_hmac", *key, "--hex", input=f"nodepw-agent/v1/tpm\0{MACHINE_A}\0" + "7")
+    tpm.tool("tpm2_flushcontext", "-t")
+
+    def hkdf(label):
+        extracted = hmac.digest(bytes(32), bytes.fromhex(seed), hashlib.sha256)
+        return hmac.digest(extracted, label.encode() + b"\1", hashlib.sha256).hex()
+
+    node.configure(seed={"type": "tpm", "generation": 7})
+    node.ensure()
+    assert node.password == hkdf("nodepw-agent/v1/password")[:32]
+    assert node.read(ID) == hkdf(f"nodepw-agent/v1/id\0{MACHINE_A}")[:8]
+
+
+def test_later_boots_do_not_touch_the_seed(node, tpm, tmp_path):
+    log = logging_tools(node, tmp_path, "tpm2_createprimary")
+    node.ensure()
+    node.ensure()
+    node.remove("/etc")
+    assert node.ensure().json["action"] == "restored"
+    assert log.read_text() == "tpm2_createprimary\n"
+
+
+def test_a_seed_file_comes_before_the_tpm(node, tpm):
+    node.write(SEED, SEED_TEXT)
+    node.ensure()
+    assert node.password == SEED_PASSWORD
+
+
+def test_a_tpm_that_does_not_answer_is_waited_for(node, tpm):
+    tpm.cut_power()
+    node.configure(timeout=1)
+    before = node.disk()
+    assert "does not answer" in node.ensure(status=75).finding("seed-unavailable")["message"]
+    assert node.disk() == before
+    node.configure(timeout=30)
+    threading.Timer(1, tpm.start).start()
+    assert node.ensure().json["action"] == "derived"
+
+
+@pytest.mark.parametrize(
+    ("flaw", "cause"),
+    [
+        ("password", "has a password"),
+        ("tools", "tpm2-tools is not installed"),
+        ("old", "1.2"),
+        ("absent", "announces one"),
+    ],
+)
+def test_a_tpm_that_can_never_serve_is_skipped_only_under_auto(node, tpm, flaw, cause):
+    if flaw == "password":
+        tpm.tool("tpm2_changeauth", "-c", "e", "secret")
+    elif flaw == "tools":
+        node.env["PATH"] = "/nonexistent"
+    else:
+        node.env.clear()
+        node.write(
+            *(
+                ("/sys/class/tpm/tpm0/tpm_version_major", "1\n")
+                if flaw == "old"
+                else (ANNOUNCEMENT, "")
+            )
+        )
+    node.configure(timeout=1, seed={"type": "tpm"})
+    assert node.ensure(status=75).codes == ["seed-unavailable"]
+    node.configure(timeout=1)
+    result = node.ensure()
+    assert result.json["action"] == "generated"
+    assert cause in result.finding("tpm-skipped")["message"]
+
+
+def test_a_joined_diskless_node_is_told_that_the_tpm_does_not_protect_it(node, tpm, namespace):
+    for place in ("/etc", "/var"):
+        namespace.tmpfs(node.path(place))
+    namespace.adopt(node).write(PASSWORD, "joined")
+    node.ok("install")
+    status = node.status()
+    assert (status.status, status.json["survives"]) == (1, {"reboot": False, "reimage": False})
+    assert "tpm-nv" in status.finding("seed-not-in-use")["fix"]
+    node.configure(stores=NV)
+    node.ensure()
+    status = node.status()
+    assert (status.status, status.json["survives"]) == (0, {"reboot": True, "reimage": True})
+
+
+def test_a_derived_diskless_node_has_nothing_to_warn_of(node, tpm, namespace):
+    for place in ("/etc", "/var"):
+        namespace.tmpfs(node.path(place))
+    namespace.adopt(node).ok("install")
+    assert node.ensure().codes == node.status().codes == []
+
+
+def test_nv_brings_a_joined_nodes_password_back_and_is_written_once(joined, tpm, tmp_path):
+    log = logging_tools(joined, tmp_path, "tpm2_nvwrite")
+    joined.configure(stores=NV)
+    assert joined.ensure().codes == joined.ensure().codes == []
+    joined.ok("rotate")
+    tpm.tool("tpm2_changeauth", "-c", "o", "an-owner-password")
+    joined.wipe()
+    tpm.restart()
+    joined.configure(stores=NV)
+    assert joined.ensure().json["action"] == "restored"
+    assert identity(joined) == ("the-joined-password", "0a1b2c3d")
+    assert log.read_text() == "tpm2_nvwrite\n"
+    assert tpm.handles() == ""
+
+
+@pytest.mark.parametrize("written", [True, False])
+def test_an_index_that_is_not_ours_is_left_alone(joined, tpm, written):
+    tpm.tool(
+        "tpm2_nvdefine", INDEX, "-s", "512", "-a", "ownerread|ownerwrite|authread|authwrite|no_da"
+    )
+    if written:
+        tpm.tool("tpm2_nvwrite", INDEX, "-i", "-", input="theirs".ljust(512))
+    before = tpm.tool("tpm2_nvreadpublic", INDEX)
+    joined.configure(stores=NV)
+    assert "not ours" in joined.ensure().finding("store-unwritable")["message"]
+    joined.ok("forget", "--yes")
+    assert tpm.tool("tpm2_nvreadpublic", INDEX) == before
+    assert not written or tpm.tool("tpm2_nvread", INDEX).strip() == "theirs"
+
+
+def test_nv_alone_keeps_a_displaced_password_aside_where_import_reads_it(joined, tpm):
+    joined.configure(stores=[{"type": "tpm-nv", "index": "0x1800100"}])
+    joined.ensure()
+    joined.write(PASSWORD, "overwritten")
+    joined.ensure()
+    joined.ok("import", "--force", joined.path(f"{STORES[1]}/tpm-nv.aside-1"))
+    assert joined.password == "the-joined-password"
+    joined.ok("forget", "--store", "tpm-nv", "--yes")
+    assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
+
+
+def test_nv_that_cannot_be_read_blocks_a_new_password(node, tpm):
+    node.configure(stores=NV, timeout=1, seed={"type": "none"})
+    tpm.cut_power()
+    assert node.ensure(status=75).codes == ["store-unavailable"]
+    assert node.read(RECORDS[0]) is None
+
+
+def test_a_password_too_long_for_nv_is_reported(node, tpm):
+    node.configure(stores=NV)
+    node.write(PASSWORD, "a" * 600)
+    assert "too long" in node.ensure().finding("store-unwritable")["message"]
+    assert not node.status().json["survives"]["reimage"]

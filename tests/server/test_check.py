@@ -1,0 +1,194 @@
+import hashlib
+
+import pytest
+
+from tests.support.node import AGENT_CONFIG, CERTIFICATE, PASSWORD
+from tests.support.parts import free_port
+from tests.support.pki import issue, kubelet_certificate
+from tests.support.supervisor import BOOTSTRAP_TOKEN, PRIVATE_BODY, TOKEN_SECRET, Supervisor
+
+STATUSES = {"accepted": 0, "rejected": 1, "unknown": 75}
+
+
+def check(node, verdict, *options):
+    result = node.run("check", "--json", *options)
+    assert (result.json["verdict"], result.status) == (verdict, STATUSES[verdict]), result
+    assert PRIVATE_BODY not in result.stdout + result.stderr
+    return result
+
+
+def use(node, url, token):
+    node.write(AGENT_CONFIG, f"server: {url}\ntoken: '{token}'\n")
+
+
+def sent_a_secret(supervisor):
+    return any(
+        path != "/cacerts" or "Authorization" in headers for path, headers in supervisor.requests
+    )
+
+
+def test_it_sends_what_the_agent_would(joined, supervisor):
+    joined.write(f"{AGENT_CONFIG}.d/id.yaml", "with-node-id: true\nnode-name: Worker")
+    before = joined.disk()
+    check(joined, "accepted")
+    assert supervisor.probes == [("worker-0a1b2c3d", "the-joined-password", 200)]
+    assert joined.disk() == before
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{secret}",
+        "K10::node:{secret}",
+        "K10{hash}::any:{secret}",
+        "{bootstrap}",
+        "K10{hash}::{bootstrap}",
+    ],
+)
+def test_every_token_form_works(joined, supervisor, form):
+    ca_hash = hashlib.sha256(supervisor.bundle).hexdigest()
+    use(
+        joined,
+        supervisor.url,
+        form.format(secret=TOKEN_SECRET, hash=ca_hash, bootstrap=BOOTSTRAP_TOKEN),
+    )
+    check(joined, "accepted")
+
+
+def test_a_token_file_beats_a_token_and_k3s_has_its_own_paths(joined, supervisor):
+    joined.unit("k3s-agent", "/usr/local/bin/k3s agent --token wrong")
+    joined.write("/etc/default/k3s-agent", f"K3S_URL={supervisor.url}\nK3S_TOKEN_FILE=/token")
+    joined.write("/token", f"{supervisor.token}\r\n")
+    check(joined, "accepted")
+    assert supervisor.requests[-1][0] == "/v1-k3s/serving-kubelet.crt"
+
+
+def test_a_server_asks_itself_and_a_200_while_it_starts_is_unknown(joined, supervisor):
+    joined.unit("k3s", f"/usr/local/bin/k3s server --https-listen-port {supervisor.port}")
+    joined.write("/var/lib/rancher/k3s/server/token", supervisor.token)
+    supervisor.starting = True
+    assert check(joined, "unknown").codes == ["server-not-ready"]
+    supervisor.starting = False
+    check(joined, "accepted")
+
+
+def test_the_kubelets_certificate_logs_in_once_a_bootstrap_token_has_expired(joined, supervisor):
+    use(joined, supervisor.url, BOOTSTRAP_TOKEN)
+    issued = kubelet_certificate("node-1", supervisor.client_ca)
+    joined.write(CERTIFICATE, issued.pem)
+    joined.write(CERTIFICATE.replace(".crt", ".key"), issued.key_pem)
+    check(joined, "accepted")
+    assert [status for *_, status in supervisor.probes] == [401, 200]
+    supervisor.bootstrap_valid = False
+    assert check(joined, "unknown").codes == ["bad-token"]
+    supervisor.nodes.add("node-1")
+    check(joined, "accepted")
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict", "code"),
+    [
+        ((401, "not authorized"), "unknown", "bad-token"),
+        ((403, "forbidden"), "unknown", "bad-token"),
+        ((429, "too many requests"), "unknown", "server-not-ready"),
+        ((400, "node name not set"), "unknown", "server-error"),
+        ((400, "header node name does not match auth node name"), "unknown", "name-mismatch"),
+        ((503, "runtime core not ready"), "unknown", "server-not-ready"),
+        ((401, 'unable to verify node identity: nodes "n" not found'), "unknown", "node-deleted"),
+        (
+            (403, "unable to verify password for node n: hash does not match"),
+            "rejected",
+            "password-mismatch",
+        ),
+        (
+            (403, b"unable to verify hash for node 'n': hash does not match\n"),
+            "rejected",
+            "password-mismatch",
+        ),
+        (
+            (403, "unable to verify password for node n: password hash not found in node secret"),
+            "rejected",
+            "corrupt-hash",
+        ),
+        ((403, "unable to locate hash data for node secret 's'"), "rejected", "corrupt-hash"),
+        ((403, "unable to verify local node password: differs"), "rejected", "duplicate-name"),
+        ((500, "unable to read node password file: EIO"), "unknown", "server-error"),
+        ((403, 'failed calling webhook "w": refused'), "rejected", "webhook-blocks-secret"),
+        ((403, b"x" * (2 << 20)), "unknown", "server-unreachable"),
+        ((302, "moved", ("Location", "/v1-rke2/client-kubelet.crt")), "unknown", "server-error"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_each_answer_and_only_a_mismatch_tries_another_password(
+    joined, supervisor, answer, verdict, code
+):
+    joined.write(PASSWORD, "newer")
+    joined.ensure()
+    supervisor.script = [answer]
+    options = () if code == "password-mismatch" else ("--heal",)
+    assert check(joined, verdict, *options).codes == [code]
+    assert [password for _, password, _ in supervisor.probes] == ["newer"]
+
+
+def test_no_secret_goes_to_a_server_with_another_ca(joined, supervisor):
+    use(joined, supervisor.url, f"K10{'0' * 64}::server:{TOKEN_SECRET}")
+    assert (
+        "not the one that the token names"
+        in check(joined, "unknown").finding("ca-mismatch")["message"]
+    )
+    assert not sent_a_secret(supervisor)
+    joined.write("/etc/ssl/certs/ca-certificates.crt", supervisor.ca.pem)
+    check(joined, "accepted")  # As for the agent, the host's own trust comes first.
+
+
+def test_no_secret_goes_to_a_server_that_only_shows_the_right_bundle(joined, tmp_path):
+    with Supervisor(tmp_path, bundle=issue("real", ca=True).pem).serving() as impostor:
+        use(joined, impostor.url, impostor.token)
+        assert check(joined, "unknown").codes == ["ca-mismatch"]
+    assert not sent_a_secret(impostor)
+
+
+@pytest.mark.parametrize("honest", [True, False])
+def test_a_chain_is_pinned_by_its_root_which_vouches_for_nothing_appended(joined, tmp_path, honest):
+    root = issue("root", ca=True)
+    middle = issue("intermediate", root, ca=True)
+    signer, stranger = issue("server-ca", middle, ca=True), issue("stranger", ca=True)
+    bundle = signer.pem + middle.pem + root.pem + stranger.pem
+    with Supervisor(tmp_path, signer if honest else stranger, bundle).serving() as server:
+        use(joined, server.url, f"K10{hashlib.sha256(root.der).hexdigest()}::server:{TOKEN_SECRET}")
+        assert check(joined, "accepted" if honest else "unknown").codes == (
+            [] if honest else ["ca-mismatch"]
+        )
+    assert sent_a_secret(server) is honest
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "code"),
+    [
+        (f"{AGENT_CONFIG}.d/a.yaml", "cloud-provider-name: aws", "name-unknown"),
+        (f"{AGENT_CONFIG}.d/a.yaml", "node-name: a_b", "name-unknown"),
+        (f"{AGENT_CONFIG}.d/a.yaml", "server: http://127.0.0.1:1", "no-server"),
+        (f"{AGENT_CONFIG}.d/a.yaml", "token: K10short::a:b", "bad-token"),
+        (f"{AGENT_CONFIG}.d/a.yaml", "token-file: /absent", "bad-token"),
+        (PASSWORD, "", "no-password"),
+    ],
+)
+def test_nothing_is_asked_on_a_guess(joined, supervisor, path, text, code):
+    joined.write(path, text)
+    assert check(joined, "unknown", "--heal").codes == [code]
+    assert supervisor.requests == []
+
+
+def test_the_name_is_that_of_the_running_agent(joined, supervisor):
+    joined.set_hostname("node-1.lan")
+    check(joined, "accepted")
+    joined.ok("install")
+    joined.set_hostname("renamed-since-the-start")
+    check(joined, "accepted")
+    assert [name for name, *_ in supervisor.probes] == ["node-1.lan", "node-1"]
+
+
+def test_a_server_that_is_down_is_unknown(joined):
+    use(joined, f"https://user:{TOKEN_SECRET}@127.0.0.1:{free_port()}", "t")
+    message = check(joined, "unknown").finding("server-unreachable")["message"]
+    assert "Connection refused" in message and TOKEN_SECRET not in message
