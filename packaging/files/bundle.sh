@@ -2,7 +2,7 @@
 # shellcheck shell=dash disable=SC2094,SC2329
 # nodepw-agent with its own Python: this script, then a tar.gz that it unpacks once.
 #
-# A tree gets its name only when it is whole and on disk, and loses it before it is deleted.
+# A tree gets its name only when it is whole and on disk, and loses its interpreter before the rest.
 # Whoever changes a place holds its lock. Whoever runs a tree holds a shared lock on its start.py.
 # The program inherits this shell's environment, so outside subshells only nodepw_* is assigned.
 
@@ -11,7 +11,7 @@ nodepw_architecture=@ARCHITECTURE@
 nodepw_loader=@LOADER@
 nodepw_kib_needed=@KIB_NEEDED@
 nodepw_payload_start=@PAYLOAD_START@
-nodepw_path=/usr/bin:/bin:$PATH
+nodepw_path=/usr/bin:/bin${PATH:+:$PATH}
 nodepw_complaints=
 nodepw_newline='
 '
@@ -23,7 +23,8 @@ each_place() {
     if [ -n "${NODEPW_AGENT_UNPACK_DIR:-}" ]; then
         "$nodepw_command" "$NODEPW_AGENT_UNPACK_DIR/nodepw-agent-bundle" "$@"
     elif [ -O / ]; then
-        "$nodepw_command" /var/lib/nodepw-agent/bundle "$@" ||
+        # Never inside a store, which may be a small disk or a mount that does not answer.
+        "$nodepw_command" /var/lib/nodepw-agent-bundle "$@" ||
             "$nodepw_command" /usr/local/lib/nodepw-agent-bundle "$@" ||
             "$nodepw_command" /opt/nodepw-agent-bundle "$@" ||
             "$nodepw_command" /run/nodepw-agent-bundle "$@"
@@ -65,7 +66,7 @@ trusted() {
 
 # Also false on a mount that forbids execution.
 is_runnable() {
-    [ -x "$1/bin/python" ] && [ -r "$1/start.py" ]
+    [ -x "$1/bin/python" ] && [ -s "$1/start.py" ]
 }
 
 run_from() {
@@ -83,18 +84,15 @@ make_directory() (
     [ ! -d "$1" ] || exit 0
     parent=$(dirname -- "$1")
     make_directory "$parent" && parent=$(trusted "$parent") || exit 1
-    case ${1##*/} in
-    *bundle | nodepw-agent) mode=700 ;;
-    *) mode=755 ;;
-    esac
     # Another start may have made it just now.
-    complaint=$(mkdir -m "$mode" -- "$parent/${1##*/}" 2>&1) || [ -d "$1" ] || refuse "$complaint"
+    complaint=$(mkdir -- "$parent/${1##*/}" 2>&1) || [ -d "$1" ] || refuse "$complaint"
 )
 
 prepare_place() {
     make_directory "$1" && place=$(trusted "$1") || exit 1
     if [ ! -O "$place" ] || [ -k "$place" ]; then refuse "$place is not private to this user"; fi
-    true >>"$place/lock" && chmod 700 "$place" "$place/lock"
+    # Nobody else may open the locks, or they could hold up a start.
+    chmod 700 "$place" && true >>"$place/lock" && chmod 700 "$place/lock"
 }
 
 flush() {
@@ -108,10 +106,8 @@ clear_place() {
     for tree in "$place"/nodepw-agent-*; do
         [ -d "$tree" ] || continue
         [ "$tree" != "$place/$nodepw_tree" ] || ! is_runnable "$tree" || continue
-        mkdir -p "$place/old" && rm -rf "${place:?}/old/${tree##*/}" || return 1
-        flock -n "$tree/start.py" mv "$tree" "$place/old/"
+        flock -n "$tree/start.py" rm -f "$tree/bin/python" && flush "$tree" && rm -rf "$tree"
     done
-    [ ! -d "$place/old" ] || { flush "$place/old" && rm -rf "$place/old"; }
 }
 
 # Always fails, so that each_place goes on to the next place.
@@ -127,6 +123,7 @@ check_place() {
     # shellcheck disable=SC2004
     [ $(($free)) -ge "$nodepw_kib_needed" ] ||
         refuse "less than $((nodepw_kib_needed / 1024)) MiB is free"
+    # The lock file has its execute bit for the sake of this test.
     [ -x "$place/lock" ] || refuse "the mount does not allow execution"
 }
 

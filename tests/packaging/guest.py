@@ -1,12 +1,11 @@
 """A scratch copy of the guest that has no Python, to enter by chroot or to boot."""
 
-import os
 import shutil
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
-from tests.support.parts import need_programs, need_root, part, wait_until
+from tests.support.guest import scratch_cgroups
+from tests.support.parts import need_programs, need_root, part
 
 _MOUNT_ROOT = """
 mount -t overlay overlay -o "lowerdir=$LOWER,upperdir=$TOP/upper,workdir=$TOP/work" "$ROOT"
@@ -75,10 +74,7 @@ class Guest:
         self.write("/scenario", script)
         self.write("/etc/systemd/system/scenario.service", _SCENARIO_UNIT)
         with ExitStack() as cleanup:
-            groups = [top / f"nodepw-packaging-{os.getpid()}" for top in _own_cgroups()]
-            for group in groups:
-                group.mkdir()
-                cleanup.callback(_remove_cgroup, group)
+            groups = scratch_cgroups(cleanup)
             self._unshared(_MOUNT_ROOT + _BOOT, 0, GROUPS_TO_JOIN=" ".join(map(str, groups)))
         assert self.path("/scenario.passed").exists(), self.path("/scenario.log").read_text()
         return self.path("/scenario.out").read_text()
@@ -95,18 +91,3 @@ class Guest:
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done
-
-
-def _own_cgroups():
-    """This process's group in each hierarchy that systemd uses."""
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    own = dict(line.split(":", 2)[1:] for line in lines)
-    mounts = (("", ""), ("unified", ""), ("systemd", "name=systemd"))
-    groups = (Path(f"/sys/fs/cgroup/{mount}{own[name]}") for mount, name in mounts if name in own)
-    return [group for group in groups if (group / "cgroup.procs").exists()]
-
-
-def _remove_cgroup(group):
-    for directory, _, _ in os.walk(group, topdown=False):
-        wait_until(lambda path=Path(directory, "cgroup.procs"): not path.read_text())
-        os.rmdir(directory)

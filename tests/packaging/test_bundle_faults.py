@@ -18,7 +18,7 @@ from tests.support.parts import background, need_programs, need_root, wait_until
 pytestmark = pytest.mark.slow
 
 OLD_TREE = "nodepw-agent-0.0.1-0000000000000000"
-OLD_FILES = {"start.py", "first", "second"}
+OLD_FILES = ("bin/python", "start.py", "first", "second")
 RENAME = "rename,renameat,renameat2"
 # In the order of unpacking: the least that the interpreter starts with, and a start.py.
 SMALL_TREE = (
@@ -43,9 +43,9 @@ class Point(NamedTuple):
 
 POINTS = {
     "make the lock": Point("openat", "lock"),
-    "retire the old tree": Point(RENAME, OLD_TREE, can_do_without=True),
-    "sync the retirement": Point("syncfs", "old", can_do_without=True),
-    "delete the old tree": Point("unlinkat", f"old/{OLD_TREE}", 2, can_do_without=True),
+    "retire the old tree": Point("unlinkat", f"{OLD_TREE}/bin/python", can_do_without=True),
+    "sync the retirement": Point("syncfs", OLD_TREE, can_do_without=True),
+    "delete the old tree": Point("unlinkat", OLD_TREE, 2, can_do_without=True),
     "make the work directory": Point("mkdir,mkdirat", "new"),
     **{f"write {name}": Point("write", f"new/TREE/{name}") for name in SMALL_TREE},
     "write on in a file": Point("write", "new/TREE/bin/python", 20),
@@ -87,7 +87,7 @@ def file(point, small_bundle):
 @pytest.fixture
 def upgrading(place):
     need_programs("strace")
-    (place.path / OLD_TREE).mkdir(parents=True)
+    (place.path / OLD_TREE / "bin").mkdir(parents=True)
     for name in OLD_FILES:
         (place.path / OLD_TREE / name).touch()
     return place
@@ -107,7 +107,7 @@ def calls_by_process(trace):
 
 def assert_recovers(place, file):
     old = place.path / OLD_TREE
-    assert not old.exists() or {path.name for path in old.iterdir()} == OLD_FILES
+    assert not (old / "bin/python").exists() or all((old / name).exists() for name in OLD_FILES)
     was_unpacked = place.tree.exists()
     assert place.output(file, "--version") == VERSION_LINE
     assert is_whole(place.tree, file)
@@ -147,8 +147,8 @@ def test_each_step_is_synced_before_the_next_depends_on_it(upgrading, small_bund
     upgrading.output(*strace, small_bundle, "--version")
     place = re.escape(str(upgrading.path))
     steps = {
-        "retire": rf'rename\w*\(.*"{place}/{OLD_TREE}"',
-        "delete": rf"unlinkat\(\d+<{place}/old/",
+        "retire": rf'unlinkat\(.*"{place}/{OLD_TREE}/bin/python"',
+        "delete": rf"unlinkat\(\d+<{place}/{OLD_TREE}",
         "write": rf"write\(\d+<{place}/",
         "sync": rf"syncfs\(\d+<{place}",
         "name": rf'rename\w*\(.*"{place}/new/',

@@ -9,9 +9,9 @@ from tests.support.dist import bundle
 pytestmark = pytest.mark.slow
 
 PROGRAM = "/usr/local/bin/nodepw-agent"
-STORE = "/var/lib/nodepw-agent"
+FIRST = "/var/lib/nodepw-agent-bundle"
 PLACES = (
-    f"{STORE}/bundle",
+    FIRST,
     "/usr/local/lib/nodepw-agent-bundle",
     "/opt/nodepw-agent-bundle",
     "/run/nodepw-agent-bundle",
@@ -34,30 +34,21 @@ def assert_runs_from(place, guest, setup, through=""):
     assert (done.stdout, done.stderr) == (f"{VERSION_LINE}{place}/{tree_name()}\n", "")
 
 
-def test_it_makes_its_directories_with_the_modes_that_a_store_needs(guest):
-    assert_runs_from(PLACES[0], guest, "command -v python3 && exit 9; rm -rf /var/lib; umask 0")
-    modes = guest.inside(f"stat -c %a /var/lib {STORE} {PLACES[0]}").stdout
-    assert modes.split() == ["755", "700", "700"]
-
-
-def test_it_leaves_the_store_beside_it_alone(guest):
-    records = [f"{STORE}/identity.json", f"{STORE}/identity.json.damaged"]
-    for record in records:
-        guest.write(record, "kept", 0o600)
-    before = [guest.path(record).stat() for record in records]
-    assert_runs_from(PLACES[0], guest, "mkdir -p " + f"{PLACES[0]}/nodepw-agent-0.0.1-0")
-    assert [guest.path(record).stat() for record in records] == before
+def test_it_makes_a_private_place_and_leaves_the_stores_alone(guest):
+    assert_runs_from(FIRST, guest, "command -v python3 && exit 9; rm -rf /var/lib; umask 0")
+    listing = guest.inside("find /var/lib -maxdepth 1 -printf '%m %p\\n'").stdout
+    assert listing.splitlines() == ["755 /var/lib", f"700 {FIRST}"]
 
 
 @pytest.mark.parametrize(
     ("setup", "place"),
     [
-        pytest.param(mount(STORE, "noexec"), 1, id="noexec"),
-        pytest.param(mount(STORE, "size=70m"), 1, id="nearly full"),
-        pytest.param(mount(STORE, "nr_inodes=200"), 1, id="out of inodes"),
+        pytest.param(mount(FIRST, "noexec"), 1, id="noexec"),
+        pytest.param(mount(FIRST, "size=70m"), 1, id="nearly full"),
+        pytest.param(mount(FIRST, "nr_inodes=200"), 1, id="out of inodes"),
         pytest.param(mount("/var", "ro") + mount("/usr/local/lib", "ro"), 2, id="read-only"),
         pytest.param("chmod 777 /var; chown 1000 /usr/local; chmod g+w /opt", 3, id="untrusted"),
-        pytest.param(f"mkdir {STORE}; mount -t ramfs ramfs {STORE}", 0, id="no size"),
+        pytest.param(f"mkdir {FIRST}; mount -t ramfs ramfs {FIRST}", 0, id="no size"),
     ],
 )
 def test_it_takes_the_first_place_that_serves(guest, setup, place):
@@ -66,20 +57,20 @@ def test_it_takes_the_first_place_that_serves(guest, setup, place):
 
 def test_it_follows_the_symlinks_of_an_ostree_host(guest):
     setup = "mv /usr/local /var/usrlocal; ln -s ../var/usrlocal /usr/local\n"
-    assert_runs_from("/var/usrlocal/lib/nodepw-agent-bundle", guest, setup + mount(STORE, "ro"))
+    assert_runs_from("/var/usrlocal/lib/nodepw-agent-bundle", guest, setup + mount(FIRST, "ro"))
 
 
 def test_it_moves_on_when_its_place_turns_noexec(guest):
     setup = (
-        mount(STORE, "exec") + f"{PROGRAM} --version >/dev/null; mount -o remount,noexec {STORE}"
+        mount(FIRST, "exec") + f"{PROGRAM} --version >/dev/null; mount -o remount,noexec {FIRST}"
     )
     assert_runs_from(PLACES[1], guest, setup)
 
 
-@pytest.mark.parametrize("opening", [f"chmod o+w {STORE}", f"chown 1000 {PLACES[0]}/*/"])
+@pytest.mark.parametrize("opening", ["chmod o+w /var/lib", f"chown 1000 {FIRST}/*/"])
 def test_it_never_runs_a_tree_that_another_user_could_have_changed(guest, opening):
-    guest.write(f"{PLACES[0]}/{tree_name()}/bin/python", "#!/bin/sh\necho planted\n", 0o755)
-    guest.write(f"{PLACES[0]}/{tree_name()}/start.py", "")
+    guest.write(f"{FIRST}/{tree_name()}/bin/python", "#!/bin/sh\necho planted\n", 0o755)
+    guest.write(f"{FIRST}/{tree_name()}/start.py", "pass")
     assert guest.inside(f"{PROGRAM} --version").stdout == "planted\n"
     assert guest.inside(f"{opening}; {PROGRAM} --version").stdout == VERSION_LINE
 
@@ -111,6 +102,6 @@ def test_it_unpacks_inside_the_healing_units_sandbox(guest):
         "StandardOutput=append:/scenario.said\n",
     )
     start = f"systemctl start nodepw-agent-heal@rke2-agent; {LIST_TREES}\n"
-    trees = guest.boot(start + mount(STORE, "noexec") + start)
+    trees = guest.boot(start + mount(FIRST, "noexec") + start)
     assert trees.split() == [f"{place}/{tree_name()}" for place in PLACES[:2]]
     assert guest.path("/scenario.said").read_text() == VERSION_LINE * 2

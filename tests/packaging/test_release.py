@@ -1,6 +1,5 @@
 """`make dist`: its files, their repeatability, and the inputs that it refuses."""
 
-import filecmp
 import re
 import shutil
 import subprocess
@@ -57,8 +56,10 @@ def test_a_release_has_every_file_with_its_checksum(tmp_path):
 def test_another_directory_and_umask_give_the_same_bytes(checkout):
     strict = ("sh", "-c", 'umask 077; exec "$@"', "sh", *builder_of(checkout, checkout / "build"))
     sh(*strict, "dist", "dist", "x86_64", cwd=checkout, timeout=900)
-    files = [release_file(extension) for extension in FORMATS]
-    assert [f.name for f in files if not filecmp.cmp(f, checkout / "dist" / f.name, False)] == []
+    sh(*builder_of(checkout), "dist", "usual", "x86_64", cwd=checkout, timeout=900)
+    sums = (checkout / "dist/SHA256SUMS").read_text()
+    assert all(f".{extension}\n" in sums for extension in FORMATS)
+    assert sums == (checkout / "usual/SHA256SUMS").read_text()
 
 
 def test_a_python_with_another_hash_is_refused(checkout):
