@@ -10,6 +10,11 @@ from tests.support.kubernetes import Kubernetes, running_kubernetes
 _NODES = 500
 _SECRETS = 8000
 _RUNS = 3
+# Most of a real Node object is the kubelet's list of images.
+_IMAGES = [
+    {"names": [f"images.example/app-{n}@sha256:{n:064x}", f"images.example/app-{n}:v1"]}
+    for n in range(50)
+]
 
 
 def measure(fraction: float) -> dict[str, float]:
@@ -23,7 +28,7 @@ def _populate(cluster: Kubernetes, nodes: int, other_secrets: int) -> None:
     secret_hash = make_hash("bench")
 
     def join(number: int) -> None:
-        cluster.add_node(f"worker-{number}", ready=True, args=["agent"], systemUUID=f"a-{number}")
+        cluster.add_node(f"worker-{number}", True, ["agent"], _IMAGES, systemUUID=f"a-{number}")
         # Opaque, as older servers make them: nothing but its name tells it from the others.
         cluster.add_password(f"worker-{number}", secret_hash)
 

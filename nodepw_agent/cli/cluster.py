@@ -72,7 +72,7 @@ def audit(
     )
 )
 def repair(
-    nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE...", help="Names.")] = None,
+    nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE", help="Node names.")] = None,
     inventory: Annotated[
         str | None, typer.Option(metavar="FILE", help="More nodes, one name to a line.")
     ] = None,

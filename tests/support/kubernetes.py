@@ -49,10 +49,10 @@ class Kubernetes:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(action, items))
 
-    def add_node(self, name, ready=False, args=None, **node_info):
+    def add_node(self, name, ready=False, args=None, images=(), **node_info):
         annotations = {} if args is None else {"rke2.io/node-args": json.dumps(args)}
         condition = {"type": "Ready", "status": "True" if ready else "Unknown"}
-        status = {"conditions": [condition], "nodeInfo": node_info}
+        status = {"conditions": [condition], "nodeInfo": node_info, "images": images}
         metadata = {"name": name, "annotations": annotations}
         return self.call("POST", NODES, {"metadata": metadata, "status": status})
 
