@@ -36,9 +36,6 @@ def rpm(architecture: Architecture, root: Path, target: Path) -> None:
         version=__version__,
         after_install=template("after-install.sh"),
         after_remove=template("after-remove.sh"),
-        man_page="/usr/share/man/man1/nodepw-agent.1.gz"
-        if (root / "usr/share/man").exists()
-        else "",
     )
     # Not beside the target: rpmbuild cannot work in a directory whose path has a blank.
     with tempfile.TemporaryDirectory() as scratch:

@@ -79,5 +79,5 @@ class Release:
 
     def _root(self, architecture: Architecture) -> Path:
         source = self._tree(architecture)
-        inputs = [source.name, digest([tree.MAN_PAGE] if tree.MAN_PAGE.exists() else [])]
+        inputs = [source.name, digest([tree.MAN_PAGE])]
         return self._cache.step(f"root-{architecture.name}", inputs, partial(tree.stage, source))

@@ -35,9 +35,8 @@ def stage(tree: Path, root: Path) -> None:
     write(root / PACKAGED_PROGRAM.lstrip("/"), template("launcher.sh"), 0o755)
     for name, text in unit_files(PACKAGED_PROGRAM).items():
         write(root / "usr/lib/systemd/system" / name, text)
-    if MAN_PAGE.exists():
-        page = gzip.compress(MAN_PAGE.read_bytes(), mtime=0)
-        write(root / f"usr/share/man/man1/{MAN_PAGE.name}.gz", page)
+    page = gzip.compress(MAN_PAGE.read_bytes(), mtime=0)
+    write(root / f"usr/share/man/man1/{MAN_PAGE.name}.gz", page)
     completion = run(sys.executable, "-m", "nodepw_agent", _NODEPW_AGENT_COMPLETE="source_bash")
     write(root / "usr/share/bash-completion/completions/nodepw-agent", completion)
     _normalise(root)

@@ -34,4 +34,4 @@ cp -a "%{staged}/usr" "%{buildroot}/"
 /usr/lib/nodepw-agent
 /usr/lib/systemd/system/*
 /usr/share/bash-completion/completions/nodepw-agent
-@MAN_PAGE@
+/usr/share/man/man1/nodepw-agent.1.gz

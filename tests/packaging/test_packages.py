@@ -1,5 +1,6 @@
 """The DEB, the RPM, the tar.gz and the sysext image, with the tools that hosts install them by."""
 
+import gzip
 import json
 import sys
 
@@ -10,7 +11,7 @@ from tests.packaging.conftest import OLD_VERSION
 from tests.packaging.unpacked import VERSION_LINE
 from tests.support.dist import release_file
 from tests.support.node import CONFIG, PASSWORD, RECORDS, STORES
-from tests.support.parts import need_programs
+from tests.support.parts import REPOSITORY, need_programs, sh
 
 pytestmark = pytest.mark.slow
 
@@ -66,10 +67,12 @@ def test_a_joined_node_is_saved_on_install_and_stays_so_through_upgrade_and_remo
     assert guest.path(PASSWORD).read_text() == f"{JOINED}\n"
 
 
-def test_an_image_build_gets_the_units_and_no_identity(guest, kind):
+def test_an_image_build_gets_the_units_and_the_manual_but_no_identity(guest, kind):
     assert "not saved" not in install(guest, kind).stderr
     for name, text in unit_files(PACKAGED_PROGRAM).items():
         assert guest.path(f"{UNITS}/{name}").read_text() == text
+    page = gzip.decompress(guest.path("/usr/share/man/man1/nodepw-agent.1.gz").read_bytes())
+    assert page == (REPOSITORY / "docs/nodepw-agent.1").read_bytes()
     for directory in ("/etc/rancher", "/etc/systemd", *STORES):
         assert not [path for path in guest.path(directory).rglob("*") if path.is_file()]
 
@@ -142,6 +145,24 @@ def test_the_sysext_merges_runs_and_unmerges(guest):
         test ! -e "$ROOT{PACKAGED_PROGRAM}"
     """)
     assert done.stdout == VERSION_LINE + unit_files(PACKAGED_PROGRAM)[HEAL_UNIT]
+
+
+def test_with_its_units_copied_to_etc_the_sysext_protects_the_first_start_of_a_boot(guest):
+    # As a directory, since a container has no loop devices.
+    extension = "/var/lib/extensions/nodepw-agent"
+    guest.path(extension).parent.mkdir(parents=True)
+    sh("unsquashfs", "-no-xattrs", "-dest", guest.path(extension), release_file("raw"))
+    guest.inside(f"""
+        cd {extension}{UNITS}
+        cp --parents */90-nodepw-agent.conf nodepw-agent-heal@.service /etc/systemd/system
+    """)
+    guest.write("/etc/systemd/system/rke2-agent.service", AGENT)
+    guest.write(
+        "/etc/systemd/system/scenario.service.d/agent.conf",
+        "[Unit]\nWants=systemd-sysext.service rke2-agent.service\nAfter=rke2-agent.service\n",
+    )
+    password = guest.boot(f"cat {PASSWORD}").strip()
+    assert stored_passwords(guest) == [password] * 2
 
 
 def test_everything_in_the_sysext_has_an_selinux_label(guest):
