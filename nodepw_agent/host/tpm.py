@@ -91,12 +91,23 @@ class Tpm:
 @contextmanager
 def memory_file(data: bytes = b"") -> Iterator[tuple[int, str]]:
     """For a tool that insists on a file: a descriptor to pass on, and its path."""
-    descriptor = os.memfd_create("nodepw-agent")
+    descriptor = _nameless_file()
     try:
         os.write(descriptor, data)
         yield descriptor, f"/proc/self/fd/{descriptor}"
     finally:
         os.close(descriptor)
+
+
+def _nameless_file() -> int:
+    # A Python built for old glibc, as the bundle's is, has no os.memfd_create.
+    for directory in ("/dev/shm", "/run", "/tmp"):
+        with suppress(OSError):
+            path = f"{directory}/nodepw-agent-{os.urandom(8).hex()}"
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            os.unlink(path)
+            return descriptor
+    raise TpmError("none of /dev/shm, /run and /tmp can be written")
 
 
 def find_tpm(root: Root) -> Tpm | None:
