@@ -86,7 +86,7 @@ def judge(root: Root, observation: Observation, plan: Plan, seed: SeedState) -> 
     if not copies:
         findings.append(_no_copy(root, observation, reboot))
     if seed.state == "ok" and not seed.protects:
-        findings.append(_seed_not_in_use(root, seed))
+        findings.append(_seed_not_in_use(root, seed, in_tpm))
     elif not reimage and observation.agent.profile.has_password:
         findings.append(_no_reimage(root, needs_host_key))
     if copies and all(seal and seal.bound_to_pcrs for seal in copies):
@@ -115,11 +115,13 @@ def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
     return info("not-saved", message, root.command("ensure"))
 
 
-def _seed_not_in_use(root: Root, seed: SeedState) -> Finding:
+def _seed_not_in_use(root: Root, seed: SeedState, in_tpm: bool) -> Finding:
     what = "id" if seed.gives_password else "password"
     message = (
         f"The node's {what} is not the one from {seed.origin}, so the seed does not protect it."
     )
+    if in_tpm:
+        return info("seed-not-in-use", message, "None needed: the tpm-nv store does.")
     fixes = ["add `{type: tpm-nv}` to `stores`, which needs no change in the cluster"]
     fixes = fixes if find_tpm(root) or seed.gives_password else []
     fixes += [] if seed.gives_password else [f"move to the seed: {root.command('rotate')}"]

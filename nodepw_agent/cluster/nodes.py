@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from nodepw_agent.cluster.kubectl import Document, Kubectl
 from nodepw_agent.cluster.password_secrets import DISTROS
-
-_PLACEHOLDER_UUID = "03000200-0400-0500-0006-000700080009"
+from nodepw_agent.host.machine import is_real_uuid
 
 
 class ClusterNode(NamedTuple):
@@ -38,7 +37,7 @@ def _describe(document: Document) -> ClusterNode:
 def _machine(about: Document) -> str:
     # The firmware's id comes first: clones share a machine-id, and a re-image changes it.
     uuid = about.get("systemUUID", "").strip().lower()
-    if uuid != _PLACEHOLDER_UUID and uuid.strip("0-") and uuid.strip("f-"):
+    if is_real_uuid(uuid):
         return f"system UUID {uuid}"
     machine_id = about.get("machineID", "").strip().lower()
     return f"machine-id {machine_id}" if machine_id else ""

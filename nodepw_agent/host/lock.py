@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
@@ -21,7 +21,8 @@ class LockBusy(Problem):
 def locked(root: Root, deadline: Deadline) -> Iterator[None]:
     try:
         path = root.path(LOCK_FILE)
-        files.make_directory(os.path.dirname(path))
+        with suppress(OSError):  # It may have been made, and only its sync have failed.
+            files.make_directory(os.path.dirname(path))
         descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
     except OSError:
         # A full /run must not cost a node its password. Each write is atomic even so, and

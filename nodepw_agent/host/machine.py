@@ -10,9 +10,14 @@ _PLACEHOLDER_UUID = "03000200-0400-0500-0006-000700080009"
 def read_machine(root: Root) -> str:
     """Empty when unknown. Derived ids and TPM seeds depend on this rule, so it cannot change."""
     uuid = _trimmed(root.read_setting("/sys/class/dmi/id/product_uuid"))
-    if uuid != _PLACEHOLDER_UUID and set(uuid) - {"-"} not in (set(), {"0"}, {"f"}):
+    if is_real_uuid(uuid):
         return uuid
     return _trimmed(root.read_setting("/sys/firmware/devicetree/base/serial-number"))
+
+
+def is_real_uuid(uuid: str) -> bool:
+    """False for what firmware puts there when nobody has set one."""
+    return uuid != _PLACEHOLDER_UUID and set(uuid) - {"-"} not in (set(), {"0"}, {"f"})
 
 
 def read_hostname(root: Root) -> str:

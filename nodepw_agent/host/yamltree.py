@@ -7,6 +7,7 @@ from nodepw_agent.host.text import decode
 
 YAML_LIMIT = 1 << 20
 DEEPEST = 64
+_TOO_DEEP = f"it is nested deeper than {DEEPEST} levels"
 # Counted with aliases expanded, which is what stops an alias bomb.
 _MOST_NODES = 200_000
 _MOST_TEXT = 8 * YAML_LIMIT
@@ -40,10 +41,6 @@ class YamlError(ValueError):
     """Says where and what, and never quotes a value: the file may hold a token."""
 
 
-class YamlLimit(YamlError):
-    """Perhaps valid, but more than we read."""
-
-
 def documents(data: bytes) -> Iterator[Node]:
     """One at a time, so that a reader of the first alone is not troubled by the rest."""
     try:
@@ -59,7 +56,9 @@ def documents(data: bytes) -> Iterator[Node]:
                 yield _Composer(events).compose(next(events), 1)
     except yaml.MarkedYAMLError as failure:
         line = failure.problem_mark.line + 1 if failure.problem_mark else 1
-        raise YamlError(f"line {line}: {failure.problem}") from None
+        # Newer releases of libyaml have a limit of their own, which their look-ahead meets first.
+        too_deep = "nesting depth" in str(failure.problem)
+        raise YamlError(f"line {line}: {_TOO_DEEP if too_deep else failure.problem}") from None
     except (yaml.YAMLError, UnicodeError):
         raise YamlError("it holds a control character") from None
 
@@ -102,6 +101,6 @@ class _Composer:
         self._text += text
         self._deepest = max(self._deepest, depth)
         if depth > DEEPEST:
-            raise YamlLimit(f"line {line}: it is nested deeper than {DEEPEST} levels")
+            raise YamlError(f"line {line}: {_TOO_DEEP}")
         if self._nodes > _MOST_NODES or self._text > _MOST_TEXT:
-            raise YamlLimit(f"line {line}: it is too large once its aliases are expanded")
+            raise YamlError(f"line {line}: it is too large once its aliases are expanded")
