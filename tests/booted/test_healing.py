@@ -6,9 +6,8 @@ from tests.support.supervisor import Supervisor
 
 pytestmark = pytest.mark.slow
 HEAL = "nodepw-agent-heal@rke2-agent"
-SETTLED = (
-    f"await joined; await sh -c '! systemctl is-active -q {HEAL}'; ! systemctl is-failed -q {HEAL}"
-)
+ENDED = f"await sh -c '! systemctl is-active -q {HEAL}'"
+SETTLED = f"await joined; {ENDED}; test $(systemctl show -P Result {HEAL}) = success"
 
 
 @pytest.fixture
@@ -68,6 +67,4 @@ def test_the_probe_registers_only_what_the_agent_sends_and_stops_with_it(server,
     guest.boot(SETTLED)
     assert set(server.probes) == {("node-1", "live", 200)} and len(server.probes) == 2
     server.starting = True
-    guest.boot(
-        f"await logged server-not-ready; systemctl stop rke2-agent; await sh -c '! systemctl is-active -q {HEAL}'"
-    )
+    guest.boot(f"await logged server-not-ready; systemctl stop rke2-agent; {ENDED}")

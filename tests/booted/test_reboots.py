@@ -73,8 +73,10 @@ def test_the_operators_name_wins_at_once_and_nothing_goes_stale(guest):
         echo RKE2_NODE_NAME=by-file >/etc/default/rke2-agent; again
         rm /etc/default/rke2-agent; again
         printf '[Service]\\nEnvironment=RKE2_NODE_NAME=by-unit\\n' >$unit; again
-        printf '[Service]\\nExecStart=\\nExecStart=/usr/local/bin/rke2 agent --node-name by-flag\\n' >$unit; again
-        rm $unit; mkdir /etc/rancher/rke2; echo 'node-name: by-config' >/etc/rancher/rke2/config.yaml; again
+        printf '[Service]\\nExecStart=\\nExecStart=/usr/local/bin/rke2 agent ' >$unit
+        echo --node-name by-flag >>$unit; again
+        rm $unit; mkdir /etc/rancher/rke2
+        echo 'node-name: by-config' >/etc/rancher/rke2/config.yaml; again
         test ! -e /run/nodepw-agent/node.env
         rm /etc/rancher/rke2/config.yaml; hostname new-host; again
         systemctl stop rke2-agent; test ! -e /run/nodepw-agent

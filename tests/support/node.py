@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-PROGRAM = str(Path(sys.executable).with_name("nodepw-agent"))
+PROGRAM = os.environ.get("NODEPW_TEST_PROGRAM", str(Path(sys.executable).with_name("nodepw-agent")))
 VECTORS = Path(__file__).parents[1] / "vectors"
 
 PASSWORD = "/etc/rancher/node/password"

@@ -49,7 +49,8 @@ class Machine:
         """Yields the agent's first try. The power is cut when the block ends."""
         console, log = self._top / "console", self._top / "agent.log"
         log.write_text("")
-        argv = ["qemu-system-x86_64", "-accel", "kvm", "-accel", "tcg", "-M", "q35", "-m", "768"]
+        # Emulated: inside a VM, /dev/kvm may be there and yet run nothing.
+        argv = ["qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-m", "768"]
         argv += [
             "-nodefaults",
             "-display",
@@ -82,7 +83,7 @@ class Machine:
             argv += ["-device", "tpm-tis,tpmdev=t"]
         with background(*argv) as qemu:
             try:
-                wait_until(lambda: qemu.poll() is not None or log.read_text().endswith("\n"), 240)
+                wait_until(lambda: qemu.poll() is not None or log.read_text().endswith("\n"), 180)
                 assert qemu.poll() is None
             except AssertionError:
                 raise AssertionError(console.read_text(errors="replace")) from None
