@@ -1,0 +1,213 @@
+"""Random histories of two machines against a model server, checked for the six principles."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from nodepw_agent.boot.ensure import ensure
+from nodepw_agent.boot.rotation import stage_standby
+from nodepw_agent.boot.status import assess
+from nodepw_agent.cluster import check
+from nodepw_agent.cluster.supervisor import Answer
+from nodepw_agent.findings import Problem
+from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.root import Root
+from nodepw_agent.identity import derive_identity
+from tests.support.node import (
+    CERTIFICATE,
+    MACHINE_B,
+    NAME_FILE,
+    PASSWORD,
+    RECORDS,
+    SEED,
+    STORES,
+    Node,
+)
+from tests.support.pki import kubelet_certificate
+
+machines = st.integers(0, 1)
+stores = st.sampled_from([0, 1])
+
+
+class ModelServer:
+    def __init__(self):
+        self.secrets, self.owners = {}, {}
+
+    def readiness(self):
+        return Answer(200, "")
+
+    def probe(self, name, password):
+        accepted = self.secrets.setdefault(name, password) == password
+        return Answer(200, "") if accepted else Answer(403, "hash does not match")
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.top = Path(tempfile.mkdtemp(dir="/var/tmp"))
+        self.server, self.nodes, self.said = ModelServer(), [], []
+        self.secrets, self.intruders = set(), 0
+        self.patches = [
+            mock.patch.object(check, "Supervisor", lambda *_: self.server),
+            # Time passes at once: whatever would be waited for does not come.
+            mock.patch("nodepw_agent.boot.ensure._NAME_SECONDS", 0),
+            mock.patch.object(Deadline, "pause", lambda *_: False),
+            mock.patch("os.fsync"),
+        ]
+        for patch in self.patches:
+            patch.start()
+
+    def teardown(self):
+        for patch in self.patches:
+            patch.stop()
+        shutil.rmtree(self.top)
+
+    @initialize(seeded=st.booleans(), policy=st.sampled_from(["auto", "always", "never"]))
+    def provision(self, seeded, policy):
+        node = Node(self.top / "a", "alder")
+        self.nodes.append(node)
+        node.write(
+            "/etc/systemd/system/rke2-agent.service.d/hook.conf",
+            "[Service]\nExecStartPre=x ensure --unit %n",
+        )
+        node.configure(name=policy)
+        node.seed, node.late, node.stem = bytes(32) if seeded else None, None, "a"
+        if seeded:
+            node.write(SEED, node.seed.hex())
+
+    def pick(self, machine):
+        return self.nodes[machine % len(self.nodes)]
+
+    def on_disk(self, node):
+        disk = b"".join(data for data, _ in node.disk().values())
+        return {secret for secret in self.secrets if secret.encode() in disk}
+
+    def own_copies(self, node):
+        """The password in each store that has a sound record made on this machine."""
+        machine, found = node.read("/sys/class/dmi/id/product_uuid"), {}
+        for index, path in enumerate(RECORDS):
+            if (node.read(path) or "").endswith("}") and node.record(path)["machine"] == machine:
+                found[index] = node.record(path)["password"]
+        return found
+
+    @rule(machine=machines)
+    def boot(self, machine):
+        node = self.pick(machine)
+        node.remove("/run")
+        live, kept, copies, disk = (
+            node.password,
+            self.on_disk(node),
+            self.own_copies(node),
+            node.disk(),
+        )
+        reachable = [password for index, password in copies.items() if index != node.late]
+        outcome = ensure(Root(str(node.root)), None, self.said.append)
+        self.said.append(repr(outcome))
+
+        if live:
+            assert outcome.status == 0, "1: a node with a password starts"
+            assert node.password == live, "2: a usable password is never changed"
+        elif reachable:
+            assert node.password in reachable, "3: the real password is used"
+        elif node.late is not None:
+            assert (outcome.status, node.disk()) == (75, disk), "3: nothing is invented"
+            return
+        elif node.seed:
+            assert node.password == derive_identity(node.seed, "").password, "5: from the seed"
+        else:
+            assert node.password not in self.secrets, "5: a new password is unrelated to any other"
+        assert kept <= self.on_disk(node), "4: no password is destroyed"
+        self.secrets.add(node.password)
+
+        name = (node.read(NAME_FILE) or "").partition("=")[2] or node.read(
+            "/proc/sys/kernel/hostname"
+        )
+        assert outcome.node_name == name == assess(Root(str(node.root)), None).node_name, (
+            "6: truthful"
+        )
+        self.join(node, name)
+
+    def join(self, node, name):
+        if name == "localhost":
+            return  # Every such host is one Node without the tool too.
+        if self.server.probe(name, node.password).status != 200:
+            kept, registered = self.on_disk(node), dict(self.server.secrets)
+            verdict = check.check(Root(str(node.root)), None, heal=True)
+            self.said.append(repr(verdict))
+            assert self.server.secrets == registered, "healing registers nothing"
+            assert kept <= self.on_disk(node), "4: no password is destroyed"
+            assert (verdict.word == "accepted") == (self.server.secrets[name] == node.password)
+            if verdict.word != "accepted":
+                return
+        assert self.server.owners.setdefault(name, node) is node, (
+            "1: two machines are never one Node"
+        )
+        node.write(CERTIFICATE, kubelet_certificate(name).pem)
+
+    @rule(
+        machine=machines, what=st.sampled_from(["/etc/rancher/node", PASSWORD, "/var/lib/rancher"])
+    )
+    def lose(self, machine, what):
+        self.pick(machine).remove(what)
+
+    @rule(machine=machines)
+    def overwrite(self, machine):
+        self.intruders += 1
+        self.secrets.add(password := f"intruder-{self.intruders}-password")
+        self.pick(machine).write(PASSWORD, password)
+
+    @rule(machine=machines, store=stores)
+    def damage(self, machine, store):
+        node = self.pick(machine)
+        if text := node.read(RECORDS[store]):
+            node.write(RECORDS[store], text.partition('"checksum"')[0])
+
+    @rule(machine=machines, store=st.none() | stores)
+    def make_late(self, machine, store):
+        node = self.pick(machine)
+        node.late = store
+        node.write("/etc/fstab", "" if store is None else f"LABEL=x {STORES[store]} xfs nofail")
+
+    @rule(machine=machines, form=st.sampled_from(["{}lder", "{}lder.lan", "{}sh", "localhost"]))
+    def rename(self, machine, form):
+        node = self.pick(machine)
+        node.set_hostname(form.format(node.stem))
+
+    # With no sound record on the disk, nothing could tell a clone from its original.
+    @precondition(lambda self: len(self.nodes) == 1 and self.own_copies(self.nodes[0]))
+    @rule(hostname=st.sampled_from(["localhost", "blder"]), keeps_password=st.booleans())
+    def clone(self, hostname, keeps_password):
+        original = self.nodes[0]
+        shutil.copytree(original.root, self.top / "b")
+        node = Node(self.top / "b", hostname, MACHINE_B)
+        node.seed, node.late, node.stem = original.seed, original.late, "b"
+        node.remove(*([] if keeps_password else [PASSWORD]))
+        self.nodes.append(node)
+        self.boot(1)
+
+    @rule(machine=machines)
+    def rotate(self, machine):
+        node = self.pick(machine)
+        kept = self.on_disk(node)
+        try:
+            standby, _ = stage_standby(Root(str(node.root)), None)
+        except Problem as problem:
+            self.said.append(repr(problem.finding))
+            return
+        assert kept <= self.on_disk(node), "4: no password is destroyed"
+        self.secrets.add(standby)
+        for name in [name for name, owner in self.server.owners.items() if owner is node]:
+            self.server.secrets[name] = standby
+
+    @invariant()
+    def nothing_said_holds_a_secret(self):
+        assert not [secret for secret in self.secrets if secret in "".join(self.said)], "6: no leak"
+
+
+Histories.TestCase.settings = settings(max_examples=60, stateful_step_count=40)
+TestHistories = Histories.TestCase

@@ -1,0 +1,73 @@
+"""What a release wrote stays in tests/stored for good, and every later release must open it."""
+
+import shutil
+
+import pytest
+
+from tests.support.node import ID, RECORDS, SEED, SEED_PASSWORD
+from tests.support.parts import REPOSITORY, need_programs, need_root
+from tests.support.tpm import Swtpm
+
+RELEASES = sorted((REPOSITORY / "tests/stored").iterdir())
+WHOLE = {
+    "password": "current-pässword",
+    "id": "0a1b2c3d",
+    "name": "node-1",
+    "machine": "6f1c2a3b-0d4e-4f50-8a61-72839405a6b7",
+    "standby": SEED_PASSWORD,
+    "earlier": [{"password": "earlier-password", "id": "0a1b2c3d"}],
+    "made_under": "node-1",
+    "derived": False,
+    "disowned": ["orig"],
+}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request):
+    return request.param
+
+
+@pytest.fixture
+def its_tpm(stored, node):
+    with Swtpm() as tpm:
+        tpm.cut_power()
+        shutil.copy(stored / "tpm2-00.permall", tpm.state)
+        tpm.start()
+        node.env.update(tpm.env)
+        yield tpm
+
+
+def test_a_record_opens_whole_and_is_not_rewritten(stored, node):
+    node.write(RECORDS[0], (stored / "identity.json").read_bytes())
+    assert node.ensure().json["action"] == "restored"
+    assert node.path(RECORDS[0]).read_bytes() == (stored / "identity.json").read_bytes()
+    assert WHOLE.items() <= node.record(RECORDS[1]).items()
+
+
+def test_an_export_opens_whole(stored, node):
+    node.ok("import", stored / "export.json")
+    assert {**WHOLE, "disowned": []}.items() <= node.record().items()
+
+
+def test_an_nv_index_opens(node, its_tpm):
+    node.configure(stores=[{"type": "tpm-nv"}])
+    assert node.ensure().json["action"] == "restored"
+    assert (node.password, node.read(ID)) == (WHOLE["password"], WHOLE["id"])
+
+
+def test_the_same_tpm_gives_the_same_password(stored, node, its_tpm):
+    node.ensure()
+    assert node.password == (stored / "tpm-password").read_text().strip()
+
+
+@pytest.mark.parametrize("tool", ["clevis", "systemd-creds"])
+def test_sealed_seeds_and_records_open(stored, node, its_tpm, tool):
+    need_root()
+    need_programs(tool)
+    node.write(SEED, (stored / f"seed.{tool}").read_bytes())
+    node.ensure()
+    assert node.password == SEED_PASSWORD
+    node.wipe()
+    node.write(RECORDS[0], (stored / f"identity.{tool}").read_bytes())
+    node.ensure()
+    assert WHOLE.items() <= node.record(RECORDS[1]).items()
