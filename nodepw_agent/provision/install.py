@@ -18,6 +18,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.provision.units import DROP_IN, HEAL_UNIT, unit_files
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
+_EXTENSION_MARK = "/usr/lib/extension-release.d/extension-release.nodepw-agent"
 
 
 def locate(root: Root, given: str | None) -> str:
@@ -38,7 +39,9 @@ def add_wiring(root: Root, unit: str | None, program: str) -> list[Finding]:
     for name, text in unit_files(program, units).items():
         local = f"{LOCAL_UNITS}/{name}"
         # A copy of the package's own file would hide that file's later versions.
-        in_force = local if root.has_entry(local) else f"{_PACKAGED_UNITS}/{name}"
+        # An extension's files come too late: at boot, units are read before it is merged.
+        needs_local = root.has_entry(local) or root.exists(_EXTENSION_MARK)
+        in_force = local if needs_local else f"{_PACKAGED_UNITS}/{name}"
         if root.read_setting(in_force) != text:
             files.make_directory(os.path.dirname(root.path(local)))
             files.write_file(root.path(local), os.fsencode(text), 0o644)

@@ -147,15 +147,12 @@ def test_the_sysext_merges_runs_and_unmerges(guest):
     assert done.stdout == VERSION_LINE + unit_files(PACKAGED_PROGRAM)[HEAL_UNIT]
 
 
-def test_with_its_units_copied_to_etc_the_sysext_protects_the_first_start_of_a_boot(guest):
+def test_after_install_the_sysext_protects_the_first_start_of_a_boot(guest):
     # As a directory, since a container has no loop devices.
     extension = "/var/lib/extensions/nodepw-agent"
     guest.path(extension).parent.mkdir(parents=True)
     sh("unsquashfs", "-no-xattrs", "-dest", guest.path(extension), release_file("raw"))
-    guest.inside(f"""
-        cd {extension}{UNITS}
-        cp --parents */90-nodepw-agent.conf nodepw-agent-heal@.service /etc/systemd/system
-    """)
+    guest.boot("systemd-sysext refresh; nodepw-agent install")
     guest.write("/etc/systemd/system/rke2-agent.service", AGENT)
     guest.write(
         "/etc/systemd/system/scenario.service.d/agent.conf",
