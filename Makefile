@@ -26,7 +26,7 @@ parts:
 dist: $(VENV)
 	$(BUILDER) dist dist $(ARCHITECTURES)
 
-bench: $(VENV) parts dist
+bench: $(VENV) parts
 	$(BIN)/python -m bench
 
 # Needs uv. The lock files name no registry: mirrors come from the machine's settings.

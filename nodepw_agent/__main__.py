@@ -1,5 +1,6 @@
 """The entry point. The hook's own call never loads the command-line library."""
 
+import gc
 import os
 import signal
 import sys
@@ -21,10 +22,16 @@ def main() -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["ensure"]:
+        # The hook is brief: collecting garbage, and taking the interpreter apart at the end,
+        # would be a sixth of its time.
+        gc.disable()
         from nodepw_agent.cli import hook
 
         if call := hook.parse(arguments[1:]):
-            return hook.run(*call)
+            status = hook.run(*call)
+            gc.freeze()
+            return status
+        gc.enable()
     from nodepw_agent.cli import app
 
     return app.run(arguments)

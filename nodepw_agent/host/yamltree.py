@@ -11,6 +11,8 @@ _TOO_DEEP = f"it is nested deeper than {DEEPEST} levels"
 # Counted with aliases expanded, which is what stops an alias bomb.
 _MOST_NODES = 200_000
 _MOST_TEXT = 8 * YAML_LIMIT
+_LONGEST_FLAT = 16 << 10
+_KEY_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789-+"
 
 
 class Scalar(NamedTuple):
@@ -47,7 +49,52 @@ def documents(data: bytes) -> Iterator[Node]:
         text = decode(data)
     except ValueError as failure:
         raise YamlError(str(failure)) from None
-    import yaml  # The costliest import of a boot, and one with no configuration needs none.
+    flat = flat_mapping(text)
+    return iter([flat]) if flat else parsed_documents(text)
+
+
+def flat_mapping(text: str) -> Mapping | None:
+    """Read `key: word` lines and lists of words, as most agents' files are; else give None.
+
+    Importing PyYAML is a third of a boot's time. A property test holds the two to one result.
+    """
+    if len(text) > _LONGEST_FLAT or not text.isascii() or not text.replace("\n", "").isprintable():
+        return None
+    pairs: list[tuple[Node, Node]] = []
+    dash = None  # How the open list's items start: "" before its first, None with no list open.
+    for line, content in enumerate(text.split("\n"), 1):
+        if content.lstrip()[:1] in ("", "#"):
+            continue
+        indent, is_item, item = content.partition("- ")
+        key, _, value = f"{content} ".partition(": ")
+        if is_item and not indent.strip() and (word := _word(item, line)):
+            if dash == "":
+                dash, pairs[-1] = f"{indent}-", (pairs[-1][0], Sequence([], line))
+            if dash != f"{indent}-" or not isinstance(items := pairs[-1][1], Sequence):
+                return None
+            items.items.append(word)
+        elif key[:1].isalpha() and len(key) < 64 and not key.strip(_KEY_CHARACTERS):
+            if not (word := _word(value, line) if value.strip() else Scalar("", line)):
+                return None
+            pairs.append((Scalar(key, line), word))
+            dash = None if value.strip() else ""
+        else:
+            return None
+    return Mapping(pairs, pairs[0][0].line) if pairs else None
+
+
+def _word(text: str, line: int) -> Scalar | None:
+    text = text.strip()
+    quote, inside = text[:1], text[1:-1]
+    if len(text) > 1 and quote in "'\"" and text[-1] == quote:
+        return None if quote in inside or "\\" in inside else Scalar(inside, line, quote)
+    starts_well = quote.isalnum() or quote == "/"
+    is_plain = starts_well and " " not in text and not text.endswith(":")
+    return Scalar(text, line) if is_plain else None
+
+
+def parsed_documents(text: str) -> Iterator[Node]:
+    import yaml
 
     events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     try:

@@ -82,6 +82,12 @@ def configuration(data):
             go_values.as_argument(document)
 
 
+def flat_yaml(data):
+    text = from_bytes(data)
+    if flat := yamltree.flat_mapping(text):
+        assert repr([flat]) == repr(list(yamltree.parsed_documents(text)))
+
+
 def node_list(data):
     with suppress(Problem):
         parsed = inventory.parse_inventory(data, "file")
@@ -130,6 +136,7 @@ PARSERS = {
         b"seed: {type: command, argv: [a], generation: 1}\ntimeout: 5\n",
         b"a: [0x1F, 1e3, 0123, .5, yes, !!str a, ~]",
     ],
+    flat_yaml: [b"# c\na: b:c#d\ne+:\n  - 'f g'\n\n  - \"h\"\ni:\nj:\n- /k=l\n"],
     node_list: [b"# rack\na\nb.c # d\r\n"],
     kubelet_name: [kubelet_certificate("a").der],
     base_file: [

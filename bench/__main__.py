@@ -1,0 +1,39 @@
+"""Print the tables of docs/performance.md. Name `hook` or `sizes` to have only that one."""
+
+import sys
+
+from bench import cluster, doctor, hook, render
+
+_SIZED = {
+    "`doctor`, 1 GB of log": doctor.measure,
+    "`render --inventory`, 10,000 nodes": render.measure,
+    "`cluster audit`, 500 nodes among 8,000 Secrets": cluster.measure,
+}
+
+
+def print_hook() -> None:
+    figures = hook.measure()
+    by_name = {figure.case.name: figure.milliseconds for figure in figures}
+    print("| Command | Median ms | Peak MiB | Ratio |\n|---|---|---|---|")
+    for case, milliseconds, peak in figures:
+        ratio = ""
+        if case.yardstick:
+            ratio = f"{milliseconds / by_name[case.yardstick]:.1f} x {case.yardstick.split(',')[0]}"
+        print(f"| {case.name} | {milliseconds:.1f} | {peak:.1f} | {ratio} |")
+
+
+def print_sizes() -> None:
+    print("| Command | Full size | A tenth | Ratio |\n|---|---|---|---|")
+    for name, measure in _SIZED.items():
+        full, tenth = measure(1.0), measure(0.1)
+        cells = [
+            f"{each['seconds']:.2f} s" + (f", {each['peak_mib']:.0f} MiB" if len(each) > 1 else "")
+            for each in (full, tenth)
+        ]
+        print(f"| {name} | {' | '.join(cells)} | {full['seconds'] / tenth['seconds']:.1f} |")
+
+
+if __name__ == "__main__":
+    for table in sys.argv[1:] or ["hook", "sizes"]:
+        {"hook": print_hook, "sizes": print_sizes}[table]()
+        print()
