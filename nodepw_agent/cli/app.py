@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from nodepw_agent import __version__
-from nodepw_agent.cli import cluster, commands, doctor
+from nodepw_agent.cli import commands
 from nodepw_agent.cli.options import examples
 from nodepw_agent.cli.output import Report, conclude
 from nodepw_agent.findings import USAGE, error
@@ -21,8 +21,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 commands.register(app)
-app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
-app.add_typer(cluster.app, name="cluster")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,10 +1,10 @@
-"""The node's commands, each with its examples."""
+"""The commands, each with its examples."""
 
 from collections.abc import Callable
 
 import typer
 
-from nodepw_agent.cli import identity, node, render, seed, server
+from nodepw_agent.cli import cluster, doctor, identity, node, render, seed, server
 from nodepw_agent.cli.options import examples
 
 _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
@@ -26,4 +26,6 @@ def register(app: typer.Typer) -> None:
         lines = (f"sudo nodepw-agent {name} {use}".rstrip() for use in uses)
         app.command(name, epilog=examples(*lines))(command)
     app.command(epilog=render.EXAMPLES)(render.render)
+    app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
     app.add_typer(seed.app, name="seed")
+    app.add_typer(cluster.app, name="cluster")

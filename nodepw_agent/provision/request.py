@@ -81,7 +81,7 @@ def prepare(request: Request) -> Prepared:
 def _check_options(request: Request) -> None:
     seeds = (request.node, request.inventory, request.seed_file, request.share_fleet_key or None)
     if request.format == "capi" and (request.is_per_node or request.seed_file is not None):
-        fix = "Leave the seed to the TPM, or see docs/provisioning.md for the per-host route."
+        fix = "Leave the seed to the TPM, or see docs/guides.md for the per-host route."
         raise _usage("A capi template serves many machines, so it embeds no node seed.", fix)
     if sum(option is not None for option in seeds) > 1:
         fix = "Use one of --node, --inventory, --seed-file and --share-fleet-key."

@@ -22,7 +22,7 @@ CLOUD_CFG = {
 DONE = "await test -e /run/cloud-init/result.json\n"
 
 
-def reimaged(directory, enabled, pinned):
+def reimaged(directory, enabled, pinned, by_metadata=False):
     guest = Guest(directory, "guest-cloud", agent_enabled=enabled)
     guest.image.write("/etc/cloud/cloud.cfg", yaml.safe_dump(CLOUD_CFG, default_flow_style=None))
     guest.servers.append(f"busybox httpd -f -p 127.0.0.1:8080 -h {bundle().parent}")
@@ -30,19 +30,21 @@ def reimaged(directory, enabled, pinned):
     theirs = [] if enabled else ["systemctl start rke2-agent"]
     (directory / "base").write_text(yaml.safe_dump({"runcmd": ["touch /theirs", *theirs]}))
     options = ["--bundle", pinned, "--bundle-url", f"http://127.0.0.1:8080/{bundle().name}"]
+    query = {"argv": ["cloud-init", "query", "ds.meta_data.nodepw_seed"]}
+    (directory / "config").write_text(yaml.safe_dump({"seed": query}))
+    per_node = ["--node", FLEET["name"], "--fleet-key", directory / "key"]
     options += [
-        "--node",
-        FLEET["name"],
-        "--fleet-key",
-        directory / "key",
         "--base",
         directory / "base",
+        *(["--config", directory / "config"] if by_metadata else per_node),
     ]
     seed = guest.var / "lib/cloud/seed/nocloud"
     seed.mkdir(parents=True)
     (guest.var / "log").mkdir()
     (seed / "user-data").write_text(run("render", "cloud-init", *options).stdout)
-    (seed / "meta-data").write_text(f"instance-id: {directory.name}\n")
+    (seed / "meta-data").write_text(
+        f"instance-id: {directory.name}\nnodepw_seed: {FLEET['seed'] * by_metadata}\n"
+    )
     return guest
 
 
@@ -70,3 +72,8 @@ def test_a_bundle_with_the_wrong_hash_is_never_run_and_nothing_is_invented(tmp_p
     assert "has the wrong hash" in boot.stdout
     assert boot.tries == []
     assert not (guest.var / "lib/nodepw-agent").exists()
+
+
+def test_a_seed_in_the_hosts_metadata_is_read_through_cloud_init_query(tmp_path):
+    boot = reimaged(tmp_path, False, bundle(), by_metadata=True).boot()
+    assert boot.joined.password == FLEET["password"]

@@ -1,0 +1,122 @@
+"""The manual's references are checked against the program."""
+
+import ast
+import re
+import shlex
+
+import pytest
+import typer
+
+from nodepw_agent import config, findings
+from nodepw_agent.boot.setup import setup_from
+from nodepw_agent.cli.app import app
+from nodepw_agent.host.root import Root
+from nodepw_agent.seeds.seed import TYPES
+from nodepw_agent.stores.record import decode
+from tests.support.node import run
+from tests.support.parts import REPOSITORY
+
+PAGES = {
+    path.name: path.read_text()
+    for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+}
+SOURCES = [ast.parse(path.read_text()) for path in REPOSITORY.glob("nodepw_agent/**/*.py")]
+MAKERS = {"Finding", "Problem", "Skipped", "LockBusy", "info", "warning", "error"}
+
+
+def command_paths(group=None, path=()):
+    """Each command's options, by its words."""
+    group = group or typer.main.get_command(app)
+    if not hasattr(group, "commands"):
+        return {
+            path: {flag for option in group.params for flag in option.opts if flag.startswith("-")}
+        }
+    below = (command_paths(command, (*path, name)) for name, command in group.commands.items())
+    return {words: flags for each in below for words, flags in each.items()}
+
+
+def blocks(language):
+    return [
+        block
+        for text in PAGES.values()
+        for block in re.findall(rf"```{language}\n(.*?)```", text, re.S)
+    ]
+
+
+@pytest.mark.parametrize("words", command_paths(), ids=" ".join)
+def test_each_command_is_in_the_reference_with_its_flags_and_has_examples(words):
+    name = " ".join(words)
+    (row,) = re.findall(rf"^\| `{name}[` ].*", PAGES["commands.md"].partition("\n## ")[0], re.M)
+    flags = {flag for flag in command_paths()[words] if flag.startswith("--")}
+    assert set(re.findall(r"--[a-z-]+", row)) == flags
+    assert f".B {name}\n" in (REPOSITORY / "docs/nodepw-agent.1").read_text()
+    assert f"nodepw-agent {name}" in run(*words, "--help").stdout.partition("Examples:")[2]
+
+
+def test_each_command_line_in_the_manual_is_valid():
+    known, checked = command_paths(), 0
+    text = "\n".join(blocks("sh")).replace("\\\n", " ")
+    for line in re.findall(r"[\s(]nodepw-agent ([a-z][^|>)#\n]*)", text):
+        words = shlex.split(line)
+        flags = (
+            known.get(tuple(words[:2])) if tuple(words[:2]) in known else known[tuple(words[:1])]
+        )
+        assert {word for word in words if word.startswith("-") and word != "-"} <= flags, line
+        checked += 1
+    assert checked > 20
+
+
+def test_the_findings_reference_has_exactly_the_codes_in_use():
+    calls = (node for tree in SOURCES for node in ast.walk(tree) if isinstance(node, ast.Call))
+    made = {
+        call.args[0].value
+        for call in calls
+        if getattr(call.func, "id", "") in MAKERS
+        and call.args
+        and isinstance(call.args[0], ast.Constant)
+    }
+    texts = {
+        node.value for tree in SOURCES for node in ast.walk(tree) if isinstance(node, ast.Constant)
+    }
+    tables = [
+        PAGES[page].partition("# Findings")[2]
+        for page in ("findings.md", "doctor.md", "cluster.md")
+    ]
+    first_cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.M)
+    listed = {"", *re.findall(r"`([a-z-]+)`", "".join(first_cells))}
+    assert made - listed == set()
+    assert listed - texts == set()
+
+
+def test_the_exit_statuses_are_those_in_the_reference():
+    statuses = {findings.FINE, findings.NEEDS_PERSON, findings.USAGE, findings.TRY_LATER}
+    assert set(map(int, re.findall(r"^\| (\d+) \|", PAGES["commands.md"], re.M))) == statuses
+
+
+def test_the_configuration_reference_has_every_key_and_its_examples_are_valid():
+    page = PAGES["configuration.md"]
+    calls = (node for tree in SOURCES for node in ast.walk(tree) if isinstance(node, ast.Call))
+    allowed = [call.args for call in calls if getattr(call.func, "attr", "") == "allow"]
+    keys = {key.value for keys in allowed for key in keys if isinstance(key, ast.Constant)}
+    assert [word for word in (*config.KEYS, *keys, *TYPES) if f"`{word}`" not in page] == []
+    examples = [
+        block for block in blocks("yaml") if re.match(r"(#.*\n)*(stores|seed|name):", block)
+    ]
+    assert len(examples) >= 4
+    for example in examples:
+        setup_from(Root(), config.parse_settings([("example", example.encode())]))
+
+
+def test_the_record_in_the_format_page_is_a_valid_one():
+    (example,) = re.findall(r"```json\n(.*?)```", PAGES["formats.md"], re.S)
+    assert decode(example.encode()).password
+
+
+def test_every_page_is_listed_and_every_link_leads_somewhere():
+    assert [
+        name for name in PAGES if name != "README.md" and f"(docs/{name})" not in PAGES["README.md"]
+    ] == []
+    for name, text in PAGES.items():
+        directory = REPOSITORY if name == "README.md" else REPOSITORY / "docs"
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+            assert (directory / target).exists(), (name, target)
