@@ -29,11 +29,13 @@ class Scalar(NamedTuple):
 class Sequence(NamedTuple):
     items: list["Node"]
     line: int = 0
+    tag: str | None = None
 
 
 class Mapping(NamedTuple):
     pairs: list[tuple["Node", "Node"]]
     line: int = 0
+    tag: str | None = None
 
 
 Node = Scalar | Sequence | Mapping
@@ -134,9 +136,9 @@ class _Composer:
             while not type(child := next(self._events)).__name__.endswith("EndEvent"):
                 items.append(self.compose(child, depth + 1))
             if kind == "SequenceStartEvent":
-                node = Sequence(items, line)
+                node = Sequence(items, line, event.tag)
             else:
-                node = Mapping(list(zip(items[::2], items[1::2], strict=True)), line)
+                node = Mapping(list(zip(items[::2], items[1::2], strict=True)), line, event.tag)
         if event.anchor:
             size = (self._nodes - nodes, self._text - text, self._deepest - depth)
             self._anchors[event.anchor] = (node, *size)

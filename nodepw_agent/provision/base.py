@@ -91,12 +91,12 @@ def _joined(theirs: Sequence, item: Node) -> bool:
 def _unshared(node: Node) -> Node:
     """A copy for each alias, so that adding to one place adds to no other."""
     if isinstance(node, Sequence):
-        return Sequence([_unshared(item) for item in node.items], node.line)
+        return node._replace(items=[_unshared(item) for item in node.items])
     if isinstance(node, Scalar):
         return node
     if not all(isinstance(key, Scalar) for key, _ in node.pairs):
         raise base_invalid(f"line {node.line}: a value starts with {{{{", "Put it in quotes.")
-    return Mapping([(key, _unshared(value)) for key, value in node.pairs], node.line)
+    return node._replace(pairs=[(key, _unshared(value)) for key, value in node.pairs])
 
 
 def _plain(node: Node) -> object:

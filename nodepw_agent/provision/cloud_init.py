@@ -86,7 +86,12 @@ def _files(payload: Payload) -> list[object]:
 def _commands(payload: Payload) -> list[str]:
     """The reload comes whatever the download did: a node then waits rather than invent."""
     fetch = [_fetch(payload.bundle, payload.program)] if payload.bundle else []
-    return [*fetch, "systemctl daemon-reload", f"{_word(payload.program)} install --save-only"]
+    unit = f" --unit {_word(payload.units[0])}" if len(payload.units) == 1 else ""
+    return [
+        *fetch,
+        "systemctl daemon-reload",
+        f"{_word(payload.program)} install --save-only{unit}",
+    ]
 
 
 def _fetch(bundle: Bundle, program: str) -> str:

@@ -1,8 +1,10 @@
 """Building and printing YAML and JSON. A scalar that a user typed is printed as it was typed."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -10,6 +12,18 @@ from nodepw_agent.host.yamltree import DEEPEST, Mapping, Node, Scalar, Sequence
 
 _TEXT = "text"  # The tag of a string that we made, which is not printed.
 _NOT_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
+
+
+class _Emitter(yaml.emitter.Emitter):
+    """The Python one, so that the bytes do not depend on which libyaml is installed."""
+
+    def choose_scalar_style(self) -> str:
+        # For a tab or a trailing blank it would quote a block, and the backslashes break Jinja.
+        event: Any = self.event
+        is_block = event.style in ("|", ">") and not self.simple_key_context
+        if is_block and event.value[:1].strip() and re.sub("[\t\n]", "", event.value).isprintable():
+            return "|"
+        return str(super().choose_scalar_style())
 
 
 def build(value: object, depth: int = 0) -> Node:
@@ -34,9 +48,11 @@ def to_yaml(documents: list[Node]) -> str:
     events: list[yaml.Event] = [yaml.StreamStartEvent()]
     for document in documents:
         events += [yaml.DocumentStartEvent(), *_events(document), yaml.DocumentEndEvent()]
-    # The Python emitter, so that the bytes do not depend on which libyaml is installed.
-    printed: str = yaml.emit([*events, yaml.StreamEndEvent()], allow_unicode=True, width=1 << 30)
-    return printed
+    stream = io.StringIO()
+    emitter = _Emitter(stream, allow_unicode=True, width=1 << 30)
+    for event in [*events, yaml.StreamEndEvent()]:
+        emitter.emit(event)
+    return stream.getvalue()
 
 
 def to_json(node: Node) -> str:
@@ -55,12 +71,12 @@ def _events(node: Node) -> Iterator[yaml.Event]:
         text = node.text or ("null" if node.is_null else "")
         yield yaml.ScalarEvent(None, tag, implicit, text, style=node.style or None)
     elif isinstance(node, Sequence):
-        yield yaml.SequenceStartEvent(None, None, True)
+        yield yaml.SequenceStartEvent(None, node.tag, node.tag is None)
         for item in node.items:
             yield from _events(item)
         yield yaml.SequenceEndEvent()
     else:
-        yield yaml.MappingStartEvent(None, None, True)
+        yield yaml.MappingStartEvent(None, node.tag, node.tag is None)
         for key, value in node.pairs:
             yield from _events(key)
             yield from _events(value)

@@ -56,7 +56,7 @@ def prepare(request: Request) -> Prepared:
         setup = setup_from(Root(), parse_settings([(request.config, data)]))
         files[CONFIG_FILE], seed = decode(data), setup.seed if setup.settings.seed else None
     generation = seed.generation if seed else 0
-    if seed and request.share_fleet_key and request.generation not in (None, generation):
+    if seed and not request.is_per_node and request.generation not in (None, generation):
         raise _usage("--generation differs from that in --config.", "Set it in one place.")
     generation = generation if request.generation is None else request.generation
     embedded = request.fleet_key if request.share_fleet_key else request.seed_file
@@ -79,6 +79,9 @@ def prepare(request: Request) -> Prepared:
 
 
 def _check_options(request: Request) -> None:
+    for name, value in request._asdict().items():
+        if value == "":
+            raise _usage(f"--{name.replace('_', '-')} is empty.", "Check the variable behind it.")
     seeds = (request.node, request.inventory, request.seed_file, request.share_fleet_key or None)
     if request.format == "capi" and (request.is_per_node or request.seed_file is not None):
         fix = "Leave the seed to the TPM, or see docs/guides.md for the per-host route."

@@ -300,3 +300,14 @@ def test_refusals(inputs, arguments, content, status, cause):
     result = run("render", *arguments.split())
     assert (result.status, result.stdout) == (status, "") and cause in result.stderr
     assert not (inputs / "out").exists()
+
+
+def test_a_jinja_block_and_a_tag_come_through_unchanged(inputs):
+    theirs = 'script: |\n  echo {{ ds.meta_data["name"] }} \n  \tdone\nnames: !!set\n  a: null\n'
+    (inputs / "base").write_text(theirs)
+    assert theirs in render("cloud-init", "--base", "base")
+
+
+def test_an_empty_option_is_not_taken_for_none():
+    result = run("render", "butane", "--seed-file", "")
+    assert result.status == 2 and "--seed-file is empty" in result.stderr
