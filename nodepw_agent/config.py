@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from nodepw_agent.findings import Problem
+from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
@@ -120,8 +120,21 @@ class Settings(NamedTuple):
 
 def config_files(root: Root) -> list[str]:
     names = [name for name in root.names_in(f"{CONFIG_FILE}.d") if not name.startswith(".")]
+    if root.has_entry(CONFIG_DIRECTORY) and not root.exists(CONFIG_DIRECTORY):
+        return [CONFIG_DIRECTORY]  # A dangling link, which reading it will report.
     paths = [CONFIG_FILE, *(f"{CONFIG_FILE}.d/{name}" for name in names if name.endswith(".yaml"))]
     return [path for path in paths if root.has_entry(path)]
+
+
+def ignored_files(root: Root) -> list[Finding]:
+    """The agent reads .yml too, so people expect it of us."""
+    places = (CONFIG_DIRECTORY, f"{CONFIG_FILE}.d")
+    paths = (f"{place}/{name}" for place in places for name in root.names_in(place))
+    return [
+        warning("config-ignored", f"{root.shown(path)} is not read.", "Rename it to end in .yaml.")
+        for path in paths
+        if path.endswith(".yml")
+    ]
 
 
 def load_settings(root: Root) -> Settings:

@@ -57,6 +57,9 @@ class Record(NamedTuple):
                 distinct.setdefault(identity.password, identity)
         return self._replace(earlier=tuple(distinct.values())[:EARLIER_LIMIT])
 
+    def claiming(self, full_name: str) -> "Record":
+        return self._replace(disowned=tuple(name for name in self.disowned if name != full_name))
+
     def switched_to(self, password: str, node_id: str) -> "Record":
         """Make this the current identity; a displaced password becomes the newest earlier one."""
         if password == self.password:

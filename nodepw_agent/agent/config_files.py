@@ -41,8 +41,8 @@ def config_arguments(root: Root, main: str) -> tuple[list[str], list[Finding]]:
 
 
 def _drop_ins(root: Root, main: str) -> list[str]:
-    directory = root.path(f"{main}.d")
-    if os.path.exists(directory) and not os.path.isdir(directory):
+    directory = root.path(f"{main}.d") if root.exists(f"{main}.d") else ""
+    if directory and not os.path.isdir(directory):
         raise Refused(f"{root.shown(main)}.d is not a directory")
     return [
         f"{main}.d/{name}"

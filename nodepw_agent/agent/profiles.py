@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-AGENT_UNITS = ("rke2-agent.service", "rke2-server.service", "k3s.service", "k3s-agent.service")
+SERVER_UNITS = ("rke2-server.service", "k3s.service")
+AGENT_UNITS = ("rke2-agent.service", "k3s-agent.service", *SERVER_UNITS)
 DEFAULT_UNIT = AGENT_UNITS[0]
 KUBELET_CERTIFICATE = "/var/lib/kubelet/pki/kubelet-client-current.pem"
 

@@ -6,7 +6,13 @@ from typing import Literal, NamedTuple
 
 from nodepw_agent.agent import flags
 from nodepw_agent.agent.config_files import config_arguments
-from nodepw_agent.agent.profiles import KUBELET_CERTIFICATE, PROFILES, Profile, distro_by_name
+from nodepw_agent.agent.profiles import (
+    KUBELET_CERTIFICATE,
+    PROFILES,
+    SERVER_UNITS,
+    Profile,
+    distro_by_name,
+)
 from nodepw_agent.agent.unit import Unit, read_unit
 from nodepw_agent.agent.unit_syntax import UNKNOWN
 from nodepw_agent.findings import Finding, info, warning
@@ -49,8 +55,12 @@ class Agent(NamedTuple):
 
     @property
     def is_server(self) -> bool:
-        by_name = self.unit.name in ("rke2-server.service", "k3s.service")
+        by_name = self.unit.name in SERVER_UNITS
         return _subcommand(self.unit) == "server" if _subcommand(self.unit) else by_name
+
+    @property
+    def is_wrapped(self) -> bool:
+        return bool(self.unit.command) and not _subcommand(self.unit)
 
     @property
     def data_dir(self) -> str:
@@ -63,7 +73,7 @@ class Agent(NamedTuple):
         return KUBELET_CERTIFICATE
 
     def path(self, path: str) -> str:
-        return os.path.join(self.unit.working_directory, path.replace(UNKNOWN, "?"))
+        return os.path.join(self.unit.working_directory, path).replace(UNKNOWN, "?")
 
     def full_name(self, base_name: str, node_id: str) -> str:
         """Empty when a part of it is unknown."""
@@ -104,12 +114,14 @@ def _with_configuration(root: Root, agent: Agent, command_line: list[tuple[str, 
     configured = flags.parse_flags(arguments)
     explicit = flags.final_values([*configured, *command_line])
     options = {**agent.options, **explicit}
-    if unit.command and not _subcommand(unit):
-        if any(word in unit.command_as_written for word in _NAME_WORDS):
-            raise flags.Refused(f"{unit.name} sets the name through a wrapper")
+    before_flags = " ".join(unit.command[: len(unit.command) - len(_arguments(unit))])
+    if any(word in before_flags for word in _NAME_WORDS):
+        raise flags.Refused(f"{unit.name} sets the name through a wrapper")
+    if agent.is_wrapped:
         message = f"{unit.name} starts a wrapper; any flags that it adds cannot be seen."
         findings.append(info("agent-config", message, f"Keep name settings in {main}."))
-    if UNKNOWN in main + options.get("node-name", ""):
+    relative_to = "" if main.startswith("/") else unit.working_directory
+    if UNKNOWN in relative_to + main + options.get("node-name", ""):
         raise flags.Refused("the name depends on a systemd specifier, YAML tag or open quote")
 
     def switch(key: str) -> bool:

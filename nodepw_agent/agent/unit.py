@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodepw_agent.agent import unit_syntax
 from nodepw_agent.agent.live import NAME_FILE
-from nodepw_agent.agent.profiles import DEFAULT_UNIT, distro_by_name
+from nodepw_agent.agent.profiles import AGENT_UNITS, DEFAULT_UNIT, SERVER_UNITS, distro_by_name
 from nodepw_agent.findings import USAGE, Problem
 from nodepw_agent.host.machine import read_hostname
 from nodepw_agent.host.root import Root
@@ -23,7 +23,6 @@ _DIRECTORIES = (
     "/usr/lib/systemd/system",
     "/lib/systemd/system",
 )
-_PREFERRED = ("rke2-agent.service", "k3s-agent.service", "rke2-server.service", "k3s.service")
 _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789:-_.\\@"
 _FILE_LIMIT = 1 << 20
 
@@ -40,6 +39,18 @@ class Unit(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Unit({self.name!r})"
+
+    @property
+    def hook_program(self) -> str:
+        """What the hook's line runs; empty if that cannot be told."""
+        import shlex
+
+        try:
+            script = unit_syntax.expand_specifiers(self.hook, {"n": self.name})
+            words = shlex.split(unit_syntax.split_words(script)[-1].replace("$$", "$"))
+            return words[words.index("ensure") - 1]
+        except (ValueError, IndexError):
+            return ""
 
 
 def unit_name(root: Root, given: str | None) -> str:
@@ -61,7 +72,7 @@ def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Uni
         for key, value in unit_syntax.service_settings(_read(root, path)):
             lists[key] = [*lists.get(key, []), value] if value else []
             if key == "ExecStartPre" and (not value or " ensure --unit " in value):
-                hook, hook_file = value, path if value else ""
+                hook, hook_file = value, path
     specifiers = _specifiers(root, name)
 
     def expanded(key: str) -> list[str]:
@@ -97,23 +108,23 @@ def _find_unit(root: Root) -> str:
     """RKE2 installs both of its units, so the enabled one counts, then the one that has run."""
     present = {
         name
-        for directory in _DIRECTORIES
+        for directory in filter(root.exists, _DIRECTORIES)
         for name in root.names_in(directory)
-        if name.endswith(".service") and (name in _PREFERRED or name.startswith("k3s-"))
+        if name.endswith(".service") and (name in AGENT_UNITS or name.startswith("k3s-"))
     }
     wanted = [name for name in root.names_in(LOCAL_UNITS) if name.endswith((".wants", ".requires"))]
     enabled = {name for target in wanted for name in root.names_in(f"{LOCAL_UNITS}/{target}")}
 
     def rank(name: str) -> tuple[bool, bool, bool, int, str]:
-        has_served = name in _PREFERRED[2:] and root.exists(
+        has_served = name in SERVER_UNITS and root.exists(
             f"/var/lib/rancher/{distro_by_name(name)}/server"
         )
-        order = (*_PREFERRED, name).index(name)
-        return name not in enabled, order == len(_PREFERRED), not has_served, order, name
+        order = (*AGENT_UNITS, name).index(name)
+        return name not in enabled, order == len(AGENT_UNITS), not has_served, order, name
 
     # k3s-NAME is an agent only if it runs K3s: k3s-backup.service may be anything.
     agents = (
-        name for name in sorted(present, key=rank) if name in _PREFERRED or _runs_k3s(root, name)
+        name for name in sorted(present, key=rank) if name in AGENT_UNITS or _runs_k3s(root, name)
     )
     return next(agents, DEFAULT_UNIT)
 
@@ -129,18 +140,13 @@ def _unit_files(root: Root, name: str) -> tuple[str, list[str]]:
     names = [name, f"{prefix}@.service"] if at else [name]
     dashes = [index for index, character in enumerate(prefix) if character == "-"]
     owners = [*names, *(f"{prefix[: index + 1]}.service" for index in reversed(dashes)), "service"]
-    real = {directory: root.path(directory) for directory in _DIRECTORIES}
-    directories = [directory for directory in _DIRECTORIES if os.path.isdir(real[directory])]
-    mains = [
-        f"{d}/{each}" for each in names for d in directories if os.path.lexists(f"{real[d]}/{each}")
-    ]
+    directories = [directory for directory in _DIRECTORIES if root.exists(directory)]
+    mains = [f"{d}/{each}" for each in names for d in directories if root.has_entry(f"{d}/{each}")]
     drop_ins: dict[str, str] = {}
-    for directory in directories:
-        for owner in owners:
-            if os.path.lexists(f"{real[directory]}/{owner}.d"):
-                for entry in root.names_in(f"{directory}/{owner}.d"):
-                    if entry.endswith(".conf") and not entry.startswith("."):
-                        drop_ins.setdefault(entry, f"{directory}/{owner}.d/{entry}")
+    for place in (f"{directory}/{owner}.d" for directory in directories for owner in owners):
+        for entry in root.names_in(place):
+            if entry.endswith(".conf") and not entry.startswith("."):
+                drop_ins.setdefault(entry, f"{place}/{entry}")
     return "".join(mains[:1]), [drop_ins[entry] for entry in sorted(drop_ins)]
 
 
@@ -164,7 +170,9 @@ def _specifiers(root: Root, name: str) -> dict[str, str]:
     return {**by_name, **by_host, "E": "/etc", "S": "/var/lib", "t": "/run"}
 
 
+def is_masked(root: Root, path: str) -> bool:
+    return root.inside(root.reachable_path(path)) == "/dev/null"
+
+
 def _read(root: Root, path: str) -> str:
-    if root.inside(root.reachable_path(path)) == "/dev/null":  # Masked.
-        return ""
-    return from_bytes(root.read(path, _FILE_LIMIT) or b"")
+    return "" if is_masked(root, path) else from_bytes(root.read(path, _FILE_LIMIT) or b"")

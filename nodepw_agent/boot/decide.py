@@ -61,8 +61,9 @@ def decide(observation: Observation, fresh: Fresh | None) -> Plan:
     if not fresh or not may_create:
         return plan._replace(action="failed")
     record = record.switched_to(fresh.identity.password, plan.node_id)
-    made_under = naming.chosen if is_real(naming.chosen) else ""
-    record = record._replace(derived=fresh.derived, made_under=made_under)
+    record = record._replace(
+        derived=fresh.derived, made_under=_made_under(observation, plan, record)
+    )
     return plan._replace(action="derived" if fresh.derived else "generated", record=record)
 
 
@@ -77,13 +78,28 @@ def next_serial(observation: Observation, record: Record, now: int) -> int:
     return max(highest + 1, now if observation.unavailable else 0)
 
 
+def repeats_another_machine(observation: Observation, password: str) -> bool:
+    """Whether this password and this name are both those of the node that the disk came from."""
+    stored = stored_record(observation)
+    name = choose_name(observation, stored).chosen
+    foreign = (r.record for r in observation.readings if observation.is_foreign(r))
+    is_theirs = any(record and password in record.irreplaceable() for record in foreign)
+    return is_theirs and observation.agent.full_name(name, observation.live.id) in stored.disowned
+
+
+def _made_under(observation: Observation, plan: Plan, record: Record) -> str:
+    name = plan.naming.chosen
+    is_disowned = observation.agent.full_name(name, plan.node_id) in record.disowned
+    return name if is_real(name) and not is_disowned else ""
+
+
 def _keep(observation: Observation, plan: Plan, stored: Record) -> Plan:
     live = observation.live
     record = stored.switched_to(live.password, plan.node_id)
     if live.file.value and not live.file.is_oversized:  # A leftover is about to overwrite it.
         record = record.with_earlier(*record.earlier, Identity(live.file.value, live.id))
     if not stored.password:
-        record = record._replace(made_under=record.name)
+        record = record._replace(made_under=_made_under(observation, plan, record))
         can_save = len(observation.unavailable) < len(observation.readings)
         return plan._replace(action="adopted" if can_save else "unchanged", record=record)
     if stored.password == live.password:

@@ -4,21 +4,26 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nodepw_agent.agent import names
 from nodepw_agent.agent.live import read_live, too_large
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
-from nodepw_agent.boot.decide import Action, Fresh, Plan, decide, needs_new_password
+from nodepw_agent.boot.decide import (
+    Action,
+    Fresh,
+    Plan,
+    decide,
+    needs_new_password,
+)
 from nodepw_agent.boot.observe import Observation, observe
-from nodepw_agent.boot.save import save, store_findings, unavailable_finding
+from nodepw_agent.boot.save import save, store_findings
 from nodepw_agent.boot.setup import Setup, load_setup
 from nodepw_agent.boot.volatility import hook_findings
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, Problem, warning
 from nodepw_agent.host.deadline import Deadline, OutOfTime, watchdog
 from nodepw_agent.host.lock import LockBusy, locked
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import derive_identity, random_identity
+from nodepw_agent.identity import random_identity
 
 # A node that has a password is through in 5 s, the interpreter's start included.
 _HEALTHY_SECONDS, _HEALTHY_GRACE = 3.6, 0.7
@@ -102,7 +107,9 @@ def _attempt(
             raise too_large(root.shown(observation.live.file.path))
         fresh = Fresh(random_identity())
         if needs_new_password(observation):
-            fresh = _new_identity(root, observation, deadline, name_patience, findings) or fresh
+            from nodepw_agent.boot.creation import new_identity  # Most boots need none of it.
+
+            fresh = new_identity(root, observation, deadline, name_patience, findings) or fresh
         plan = decide(observation, fresh)
         findings += [*plan.findings, *plan.naming.findings]
         findings += _apply(root, observation, plan, save_deadline or deadline.at_least(_LEAST_SAVE))
@@ -111,36 +118,6 @@ def _attempt(
         return Outcome("failed", None, [*findings, *known, problem.finding], problem.status)
     name = observation.agent.full_name(plan.naming.chosen, plan.node_id)
     return _outcome(setup, plan.action, name or None, findings)
-
-
-def _new_identity(
-    root: Root,
-    observation: Observation,
-    deadline: Deadline,
-    name_patience: Deadline,
-    findings: list[Finding],
-) -> Fresh | None:
-    """The seed's identity, or None if a random one is right. Raises if neither may be used yet."""
-    from nodepw_agent.boot.derive import fetch_seed
-    from nodepw_agent.seeds.base import Skipped
-
-    seed = observation.setup.require_valid().seed
-    for reading in observation.unavailable:
-        finding = unavailable_finding(reading)
-        raise Problem(finding.code, finding.message, finding.fix, TRY_LATER)
-    naming = decide(observation, None).naming
-    is_nameless = observation.agent.name_source == "hostname" and names.is_placeholder(
-        naming.chosen
-    )
-    if is_nameless and name_patience.remaining:
-        message = f"The host name is still {naming.chosen or 'unset'}."
-        raise Problem("name-placeholder", message, "Give the host a name.", TRY_LATER)
-    try:
-        secret = fetch_seed(root, observation, seed, naming.chosen, deadline, patient=True)
-    except Skipped as skipped:
-        findings.append(skipped.finding._replace(severity="warning"))
-        return None
-    return secret and Fresh(derive_identity(secret.value, observation.machine), derived=True)
 
 
 def _apply(root: Root, observation: Observation, plan: Plan, deadline: Deadline) -> list[Finding]:

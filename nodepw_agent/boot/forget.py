@@ -5,9 +5,10 @@ import shlex
 
 from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_file
 from nodepw_agent.boot.decide import decide
-from nodepw_agent.boot.naming import is_real
+from nodepw_agent.boot.naming import is_real, renamed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
 from nodepw_agent.boot.save import save
+from nodepw_agent.boot.setup import retired_stores
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
@@ -15,6 +16,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.stores.base import Store, StoreError
 from nodepw_agent.stores.directory import DirectoryStore
+from nodepw_agent.stores.record import FORMAT
 
 
 def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
@@ -23,6 +25,8 @@ def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Findi
         # What may fail goes first, and the live files last, so that a failure loses nothing.
         readings = sorted(observation.readings, key=lambda each: each.state != "unavailable")
         cleared = [reading.store.shown for reading in readings if _clear(reading.store)]
+        retired = retired_stores(root, observation.setup)
+        cleared += [store.shown for store in retired if _is_ours(store) and _clear(store)]
         live = (leftover_file(observation.agent.data_dir), PASSWORD_FILE, ID_FILE)
         for path in live if observation.agent.profile.has_password else ():
             if files.remove_with_asides(root.path(path)):
@@ -40,7 +44,7 @@ def forget_store(root: Root, unit: str | None, place: str) -> list[str]:
                 return [store.shown] if _clear(store) else []
         # One that has been taken out of the configuration still holds a password.
         retired = DirectoryStore(root, root.inside(os.path.abspath(place)))
-        if _clear(retired):
+        if _is_ours(retired) and _clear(retired):
             return [retired.shown]
     known = ", ".join(store.location for store in observation.setup.stores) or "none"
     raise Problem("no-such-store", f"There is no store at {place}.", f"Those configured: {known}.")
@@ -57,21 +61,21 @@ def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
                 f"The present name ({name or 'unknown'}) is not one that a node should take.",
                 "Give the host its new name first.",
             )
-        record = (plan.record or Record(machine=observation.machine))._replace(
-            name=name, disowned=()
-        )
+        record = (plan.record or Record(machine=observation.machine))._replace(name=name)
+        record = record.claiming(agent.full_name(name, plan.node_id))
         holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
     if not holders:
         cause = findings[-1].message if findings else "No store is configured."
         raise Problem("store-unwritable", f"The name was not saved. {cause}", "Mend a store first.")
-    old = agent.full_name(plan.naming.registered, plan.node_id)
-    if plan.naming.registered != name and is_real(old):
-        message = (
-            f"At its next start the node registers under its new name. The Node {old} remains."
-        )
-        fix = f"Once the new one is Ready: kubectl delete node {old}"
-        findings.append(info("renamed", message, fix))
+    if plan.naming.registered not in ("", name):
+        findings.append(renamed(plan.naming.registered_in_full, name)._replace(severity="info"))
     return name, findings
+
+
+def _is_ours(store: Store) -> bool:
+    """A directory that is not configured may have some other program's identity.json."""
+    reading = store.read(Deadline(COMMAND_SECONDS))
+    return reading.seal is not None or FORMAT.encode() in reading.data
 
 
 def _clear(store: Store) -> bool:

@@ -32,10 +32,23 @@ def stored_record(observation: Observation) -> Record:
 def trusted_certificate(observation: Observation, record: Record) -> str:
     """The name in the kubelet's certificate, unless that may have come with a cloned disk."""
     name = observation.certified_name
-    return "" if name in record.disowned or may_be_clone(observation, record) else name
+    return "" if name in record.disowned or doubts_certificate(observation, record) else name
 
 
-def may_be_clone(observation: Observation, record: Record) -> bool:
+def doubts_certificate(observation: Observation, record: Record) -> bool:
+    """With no record to tell a clone by, only the host's own name can vouch for it."""
+    settings, agent = observation.setup.settings, observation.agent
+    could_hide = observation.clone_could_hide and settings.bind_to_machine and not record.name
+    if not observation.certified_name or not (could_hide or awaits_store(observation, record)):
+        return False
+    name = observation.certified_name
+    base_name = names.split_id(name)[0] if agent.with_node_id else name
+    return not names.only_domain_differs(
+        base_name, agent.given_name or observation.hostname.lower()
+    )
+
+
+def awaits_store(observation: Observation, record: Record) -> bool:
     """A store that we cannot read might show that this disk is another machine's."""
     can_tell = observation.setup.settings.bind_to_machine and bool(observation.machine)
     return can_tell and not record.name and bool(observation.unavailable)
@@ -53,4 +66,8 @@ def _foreign_names(observation: Observation, own: Record) -> list[str]:
     foreign = [r.record for r in observation.readings if r.record and observation.is_foreign(r)]
     found = [observation.agent.full_name(record.name, record.id) for record in foreign]
     found += [name for record in foreign for name in record.disowned]
-    return [observation.certified_name, *found] if foreign and not own.name else found
+    is_suspect = doubts_certificate(observation, own) and not observation.unavailable
+    is_suspect = is_suspect and observation.agent.name_source == "hostname"
+    return (
+        [observation.certified_name, *found] if is_suspect or (foreign and not own.name) else found
+    )

@@ -3,7 +3,12 @@
 from typing import NamedTuple
 
 from nodepw_agent.agent import names
-from nodepw_agent.boot.merge import existing_id, may_be_clone, trusted_certificate
+from nodepw_agent.boot.merge import (
+    awaits_store,
+    doubts_certificate,
+    existing_id,
+    trusted_certificate,
+)
 from nodepw_agent.boot.observe import Observation
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.identity import Record
@@ -15,6 +20,7 @@ class Naming(NamedTuple):
     present: str  # What the agent would use without us.
     chosen: str  # What it will use with the hook.
     registered: str
+    registered_in_full: str  # With its id.
     registered_from: str
     to_record: str
     to_pin: str = ""
@@ -32,10 +38,12 @@ def choose_name(observation: Observation, record: Record) -> Naming:
     is_given = agent.name_source in ("flag", "config", "environment")
     present = observation.hostname.lower() if from_host else agent.given_name if is_given else ""
     registered, origin = record.name, "record" if record.name else ""
-    if (present != registered or not present) and (
-        certified := trusted_certificate(observation, record)
-    ):
-        registered, origin = _base_name(certified, node_id, agent.with_node_id), "certificate"
+    certified = trusted_certificate(observation, record)
+    certified_base = _base_name(certified, node_id, agent.with_node_id)
+    if certified and (present != registered or not present):
+        registered, origin = certified_base, "certificate"
+    registered_in_full = agent.full_name(registered, node_id) or registered
+    registered_in_full = certified if certified_base == registered else registered_in_full
 
     drifted = from_host and bool(registered) and registered != present
     hold = drifted and is_real(registered) and _holds(policy, registered, present)
@@ -44,16 +52,22 @@ def choose_name(observation: Observation, record: Record) -> Naming:
     is_disowned = agent.full_name(wanted, node_id) in record.disowned
     is_ours = is_real(wanted) and not is_disowned
     findings = []
+    full_name = agent.full_name(chosen, node_id or "<id>").lower()
     if drifted:
-        findings.append(_drift(observation, agent.full_name(registered, node_id), present, hold))
+        findings.append(_drift(observation, registered_in_full, present, hold))
+    elif certified and chosen == registered and full_name not in ("", registered_in_full):
+        findings.append(renamed(registered_in_full, full_name))  # Its id came, went or changed.
+    elif from_host and doubts_certificate(observation, record):
+        findings.append(_unconfirmed(observation.certified_name))
     if from_host or is_given:
         findings += _flaws(present, from_host, held=chosen != present, is_disowned=is_disowned)
     return Naming(
         present,
         chosen,
         registered,
+        registered_in_full,
         origin,
-        to_record=wanted if is_ours and not may_be_clone(observation, record) else record.name,
+        to_record=wanted if is_ours and not awaits_store(observation, record) else record.name,
         to_pin=wanted if is_ours and from_host and policy != "never" else "",
         findings=tuple(findings),
     )
@@ -71,22 +85,33 @@ def _base_name(full_name: str, node_id: str, with_node_id: bool) -> str:
     return names.split_id(full_name)[0] if with_node_id else full_name
 
 
+def renamed(old: str, new: str) -> Finding:
+    old = old if names.is_valid(old) else "OLD-NAME"  # It goes into a command line.
+    message = f"The node was {old} and will now register as {new}. The old Node remains."
+    return warning("renamed", message, f"Once the new one is Ready: kubectl delete node {old}")
+
+
 def _drift(observation: Observation, registered: str, present: str, hold: bool) -> Finding:
-    agent = observation.agent
-    old = registered if names.is_valid(registered) else "OLD-NAME"
-    if hold and agent.can_hold:
-        message = f"The host name is now {present or 'unset'}; the node stays {old}."
+    agent, finding = observation.agent, renamed(registered, present)
+    if not hold:
+        return finding
+    if agent.can_hold:
+        message = f"The host name is now {present or 'unset'}; the node stays {registered}."
         fix = "None needed. To take the new name instead: nodepw-agent forget --name"
         return info("name-held", message, fix)
-    message = f"The node was {old} and will now register as {present}. The old Node remains."
-    if hold:
-        variable = agent.profile.variable("NODE_NAME")
-        how = "remove the empty `node-name`" if agent.profile.has_password else "pass it to the"
-        how += (
-            "" if agent.profile.has_password else f" kubelet: --hostname-override=${{{variable}}}"
-        )
-        message += f" To hold it, {variable} must reach the agent, so {how}."
-    return warning("renamed", message, f"Once the new one is Ready: kubectl delete node {old}")
+    variable = agent.profile.variable("NODE_NAME")
+    how = f"give the kubelet --hostname-override=${{{variable}}}"
+    how = "remove the empty `node-name`" if agent.profile.has_password else how
+    return finding._replace(message=f"{finding.message} To have the name held, {how}.")
+
+
+def _unconfirmed(certified: str) -> Finding:
+    return warning(
+        "name-unconfirmed",
+        f"The kubelet's certificate is for {certified}, but no record shows that this machine is "
+        "that node and not a clone of it. So that name is not held.",
+        "If it is that node, give the host that name again.",
+    )
 
 
 def _flaws(name: str, from_host: bool, held: bool, is_disowned: bool) -> list[Finding]:

@@ -8,14 +8,15 @@ from nodepw_agent.agent.certificate import node_name_in
 from nodepw_agent.agent.live import Live, read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.boot.setup import Setup, load_setup
+from nodepw_agent.boot.setup import Setup, load_setup, retired_stores
 from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.durability import on_one_device
 from nodepw_agent.host.lock import locked
 from nodepw_agent.host.machine import read_hostname, read_machine
 from nodepw_agent.host.root import Root
-from nodepw_agent.stores.base import Reading
+from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading
 
 # How long a command that a person runs waits for the lock, a store or a seed.
 COMMAND_SECONDS = 20
@@ -30,6 +31,8 @@ class Observation(NamedTuple):
     live: Live
     readings: tuple[Reading, ...]
     certified_name: str = ""
+    # Whether, were this disk a clone, no record would be there to show it.
+    clone_could_hide: bool = False
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -45,20 +48,19 @@ class Observation(NamedTuple):
 def observe(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> Observation:
     live = read_live(root, agent.data_dir) if agent.profile.has_password else Live()
     certified_name, certificate_findings = _read_certificate(root, agent)
-    return Observation(
-        setup,
-        agent,
-        read_hostname(root),
-        read_machine(root),
-        live,
-        tuple(store.read(deadline.share()) for store in setup.stores),
-        certified_name,
-        (
-            *([setup.problem.finding] if setup.problem else []),
-            *agent.findings,
-            *certificate_findings,
-        ),
+    readings = [store.read(deadline.share()) for store in setup.stores]
+    is_lost = agent.profile.has_password and not live.password
+    if is_lost and all(reading.state in ("empty", "damaged") for reading in readings):
+        last_resorts = (store.read(deadline.share()) for store in retired_stores(root, setup))
+        readings += [each._replace(retired=True) for each in last_resorts if each.record]
+    machine = read_machine(root)
+    could_hide = bool(certified_name) and (
+        (bool(machine) and not _store_goes_with_certificate(root, setup, agent))
+        or (is_lost and not any(r.record for r in readings) and setup.seed.can_be_copied(root))
     )
+    findings = (*setup.findings, *agent.findings, *certificate_findings)
+    seen = (read_hostname(root), machine, live, tuple(readings), certified_name)
+    return Observation(setup, agent, *seen, could_hide, findings)
 
 
 def observe_node(root: Root, unit: str | None) -> Observation:
@@ -75,6 +77,17 @@ def changing_node(root: Root, unit: str | None) -> Iterator[Observation]:
         observation = observe_node(root, unit)
         observation.setup.require_valid()
         yield observation
+
+
+def _store_goes_with_certificate(root: Root, setup: Setup, agent: Agent) -> bool:
+    places = (store.location for store in setup.stores if store.type == "dir")
+    try:
+        return any(
+            place in DEFAULT_DIRECTORIES or on_one_device(root, place, agent.certificate_file)
+            for place in places
+        )
+    except OSError:
+        return False
 
 
 def _read_certificate(root: Root, agent: Agent) -> tuple[str, list[Finding]]:

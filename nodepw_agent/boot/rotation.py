@@ -1,13 +1,14 @@
 """The other passwords that a node knows: staging one, and making one live."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nodepw_agent.boot.apply import switch_identity
+from nodepw_agent.boot.current import current_record
 from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.derive import fetch_seed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
 from nodepw_agent.boot.save import Saved, save
-from nodepw_agent.boot.transfer import current_record
 from nodepw_agent.boot.volatility import not_durable
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
 from nodepw_agent.host.deadline import Deadline
@@ -49,6 +50,15 @@ def known_passwords(
     return list(distinct.values()), findings
 
 
+def which_password(
+    root: Root, observation: Observation, fits: Callable[[str], bool]
+) -> tuple[str | None, list[Finding]]:
+    """The label of the first known password that fits."""
+    record, name = current_record(root, observation), decide(observation, None).naming.chosen
+    candidates, findings = known_passwords(root, observation, record, name)
+    return next((each.label for each in candidates if fits(each.password)), None), findings
+
+
 def knows_several(root: Root, observation: Observation, record: Record) -> bool:
     """As far as can be told without touching the seed."""
     seed = observation.setup.seed
@@ -56,7 +66,7 @@ def knows_several(root: Root, observation: Observation, record: Record) -> bool:
     return len(record.identities()) > 1 or seed_adds_one
 
 
-def stage_standby(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
+def stage_standby(root: Root, unit: str | None, force: bool = False) -> tuple[str, list[Finding]]:
     """Returns the standby password. Repeating it stages the same one."""
     with changing_node(root, unit) as observation:
         record = current_record(root, observation)
@@ -64,6 +74,7 @@ def stage_standby(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
             decide(observation, None).naming.chosen,
             observation.setup.seed.generation,
         )
+        _refuse_risks(root, observation, record, name, force)
         from_seed = _seed_password(root, observation, name, generation)
         if from_seed == record.password:
             raise Problem(
@@ -97,6 +108,25 @@ def promote(root: Root, unit: str | None, displaced: str, candidate: Candidate) 
         if candidate.derived:
             record = record._replace(derived=True, made_under=record.name)
         return switch_identity(root, observation, record)
+
+
+def _refuse_risks(
+    root: Root, observation: Observation, record: Record, base_name: str, force: bool
+) -> None:
+    if not base_name:
+        raise Problem(
+            "name-unknown",
+            "The node's name is unknown, so healing could never make a standby live.",
+            "Keep the password with the tpm-nv store instead. `status` says why it is unknown.",
+        )
+    may_derive = force or _may_derive(observation, record, base_name)
+    if observation.setup.seed.source(root) and not may_derive:
+        raise Problem(
+            "foreign-identity",
+            f"This identity was not made under the name {base_name}, so the seed's password for "
+            "that name may be another machine's.",
+            "If no other machine has this name, add --force.",
+        )
 
 
 def _may_derive(observation: Observation, record: Record, base_name: str) -> bool:

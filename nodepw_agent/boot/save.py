@@ -27,7 +27,7 @@ def save(root: Root, observation: Observation, record: Record, deadline: Deadlin
     # Those with room for earlier passwords go first, so that the rest need set none aside.
     for reading in sorted(observation.readings, key=lambda each: not each.store.holds_history):
         store, is_foreign = reading.store, observation.is_foreign(reading)
-        if reading.state == "unavailable":
+        if not reading.is_writable:
             continue
         will_be_safe = safe | store.fit(record).irreplaceable()
         try:
@@ -50,6 +50,13 @@ def store_findings(
 ) -> list[Finding]:
     findings = [unavailable_finding(reading) for reading in observation.unavailable]
     for reading in observation.readings:
+        if reading.retired:
+            message = f"{reading.store.shown} is no longer configured, but has the only record."
+            clear = root.command("forget", "--store", reading.store.location)
+            findings.append(warning("store-retired", message, f"Once a store has it: {clear}"))
+        if reading.state == "empty" and reading.cause:
+            message = f"The identity cannot be saved in {reading.store.shown}: {reading.cause}."
+            findings.append(warning("store-unwritable", message, reading.fix))
         if reading.state == "damaged":
             aside = asides.get(reading.store.location)
             message = f"The record in {reading.store.shown} is damaged: {reading.cause}."

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from nodepw_agent.config import Section, Settings, load_settings
-from nodepw_agent.findings import Problem
+from nodepw_agent.config import Section, Settings, ignored_files, load_settings
+from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Store
 from nodepw_agent.stores.directory import DirectoryStore
@@ -16,6 +16,7 @@ class Setup(NamedTuple):
     settings: Settings
     stores: tuple[Store, ...]
     problem: Problem | None = None
+    findings: tuple[Finding, ...] = ()
 
     @property
     def seed(self) -> "Seed":
@@ -33,9 +34,15 @@ class Setup(NamedTuple):
 def load_setup(root: Root) -> Setup:
     """An invalid configuration gives the default stores, no seed, and its problem."""
     try:
-        return setup_from(root, load_settings(root))
+        return setup_from(root, load_settings(root))._replace(findings=tuple(ignored_files(root)))
     except Problem as problem:
-        return setup_from(root, Settings())._replace(problem=problem)
+        return setup_from(root, Settings())._replace(problem=problem, findings=(problem.finding,))
+
+
+def retired_stores(root: Root, setup: Setup) -> list[Store]:
+    """The defaults that `stores` has replaced. They may still hold this node's record."""
+    in_use = {store.location for store in setup.stores}
+    return [DirectoryStore(root, path) for path in DEFAULT_DIRECTORIES if path not in in_use]
 
 
 def setup_from(root: Root, settings: Settings) -> Setup:

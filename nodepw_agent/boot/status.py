@@ -1,12 +1,15 @@
 """Who this node is, where that is kept, and what it would survive. Nothing here writes."""
 
+import os
 from typing import NamedTuple
 
+from nodepw_agent.agent.unit import Unit
 from nodepw_agent.boot.decide import Plan, decide
 from nodepw_agent.boot.observe import Observation, observe_node
 from nodepw_agent.boot.save import store_findings
 from nodepw_agent.boot.survival import SeedState, Survival, examine_seed, judge
 from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.host.durability import why_path_volatile
 from nodepw_agent.host.root import Root
 
 
@@ -27,10 +30,12 @@ def assess(root: Root, unit: str | None) -> Status:
     observation = observe_node(root, unit)
     plan = decide(observation, None)
     seed = examine_seed(root, observation, plan)
-    survival = judge(root, observation, plan, seed)
+    flaws = _hook_flaws(root, observation.agent.unit)
+    survival = judge(root, observation, plan, seed, all(each.severity == "info" for each in flaws))
     findings = [
         *observation.findings,
-        *_wiring(root, observation, plan),
+        *flaws,
+        *_live_flaws(root, observation, plan),
         *plan.findings,
         *plan.naming.findings,
         *store_findings(root, observation),
@@ -50,12 +55,26 @@ def name_in_use(observation: Observation, plan: Plan) -> str | None:
     return agent.full_name(plan.naming.present, observation.live.id) or None
 
 
-def _wiring(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
-    agent, live, findings = observation.agent, observation.live, []
-    if not agent.unit.hook:
-        message = f"The hook is not installed on {agent.unit.name}."
-        install = root.command("install", "--unit", agent.unit.name)
-        findings.append(warning("not-installed", message, install))
+def _hook_flaws(root: Root, unit: Unit) -> list[Finding]:
+    install = root.command("install", "--unit", unit.name)
+    if not unit.hook:
+        return [warning("not-installed", f"The hook is not installed on {unit.name}.", install)]
+    if (
+        root.is_host
+        and unit.hook_program.startswith("/")
+        and not os.access(unit.hook_program, os.X_OK)
+    ):
+        message = f"The hook runs {unit.hook_program}, which is missing or not executable."
+        return [warning("program-missing", message, f"Put it back, or: {install}")]
+    if why := why_path_volatile(root, unit.hook_file):
+        message = f"The hook's drop-in is {why}. It is taken to be supplied again at each boot."
+        return [info("wiring-not-durable", message, "See that the provisioning does so.")]
+    return []
+
+
+def _live_flaws(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
+    agent, live = observation.agent, observation.live
+    findings: list[Finding] = []
     if not agent.profile.has_password:
         return findings
     ensure = f"The hook mends this at the agent's next start, or now: {root.command('ensure')}"
@@ -64,7 +83,8 @@ def _wiring(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
             message = f"{root.shown(file.path)} is {'damaged' if file.is_damaged else 'empty'}."
             findings.append(warning("empty-password", message, ensure))
     if live.file.data is None and not live.password:
-        where = "only in a store" if plan.action == "restored" else "yet to be made"
+        absent = "in no store that can be read" if observation.unavailable else "yet to be made"
+        where = "only in a store" if plan.action == "restored" else absent
         findings.append(info("no-password", f"The node's password is {where}.", ensure))
     if agent.with_node_id and not name_in_use(observation, plan) and plan.naming.present:
         message = "The node's name is unknown: `with-node-id` is on, and there is no id yet."

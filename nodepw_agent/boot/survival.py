@@ -7,17 +7,16 @@ from nodepw_agent.boot.derive import fetch_seed
 from nodepw_agent.boot.naming import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
 from nodepw_agent.boot.volatility import not_durable, why_live_volatile
-from nodepw_agent.findings import Finding, Problem, info, warning
+from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import find_tpm
 from nodepw_agent.identity import derive_identity
-from nodepw_agent.sealing.base import Seal
+from nodepw_agent.sealing.base import Seal, pcr_finding
+from nodepw_agent.sealing.creds import HOST_KEY_FILE
 from nodepw_agent.seeds.base import Skipped
 from nodepw_agent.stores.base import Reading
-
-_HOST_KEY_DIRECTORY = "/var/lib/systemd"
 
 
 class SeedState(NamedTuple):
@@ -63,15 +62,18 @@ def examine_seed(root: Root, observation: Observation, plan: Plan) -> SeedState:
     return SeedState(secret.type, "ok", secret.origin, secret.seal, gives_password, gives_id)
 
 
-def judge(root: Root, observation: Observation, plan: Plan, seed: SeedState) -> Survival:
-    installed = bool(observation.agent.unit.hook)
+def judge(
+    root: Root, observation: Observation, plan: Plan, seed: SeedState, installed: bool
+) -> Survival:
+    if plan.action == "failed" and observation.unavailable:
+        return Survival(False, False, [])  # The identity, if there is one, is out of sight.
     lasting = [
         reading
         for reading in observation.readings
         if _keeps(observation, plan, reading) and reading.store.why_volatile() is None
     ]
     needs_host_key = seed.seal is not None and seed.seal.uses_host_key
-    host_key_lasts = durability.why_path_volatile(root, _HOST_KEY_DIRECTORY) is None
+    host_key_lasts = durability.why_path_volatile(root, HOST_KEY_FILE) is None
     # One seal, or None, for each copy that lasts.
     copies = [reading.seal for reading in lasting] + ([seed.seal] if seed.protects else [])
     copies = [seal for seal in copies if host_key_lasts or not (seal and seal.uses_host_key)]
@@ -85,21 +87,26 @@ def judge(root: Root, observation: Observation, plan: Plan, seed: SeedState) -> 
     findings = []
     if not copies:
         findings.append(_no_copy(root, observation, reboot))
-    if seed.state == "ok" and not seed.protects:
+    is_held = plan.naming.chosen != plan.naming.present
+    if seed.state == "ok" and not reimage and is_held and observation.setup.seed.depends_on_name:
+        message = "After a re-image the name is not held, and the seed depends on the name."
+        fix = "Set `node-name` in the agent's configuration."
+        findings.append(info("reimage-unprotected", message, fix))
+    elif seed.state == "ok" and not seed.protects:
         findings.append(_seed_not_in_use(root, seed, in_tpm))
     elif not reimage and observation.agent.profile.has_password:
-        findings.append(_no_reimage(root, needs_host_key))
+        findings.append(_no_reimage(root, observation, needs_host_key))
     if copies and all(seal and seal.bound_to_pcrs for seal in copies):
-        findings.append(_bound_to_pcrs("The only lasting copy"))
+        findings.append(pcr_finding("The only lasting copy"))
     elif seed.seal and seed.seal.bound_to_pcrs:
-        findings.append(_bound_to_pcrs("The seed")._replace(severity="info"))
+        findings.append(pcr_finding("The seed")._replace(severity="info"))
     return Survival(reboot, reimage, findings)
 
 
 def _keeps(observation: Observation, plan: Plan, reading: Reading) -> bool:
     """Whether the store holds the identity or, if there is none yet, could."""
     if plan.record is None:
-        return reading.state != "unavailable" and not observation.live.password
+        return reading.is_writable and not observation.live.password
     stored = reading.record
     if stored is None or observation.is_foreign(reading):
         return False
@@ -108,7 +115,7 @@ def _keeps(observation: Observation, plan: Plan, reading: Reading) -> bool:
 
 
 def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
-    usable = (r.store for r in observation.readings if r.state != "unavailable")
+    usable = (r.store for r in observation.readings if r.is_writable)
     if not reboot or all(store.why_volatile() for store in usable):
         return not_durable(root, observation, reboot)
     message = "The identity is not in any lasting store yet."
@@ -128,19 +135,13 @@ def _seed_not_in_use(root: Root, seed: SeedState, in_tpm: bool) -> Finding:
     return info("seed-not-in-use", message, "To survive a re-image, " + "; or ".join(fixes))
 
 
-def _no_reimage(root: Root, needs_host_key: bool) -> Finding:
+def _no_reimage(root: Root, observation: Observation, needs_host_key: bool) -> Finding:
     if needs_host_key:
         fix = "The seed is sealed to a key on this disk. Seal it to the TPM or to Tang instead."
+    elif any(store.type == "tpm-nv" for store in observation.setup.stores):
+        fix = f"See that the tpm-nv store works, then: {root.command('ensure')}"
     elif find_tpm(root):
         fix = f"Add `{{type: tpm-nv}}` to `stores`, then: {root.command('ensure')}"
     else:
         fix = f"Provision a seed (nodepw-agent seed new), then: {root.command('rotate')}"
     return info("reimage-unprotected", "The identity would not survive a re-image.", fix)
-
-
-def _bound_to_pcrs(what: str) -> Finding:
-    return warning(
-        "pcr-bound",
-        f"{what} is bound to PCRs: a firmware or Secure Boot change would lock it.",
-        "Keep another copy, or seal it with clevis's tpm2 pin and no `pcr_ids`.",
-    )

@@ -4,37 +4,19 @@ import os
 
 from nodepw_agent import sealing
 from nodepw_agent.agent import names
-from nodepw_agent.agent.live import too_large
 from nodepw_agent.boot.apply import switch_identity
+from nodepw_agent.boot.current import current_record
 from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.merge import stored_record
 from nodepw_agent.boot.naming import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node, observe_node
-from nodepw_agent.boot.save import store_findings
-from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import read_argument, write_argument
 from nodepw_agent.identity import Record
 from nodepw_agent.stores import nv_record
 from nodepw_agent.stores import record as codec
-
-
-def current_record(root: Root, observation: Observation) -> Record:
-    """The live identity with all that the stores add to it. Raises if there is no password."""
-    plan = decide(observation, None)
-    if plan.record and plan.record.password:
-        return plan.record
-    if observation.live.password:
-        raise too_large(root.shown(observation.live.effective.path))
-    for finding in store_findings(root, observation):
-        if finding.code == "store-unavailable":
-            raise Problem(finding.code, finding.message, finding.fix, TRY_LATER)
-    raise Problem(
-        "no-password",
-        "This node has no password, live or stored.",
-        f"Start the agent, or: {root.command('ensure')}",
-    )
 
 
 def export_identity(root: Root, unit: str | None, path: str, force: bool) -> Record:
@@ -66,11 +48,13 @@ def import_identity(
             id=incoming.id or plan.node_id,
             name=incoming.name or present.name,
             machine=observation.machine,
-            disowned=(),
+            disowned=present.disowned,
         )
+        record = record.claiming(observation.agent.full_name(record.name, record.id))
         # Older copies of the same identity must not push out the passwords in use here.
         record = record.with_earlier(*present.identities(), *incoming.earlier)
         findings = switch_identity(root, observation, record)
+        findings += decide(observe_node(root, unit), None).naming.findings
     return record, [finding for finding in findings if finding.code != "foreign-identity"]
 
 

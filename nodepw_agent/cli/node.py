@@ -89,9 +89,12 @@ def install(
         found = assess(node, unit)
         reboot, reimage, _ = found.survival
         lines = [] if save_only else ["The hook is installed. Nothing was restarted."]
-        lines.append(f"This node would {'' if reboot else 'NOT '}survive a reboot.")
+        fragile = reboot and any(each.code == "wiring-not-durable" for each in findings)
+        proviso = " only if what is warned of above is supplied again" if fragile else ""
+        lines.append(f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}.")
         fields = {"node_name": found.node_name, "survives": {"reboot": reboot, "reimage": reimage}}
-        relevant = [each for each in found.findings if each.code != "no-password"]
+        said = {"no-password", *(["wiring-not-durable"] if not save_only else [])}
+        relevant = [each for each in found.findings if each.code not in said]
         return Report("\n".join(lines), fields, findings + relevant)
 
     finish(command, as_json)

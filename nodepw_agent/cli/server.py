@@ -68,25 +68,20 @@ def hash_(
     as_json: JsonOption = False,
 ) -> None:
     """Print the password's hash, in the form that the node's Secret holds."""
-    from nodepw_agent.boot.decide import decide
+    from nodepw_agent.boot.current import current_record
     from nodepw_agent.boot.observe import observe_node
-    from nodepw_agent.boot.rotation import known_passwords
-    from nodepw_agent.boot.transfer import current_record
+    from nodepw_agent.boot.rotation import which_password
     from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
 
     def command() -> Report:
         node, wanted = Root(root), None if verify is None else parse_hash(verify)
         observation = observe_node(node, unit)
-        record = current_record(node, observation)
         if wanted is None:
-            made = make_hash(record.password)
+            made = make_hash(current_record(node, observation).password)
             return Report(made, {"hash": made})
-        name = decide(observation, None).naming.chosen
-        candidates, findings = known_passwords(node, observation, record, name)
-        for candidate in candidates:
-            if wanted.matches(candidate.password):
-                text = f"It is the hash of the {candidate.label} password."
-                return Report(text, {"matches": candidate.label})
+        label, findings = which_password(node, observation, wanted.matches)
+        if label:
+            return Report(f"It is the hash of the {label} password.", {"matches": label})
         message = "The hash is for none of the passwords that this node knows."
         fix = "To make the Secret fit: nodepw-agent cluster repair NODE --hash <this node's hash>"
         findings.append(error("password-mismatch", message, fix))
@@ -95,20 +90,27 @@ def hash_(
     finish(command, as_json)
 
 
-def rotate(root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False) -> None:
+def rotate(
+    force: Annotated[
+        bool, typer.Option("--force", help="Derive although the node has changed its name.")
+    ] = False,
+    root: RootOption = None,
+    unit: UnitOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Stage a standby password, and print its hash. The live one stays until the server says so."""
     from nodepw_agent.boot.rotation import stage_standby
     from nodepw_agent.cluster.secret_hash import make_hash
 
     def command() -> Report:
         node = Root(root)
-        standby, findings = stage_standby(node, unit)
+        standby, findings = stage_standby(node, unit, force)
         made = make_hash(standby)
         staged = info(
             "standby-staged",
             "A standby password is staged. It goes live once the node's Secret has its hash.",
             f"On a server: nodepw-agent cluster repair NODE --yes --hash '{made}'\n"
-            f"Then here, or by itself at the next start: {node.command('check', '--heal')}",
+            f"Then here: {node.command('check', '--heal')}",
         )
         return Report(made, {"hash": made}, [*findings, staged])
 

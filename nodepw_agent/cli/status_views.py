@@ -32,7 +32,7 @@ def fields(status: Status) -> dict[str, object]:
         "name": {
             "present": naming.present or None,
             "present_from": agent.name_source,
-            "registered": _registered(status) or None,
+            "registered": naming.registered_in_full or None,
             "registered_from": naming.registered_from or None,
         },
         "password": {
@@ -56,7 +56,7 @@ def text(status: Status) -> str:
     agent, record = observation.agent, status.plan.record
     registered = "not known"
     if naming.registered:
-        registered = f"{_registered(status)}, from {_NAME_SOURCES[naming.registered_from]}"
+        registered = f"{naming.registered_in_full}, from {_NAME_SOURCES[naming.registered_from]}"
     password = [_password_state(status)]
     password += ["a standby is staged"] if record and record.standby else []
     password += [f"{len(record.earlier)} earlier"] if record and record.earlier else []
@@ -125,11 +125,6 @@ def _gauge(name: str, meaning: str, samples: Sequence[tuple[dict[str, str], int]
 def _escaped(label: str) -> str:
     shown = "".join(character if character.isprintable() else "?" for character in label)
     return shown.replace("\\", "\\\\").replace('"', '\\"')
-
-
-def _registered(status: Status) -> str:
-    base_name = status.plan.naming.registered
-    return status.observation.agent.full_name(base_name, status.plan.node_id) or base_name
 
 
 def _password_state(status: Status) -> str:

@@ -3,11 +3,11 @@
 from nodepw_agent.agent import names
 from nodepw_agent.agent.live import NAME_FILE
 from nodepw_agent.agent.unit_syntax import parse_environment
+from nodepw_agent.boot.current import current_record
 from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.observe import Observation, observe_node
 from nodepw_agent.boot.rotation import known_passwords, promote
 from nodepw_agent.boot.save import unavailable_finding
-from nodepw_agent.boot.transfer import current_record
 from nodepw_agent.cluster.supervisor import Supervisor
 from nodepw_agent.cluster.verdict import Verdict, interpret, is_ready
 from nodepw_agent.findings import Finding, Problem, info
@@ -81,12 +81,18 @@ def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
         fix = root.command("ensure") if agent.profile.has_password else "Check --unit."
         raise Problem("no-password", f"{agent.unit.name} has no password to ask about.", fix)
     base_name = plan.naming.chosen if agent.unit.hook else plan.naming.present
-    if agent.unit.hook and agent.can_hold and agent.name_source == "hostname":
-        # The running agent has the name that was pinned at its start.
-        pinned = parse_environment(root.read_setting(NAME_FILE))
-        base_name = pinned.get(agent.profile.variable("NODE_NAME"), base_name)
+    is_certain = True
+    if agent.unit.hook and agent.name_source == "hostname":
+        # The running agent has the name that the hook pinned, or else the one that it recorded.
+        pins = parse_environment(root.read_setting(NAME_FILE)) if agent.can_hold else {}
+        pinned = pins.get(agent.profile.variable("NODE_NAME"))
+        expects_pin = agent.can_hold and observation.setup.settings.name != "never"
+        is_certain = bool(pinned) or not expects_pin or plan.naming.registered in ("", base_name)
+        base_name = pinned or base_name
     name = agent.full_name(base_name, observation.live.id).lower()
-    if not names.is_valid(name):
+    if agent.is_wrapped and observation.certified_name not in ("", name):
+        is_certain = False  # The wrapper may be naming the node.
+    if not is_certain or not names.is_valid(name):
         message = "The node's name is unknown or not valid, and a probe would register a wrong one."
         raise Problem("name-unknown", message, f"See why: {root.command('status')}")
     return base_name, name

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nodepw_agent.cluster.verdict import Verdict
 
 _HOOK_IS_OVER = ("start", "start-post", "running", "reload", "exited")
+_JOIN_SECONDS = 15
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
@@ -27,7 +28,7 @@ def needs_healing_unit(root: Root, unit: str | None) -> bool:
     if not load_setup(root).settings.heal:
         return False
     pause = 0.1
-    while root.is_host and not _hook_is_over(unit_name(root, unit)):
+    while root.is_host and _state(unit_name(root, unit)) not in _HOOK_IS_OVER:
         time.sleep(pause)
         pause = min(1.5 * pause, 2.0)
     observation = observe_node(root, unit)
@@ -35,7 +36,11 @@ def needs_healing_unit(root: Root, unit: str | None) -> bool:
     if observation.setup.problem or not record or not observation.live.password:
         return False
     # A store that is late may hold the password that the server knows.
-    return bool(observation.unavailable) or knows_several(root, observation, record)
+    if observation.unavailable or knows_several(root, observation, record):
+        return True
+    # The seed may have been replaced. Only a node that fails to join has reason to look.
+    has_seed = observation.setup.seed.source(root) is not None
+    return has_seed and not (root.is_host and _joins(observation.agent.unit.name))
 
 
 def heal_until_verdict(
@@ -58,11 +63,19 @@ def heal_until_verdict(
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _hook_is_over(unit: str) -> bool:
+def _joins(unit: str) -> bool:
+    patience = Deadline(_JOIN_SECONDS)
+    while _state(unit) != "running":
+        if not patience.pause(1):
+            return False
+    return True
+
+
+def _state(unit: str) -> str:
     try:
         argv = ["systemctl", "show", "--property=SubState", "--value", "--", unit]
-        return process.run(argv, Deadline(30)).stdout.decode().strip() in _HOOK_IS_OVER
+        return process.run(argv, Deadline(30)).stdout.decode().strip()
     except process.ProgramMissing:
-        return True
+        return "start"
     except process.ProgramError:
-        return False
+        return "unknown"

@@ -4,7 +4,14 @@ import os
 from contextlib import suppress
 
 from nodepw_agent.host import files
-from nodepw_agent.host.mounts import Mount, is_within, mount_holding, mount_table
+from nodepw_agent.host.mounts import (
+    Mount,
+    fstab_points,
+    is_mounted,
+    is_within,
+    mount_holding,
+    mount_table,
+)
 from nodepw_agent.host.root import Root
 
 _RAM_TYPES = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs")
@@ -38,6 +45,21 @@ def why_volatile(path: str, depth: int = 0) -> str | None:
         name = os.path.basename(os.path.realpath(mount.source))
         device = f"/sys/class/block/{name}"
     return _block_device(os.path.realpath(device), depth)
+
+
+def missing_mount(root: Root, path: str, required: str | None = None) -> str | None:
+    """The required mount, or one in fstab above this path, that is not there yet."""
+    needed, real = [required] if required else [], root.reachable_path(path)
+    for point in fstab_points(root.read_setting("/etc/fstab")):
+        if is_within(path, point) or is_within(real, root.reachable_path(point)):
+            needed.append(point)
+    absent = (p for p in needed if p != "/" and not is_mounted(root.reachable_path(p)))
+    return next(map(root.shown, absent), None)
+
+
+def on_one_device(root: Root, *paths: str) -> bool:
+    holders = [mount_holding(root.reachable_path(path), mount_table()) for path in paths]
+    return len({mount and mount.device for mount in holders}) == 1
 
 
 def lasting_mount(root: Root) -> str | None:

@@ -52,6 +52,8 @@ def list_directory(path: str) -> list[str]:
 
 def write_file(path: str, data: bytes, mode: int = 0o600) -> None:
     """Replace the file whole or not at all, and return once that would survive a power cut."""
+    if os.path.exists(path) and not os.path.isfile(path):  # A link to /dev/null leads here.
+        raise OSError(errno.EINVAL, "it is not a regular file", path)
     temporary = _temporary(path)
     try:
         _create(temporary, data, mode, sync=True)

@@ -15,7 +15,7 @@ _ANNOUNCEMENTS = ("/sys/firmware/acpi/tables/TPM2", "/sys/class/tpm/tpm0")
 # `noda` keeps the key out of the dictionary-attack counter, which power cuts would run up.
 _KEY_ATTRIBUTES = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|sign"
 _BAD_AUTHORIZATION, _HIERARCHY_DISABLED = 0x9A2, 0x185
-_TIDY_SECONDS = 0.3
+_TIDY_SECONDS = 0.2
 
 
 class TpmError(Exception):
@@ -65,27 +65,25 @@ class Tpm:
                 self.run((*create, *key), deadline, fds=[context])
                 return self.run(("tpm2_hmac", *key), deadline, message, [context])
             finally:
-                self._flush("-t")
+                self._tidy(deadline, ["-t"])
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def lent(self, deadline: Deadline) -> Iterator[None]:
         """Tidy up after systemd-creds or clevis."""
         try:
             yield
         finally:
-            self._flush("-t", "-l")
             # Their objects count towards the lockout: after using one, a TPM takes a power cut
             # for a failed guess. An orderly-shutdown mark, after which it works on, prevents that.
-            self._try(("tpm2_shutdown", "-c"))
+            self._tidy(deadline, ("-t", "-l"), ("tpm2_shutdown", "-c"))
 
-    def _flush(self, *kinds: str) -> None:
-        if "tpmrm" not in self.tcti and "tabrmd" not in self.tcti:  # These flush for us.
-            for kind in kinds:
-                self._try(("tpm2_flushcontext", kind))
-
-    def _try(self, argv: Sequence[str]) -> None:
-        with suppress(TpmError):
-            self.run(argv, Deadline(_TIDY_SECONDS))
+    def _tidy(self, deadline: Deadline, handles: Sequence[str], *then: Sequence[str]) -> None:
+        is_managed = "tpmrm" in self.tcti or "tabrmd" in self.tcti  # These flush for us.
+        flushes = [] if is_managed else [("tpm2_flushcontext", kind) for kind in handles]
+        deadline = deadline.at_least(_TIDY_SECONDS)
+        for argv in [*flushes, *then]:
+            with suppress(TpmError):
+                self.run(argv, deadline)
 
 
 @contextmanager

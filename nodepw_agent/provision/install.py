@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from nodepw_agent.agent.profiles import AGENT_UNITS
-from nodepw_agent.agent.unit import LOCAL_UNITS, unit_name
+from nodepw_agent.agent.unit import LOCAL_UNITS, is_masked, unit_name
 from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
@@ -36,16 +36,20 @@ def locate(root: Root, given: str | None) -> str:
 
 def add_wiring(root: Root, unit: str | None, program: str) -> list[Finding]:
     units = dict.fromkeys([*([] if unit else AGENT_UNITS), unit_name(root, unit)])
+    findings = []
     for name, text in unit_files(program, units).items():
         local = f"{LOCAL_UNITS}/{name}"
         # A copy of the package's own file would hide that file's later versions.
         # An extension's files come too late: at boot, units are read before it is merged.
         needs_local = root.has_entry(local) or root.exists(_EXTENSION_MARK)
         in_force = local if needs_local else f"{_PACKAGED_UNITS}/{name}"
-        if root.read_setting(in_force) != text:
+        if is_masked(root, local):
+            message = f"{root.shown(local)} is masked, and was left so."
+            findings.append(warning("unit-masked", message, "To use it, remove that link."))
+        elif root.read_setting(in_force) != text:
             files.make_directory(os.path.dirname(root.path(local)))
             files.write_file(root.path(local), os.fsencode(text), 0o644)
-    return _reload(root) + _volatile_wiring(root, program)
+    return findings + _reload(root) + _volatile_wiring(root, program)
 
 
 def save_existing(root: Root, unit: str | None) -> list[Finding]:
@@ -111,10 +115,7 @@ def _volatile_wiring(root: Root, program: str) -> list[Finding]:
         for shown, why in reasons.items()
         if why
     ]
-    if root.is_host and not os.access(program, os.X_OK):
-        message = f"The hook runs {program}, which is missing or not executable."
-        findings.append(warning("program-missing", message, "Put the program there."))
-    elif root.is_host and os.stat(program).st_uid != 0:
+    if root.is_host and os.path.exists(program) and os.stat(program).st_uid != 0:
         message = f"Root will run {program}, which belongs to another user."
         findings.append(info("program-not-roots", message, "Install it under /usr/local as root."))
     return findings

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
+from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
@@ -32,9 +33,18 @@ class Seal(NamedTuple):
 
 class Sealer(Protocol):
     tool: str
+    setting: str  # Differs whenever what it seals to does.
 
     def attempts(self, root: Root, secret: bytes, name: str, deadline: Deadline) -> Iterator[bytes]:
         """Sealed forms of the secret, the best first."""
+
+
+def pcr_finding(what: str) -> Finding:
+    return warning(
+        "pcr-bound",
+        f"{what} is bound to PCRs: a firmware or Secure Boot change would lock it.",
+        "Keep another copy, or seal it with clevis's tpm2 pin and no `pcr_ids`.",
+    )
 
 
 def tcti(root: Root) -> str:
@@ -52,7 +62,7 @@ def run_tool(
 ) -> bytes:
     tpm = find_tpm(root) if uses_tpm else None
     try:
-        with tpm.lent() if tpm else nullcontext():
+        with tpm.lent(deadline) if tpm else nullcontext():
             result = process.run(
                 argv, deadline, stdin=stdin, env={**env, TCTI_VARIABLE: tcti(root)}
             )

@@ -23,7 +23,8 @@ class ClevisSealer:
             raise ValueError("the tang pin needs `url`, and `thp` from tang-show-keys")
         if pin == "sss" and not {"t", "pins"} <= set(config):
             raise ValueError("the sss pin needs `t` and `pins`")
-        self._pin, self._config = pin, json.dumps(config)
+        self._pin, self._config = pin, json.dumps(config, sort_keys=True)
+        self.setting = f"{TOOL} {pin} {self._config}"
 
     @classmethod
     def from_settings(cls, section: Section) -> "ClevisSealer":

@@ -13,7 +13,7 @@ from nodepw_agent.sealing.base import Seal, SealError, lenient_base64, run_tool,
 TOOL = "systemd-creds"
 KEYS = ("auto", "tpm2", "host", "host+tpm2")
 _HOST_KEY_VARIABLE = "SYSTEMD_CREDENTIAL_SECRET"
-_HOST_KEY_FILE = "/var/lib/systemd/credential.secret"
+HOST_KEY_FILE = "/var/lib/systemd/credential.secret"
 # A credential starts with an id for the keys that it needs.
 _KEYS_BY_ID = {
     "5a1c6a86df9d4096b1d5a65e0862f19a": "host",
@@ -32,7 +32,7 @@ class CredsSealer:
     tool = TOOL
 
     def __init__(self, key: str) -> None:
-        self._key = key
+        self._key, self.setting = key, f"{TOOL} {key}"
 
     @classmethod
     def from_settings(cls, section: Section) -> "CredsSealer":
@@ -86,4 +86,4 @@ def unseal(root: Root, text: bytes, seal: Seal, name: str, deadline: Deadline) -
 def _environment(root: Root) -> dict[str, str]:
     if root.is_host or _HOST_KEY_VARIABLE in os.environ:
         return {}
-    return {_HOST_KEY_VARIABLE: root.path(_HOST_KEY_FILE)}
+    return {_HOST_KEY_VARIABLE: root.path(HOST_KEY_FILE)}

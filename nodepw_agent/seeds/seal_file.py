@@ -3,12 +3,12 @@
 import json
 
 from nodepw_agent import sealing
-from nodepw_agent.findings import USAGE, Finding, Problem, info, warning
+from nodepw_agent.findings import USAGE, Finding, Problem, info
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import write_argument
 from nodepw_agent.sealing import clevis, creds
-from nodepw_agent.sealing.base import Sealer
+from nodepw_agent.sealing.base import Sealer, pcr_finding
 from nodepw_agent.seeds.argument import read_seed_argument
 from nodepw_agent.seeds.base import CREDENTIAL_NAME
 from nodepw_agent.seeds.encoding import format_seed
@@ -49,10 +49,7 @@ def seal_file(root: Root, path: str, sealer: Sealer, output: str) -> list[Findin
     write_argument(output, sealed)
     seal = sealing.seal_of(sealed)
     if seal and seal.bound_to_pcrs:
-        message = "The result is bound to PCRs: a firmware or Secure Boot change would lock it."
-        return [
-            warning("pcr-bound", message, "Keep another copy, or use: --with clevis --pin tpm2")
-        ]
+        return [pcr_finding("The result")]
     if seal and seal.uses_host_key:
         message = "The result needs a key on this host's disk, which a re-image would destroy."
         return [info("reimage-unprotected", message, "To outlast that, seal to a TPM or to Tang.")]

@@ -25,6 +25,10 @@ class Seed(NamedTuple):
         by_command = any(isinstance(s, CommandSource) and s.takes_name for s in self.sources)
         return self.scope == "fleet" or by_command
 
+    def can_be_copied(self, root: Root) -> bool:
+        """Whether a clone of this node would derive the same password."""
+        return not isinstance(self.source(root), TpmSource | None)
+
     def source(self, root: Root) -> Source | None:
         if self.type != "auto":
             return self.sources[0] if self.sources else None
@@ -60,7 +64,12 @@ def _sources(kind: str, scope: str, section: Section) -> tuple[Source, ...]:
     if kind == "file":
         return (FileSource(section.path("path") if "path" in section else SEED_FILE),)
     if kind == "command":
-        return (CommandSource(section.texts("argv")),)
+        argv = section.texts("argv")
+        if " " in argv[0]:  # It is shown in messages, and a whole command line may hold a token.
+            raise section.invalid(
+                "argv", "the program has a blank in it", "Make each word an item."
+            )
+        return (CommandSource(argv),)
     if kind == "credential":
         return (CredentialSource(),)
     if kind == "tpm":

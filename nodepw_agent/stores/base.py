@@ -51,9 +51,16 @@ class Reading(NamedTuple):
     fix: str = ""
     seal: "Seal | None" = None
     sealed_as_configured: bool = True
+    retired: bool = False  # No longer configured: read as a last resort, and never written.
 
     def __repr__(self) -> str:
         return f"Reading({self.store.shown!r}, {self.state!r})"
+
+    @property
+    def is_writable(self) -> bool:
+        """An empty store has a `cause` only when something else has taken its place."""
+        is_taken = self.state == "empty" and bool(self.cause)
+        return self.state != "unavailable" and not is_taken and not self.retired
 
     def holds(self, record: Record) -> bool:
         """Whether writing this record would change nothing that matters."""

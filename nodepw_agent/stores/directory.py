@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from nodepw_agent.config import Section
-from nodepw_agent.host import durability, files, mounts
+from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
@@ -29,6 +29,7 @@ class DirectoryStore:
         self, root: Root, path: str, mount: str | None = None, sealer: "Sealer | None" = None
     ) -> None:
         self._root, self._mount, self._sealer = root, mount, sealer
+        self._seal_setting = sealer.setting if sealer else ""
         self.location, self.shown = path, root.shown(path)
 
     @classmethod
@@ -53,7 +54,7 @@ class DirectoryStore:
         return record
 
     def write(self, record: Record, deadline: Deadline) -> None:
-        data = self._sealed(codec.encode(record), deadline)
+        data = self._sealed(codec.encode(record, self._seal_setting), deadline)
         if len(data) > codec.RECORD_LIMIT:
             raise StoreError("the record would be larger than 64 KiB", "Use shorter passwords.")
 
@@ -94,8 +95,8 @@ class DirectoryStore:
             return reading._replace(state="unavailable", cause=str(failure), fix=fix)
         except codec.Damaged as failure:
             return reading._replace(state="damaged", cause=str(failure))
-        found, wanted = reading.seal and reading.seal.tool, self._sealer and self._sealer.tool
-        return reading._replace(record=record, sealed_as_configured=found == wanted)
+        found = (codec.sealed_as(plain) or reading.seal.tool) if reading.seal else ""
+        return reading._replace(record=record, sealed_as_configured=found == self._seal_setting)
 
     def _sealed(self, data: bytes, deadline: Deadline) -> bytes:
         if self._sealer is None:
@@ -112,7 +113,7 @@ class DirectoryStore:
 
         def checked() -> T:
             directory = self._root.path(self.location)
-            self._require_mounts(directory)
+            self._require_mounts()
             self._require_private(directory)
             return action(os.path.join(directory, RECORD_FILE))
 
@@ -124,18 +125,10 @@ class DirectoryStore:
             fix = f"Check {self.shown} and its disk, or name another place under `stores`."
             raise StoreError(files.reason(failure), fix) from None
 
-    def _require_mounts(self, directory: str) -> None:
-        root = self._root
-        needed = [self._mount] if self._mount else []
-        for point in mounts.fstab_points(root.read_setting("/etc/fstab")):
-            if mounts.is_within(self.location, point) or mounts.is_within(
-                directory, root.reachable_path(point)
-            ):
-                needed.append(point)
-        for point in needed:
-            if point != "/" and not mounts.is_mounted(root.reachable_path(point)):
-                fix = f"Mount {root.shown(point)}; a waiting agent then starts by itself."
-                raise StoreError(f"{root.shown(point)} is not mounted", fix)
+    def _require_mounts(self) -> None:
+        if point := durability.missing_mount(self._root, self.location, self._mount):
+            fix = f"Mount {point}; a waiting agent then starts by itself."
+            raise StoreError(f"{point} is not mounted", fix)
 
     def _require_private(self, directory: str) -> None:
         """Whoever can write here chooses the node's password."""

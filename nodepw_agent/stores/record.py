@@ -8,7 +8,7 @@ from nodepw_agent.identity import EARLIER_LIMIT, PASSWORD_LIMIT, Identity, Recor
 
 RECORD_LIMIT = 64 << 10
 RECORD_CREDENTIAL = "nodepw-agent.record"
-_FORMAT, _VERSION = "nodepw-agent-record", 1
+FORMAT, _VERSION = "nodepw-agent-record", 1
 _HIGHEST_SERIAL = 1 << 62
 
 
@@ -23,9 +23,10 @@ class Newer(ValueError):
         super().__init__(f"it is in format {version}, from a newer release")
 
 
-def encode(record: Record) -> bytes:
+def encode(record: Record, sealed_as: str = "") -> bytes:
     identity = {**record._asdict(), "earlier": [each._asdict() for each in record.earlier]}
-    whole = {"format": _FORMAT, "version": _VERSION, "identity": identity}
+    whole = {"format": FORMAT, "version": _VERSION, "identity": identity}
+    whole |= {"sealed_as": sealed_as} if sealed_as else {}
     return json.dumps({**whole, "checksum": _checksum(identity)}, indent=2).encode() + b"\n"
 
 
@@ -36,7 +37,7 @@ def decode(data: bytes) -> Record:
         whole = json.loads(data)
     except (ValueError, RecursionError):
         raise Damaged("it is cut short, or is not JSON") from None
-    if not isinstance(whole, dict) or whole.get("format") != _FORMAT:
+    if not isinstance(whole, dict) or whole.get("format") != FORMAT:
         raise Damaged("it is not a nodepw-agent record")
     # The version first: a later format may have another checksum.
     if type(version := whole.get("version")) is int and version > _VERSION:
@@ -47,6 +48,11 @@ def decode(data: bytes) -> Record:
         return validated(_record(whole["identity"]))
     except (KeyError, TypeError, RecursionError):
         raise Damaged("a field is missing or of the wrong kind") from None
+
+
+def sealed_as(data: bytes) -> object:
+    """The `seal` setting under which a sound record was written."""
+    return json.loads(data).get("sealed_as", "")
 
 
 def validated(record: Record) -> Record:

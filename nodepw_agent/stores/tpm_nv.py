@@ -23,6 +23,10 @@ _OUR_MARK = "5b99c51724945b0a42703278a041d5963b24c852c741f007690ee380e496faf0"
 # The index's own empty password keeps working after someone gives the owner one.
 _ATTRIBUTES = "ownerread|ownerwrite|authread|authwrite|no_da"
 _ASIDE_FILE = f"{DEFAULT_DIRECTORIES[1]}/tpm-nv"
+_THEIRS = StoreError(
+    "the index is not ours, and was left alone",
+    "Give the store a free `index`; see: tpm2_getcap handles-nv-index",
+)
 
 
 class NvStore:
@@ -43,7 +47,10 @@ class NvStore:
         data = b""
         try:
             with self._tpm() as tpm:
-                if self._state(tpm, deadline) == "written":
+                state = self._state(tpm, deadline)
+                if state == "theirs":
+                    return Reading(self, "empty", cause=_THEIRS.cause, fix=_THEIRS.fix)
+                if state == "written":
                     data = tpm.run(("tpm2_nvread", self.location, "-C", self.location), deadline)
             if not data.strip(b"\0"):
                 return Reading(self, "empty")
@@ -66,8 +73,7 @@ class NvStore:
         with self._tpm() as tpm:
             state = self._state(tpm, deadline)
             if state == "theirs":
-                fix = "Give the store a free `index`; see: tpm2_getcap handles-nv-index"
-                raise StoreError("the index is not ours, and was left alone", fix)
+                raise _THEIRS
             if state == "absent":
                 with memory_file(bytes.fromhex(_OUR_MARK)) as (policy, path):
                     size = ("-s", str(nv_record.SIZE), "-g", "sha256", "-a", _ATTRIBUTES)

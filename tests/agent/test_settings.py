@@ -126,6 +126,7 @@ def test_an_empty_name_in_the_configuration_masks_the_environment_and_our_hold(j
         ("k3s agent --node-name %p", "", "k3s-agent"),
         ("k3s agent", "K3S_NODE_NAME=con\\\ntinued\r\n", "continued"),
         ("k3s agent", "export K3S_NODE_NAME=ignored\n#K3S_NODE_NAME=comment", "node-1"),
+        ("/usr/bin/env K3S_NODE_NAME=a k3s agent", "", None),
         ("k3s agent --node-name %m", "", None),
         ("/bin/sh -c 'exec k3s agent --node-name $(cat /name)'", "", None),
     ],
@@ -167,3 +168,9 @@ def test_under_root_the_host_name_falls_back_to_etc_hostname(node):
     node.remove("/proc")
     node.write("/etc/hostname", "# comment\nFrom-Etc\n")
     assert node.status().json["node_name"] == "from-etc"
+
+
+def test_a_working_directory_that_cannot_be_known_costs_no_password(joined):
+    joined.remove("/etc")
+    joined.unit("rke2-agent", "rke2 agent --data-dir data", "WorkingDirectory=%h")
+    assert joined.ensure().json["action"] == "restored"

@@ -108,8 +108,9 @@ def test_install_on_a_running_node_restarts_nothing_and_takes_any_path(tmp_path)
     boot = guest.boot(r"""
         await joined
         odd="/var/it's 100% \$HOME \\n;x"; mkdir "$odd"; mv /usr/local/bin/nodepw-agent "$odd"
-        "$odd/nodepw-agent" install
+        "$odd/nodepw-agent" install; "$odd/nodepw-agent" status
         test "$(wc -l </out/agent.log)" = 1
         rm -r /etc/rancher; systemctl restart rke2-agent
+        mv "$odd/nodepw-agent" /var; /var/nodepw-agent status | grep program-missing
     """)
     assert boot.tries == [boot.joined] * 2

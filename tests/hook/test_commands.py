@@ -233,3 +233,22 @@ def test_root_needs_no_privileges(node):
         need_programs("setpriv")
         drop = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
     assert node.ensure(through=drop).json["action"] == "generated"
+
+
+def test_install_leaves_a_masked_unit_alone(node):
+    node.path(UNITS).mkdir(parents=True)
+    node.path(f"{UNITS}/nodepw-agent-heal@.service").symlink_to("/dev/null")
+    assert "unit-masked" in node.ok("install", "--json").codes
+    assert not node.path("/dev").exists()
+
+
+def test_forget_store_spares_another_programs_file(joined):
+    joined.write("/opt/app/identity.json", "{}")
+    assert joined.run("forget", "--store", "/opt/app", "--yes", "--json").codes == ["no-such-store"]
+    assert joined.read("/opt/app/identity.json") == "{}"
+
+
+def test_import_says_when_the_node_will_not_have_that_name(joined, tmp_path):
+    joined.ok("export", tmp_path / "export")
+    other = Node(tmp_path / "other", "node-2")
+    assert other.ok("import", "--force", tmp_path / "export", "--json").codes == ["renamed"]

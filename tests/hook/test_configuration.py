@@ -80,6 +80,7 @@ def test_a_later_top_level_key_replaces_an_earlier_one(node):
             "config",
         ),
         ("seed:\n  type: command\n  argv: curl x", 3, "list of words", "argv"),
+        ("seed:\n  argv: [curl -H secret]", 2, "a blank", "each word"),
         ("seed:\n  type: tpm\n  scope: fleet", 3, "fleet key", "scope"),
         ("seed:\n  generation: 010", 2, "in range", "leading zero"),
         ("seed:\n\ttype: tpm", 2, "cannot start any token", "spaces"),
@@ -100,3 +101,8 @@ def test_a_dangling_configuration_is_not_taken_for_none(node):
     node.path(CONFIG).parent.mkdir(parents=True)
     node.path(CONFIG).symlink_to("/mnt/late/config.yaml")
     assert "dangling" in node.ensure(status=1).finding("config-invalid")["message"]
+
+
+def test_a_yml_file_is_not_passed_over_in_silence(joined):
+    joined.write(f"{CONFIG}.d/50.yml", "name: never")
+    assert "50.yml is not read" in joined.ensure().finding("config-ignored")["message"]

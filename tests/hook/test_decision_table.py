@@ -141,7 +141,8 @@ def test_it_restores_as_soon_as_the_store_is_mounted(joined, namespace, tmp_path
     joined.path("/mnt/state").mkdir(parents=True)
     mount = f"mount --bind {joined.path('/var/lib')} {joined.path('/mnt/state')}"
     threading.Timer(1, namespace.sh, [mount]).start()
-    assert namespace.adopt(joined).ensure().json["action"] == "restored"
+    result = namespace.adopt(joined).ensure()
+    assert (result.json["action"], result.codes) == ("restored", [])
     assert joined.password == "the-joined-password"
 
 

@@ -277,3 +277,56 @@ def test_a_damaged_certificate_is_a_finding(node, cut, cause):
 def test_an_invalid_host_name_is_reported_and_never_written(node, hostname):
     assert boot(node, hostname).codes == ["name-invalid"]
     assert node.read(NAME_FILE) is None
+
+
+def test_a_clone_that_brought_no_record_is_not_held_to_the_certificate(node):
+    node.configure(stores=[], name="always")
+    register(node, "orig")
+    assert boot(node, "orig.lan").json["node_name"] == "orig"
+    for hostname in ("localhost", "copy"):
+        assert boot(node, hostname).json["node_name"] == hostname
+
+
+@pytest.mark.parametrize(("scope", "status"), [("fleet", 75), ("node", 0)])
+def test_a_template_with_a_seed_and_a_certificate_does_not_become_the_original(node, scope, status):
+    node.write(SEED, SEED_TEXT)
+    node.configure(timeout=1, seed={"scope": scope})
+    register(node, "orig")
+    node.ok("forget", "--yes")
+    node.set_hostname("localhost")
+    assert node.ensure(status=status).json["node_name"] != "orig"
+    assert node.read(NAME_FILE) is None
+
+
+def test_a_noticed_clone_with_the_same_name_does_not_derive_the_same_password(node):
+    node.write(SEED, SEED_TEXT)
+    node.ensure()
+    original = node.password
+    node.remove("/etc/rancher/node")
+    node.set_machine(MACHINE_B)
+    assert node.ensure().json["action"] == "generated"
+    assert node.password != original
+
+
+def test_forget_name_on_a_clone_claims_only_its_own_name(node):
+    register(node, "orig")
+    node.set_machine(MACHINE_B)
+    boot(node, "copy")
+    node.ok("forget", "--name")
+    assert boot(node, "localhost").json["node_name"] == "copy"
+
+
+def test_a_domain_drift_is_held_and_the_id_found_although_the_store_is_late(node):
+    node.write(PASSWORD, "password")
+    node.write(AGENT_CONFIG, "with-node-id: true")
+    node.write(CERTIFICATE, kubelet_certificate("pi-0a1b2c3d").pem)
+    node.write("/etc/fstab", "LABEL=state /var/lib/nodepw-agent xfs nofail")
+    assert boot(node, "pi.lan").json["node_name"] == "pi-0a1b2c3d"
+    assert "name-unconfirmed" in boot(node, "localhost").codes
+
+
+def test_turning_on_the_id_is_a_rename(node):
+    register(node, "w")
+    node.write(AGENT_CONFIG, "with-node-id: true")
+    assert node.ensure().finding("renamed")["fix"].endswith("kubectl delete node w")
+    assert node.status().json["name"]["registered"] == "w"

@@ -198,3 +198,39 @@ def test_a_store_that_another_user_could_have_written_is_refused(joined, how):
     message = joined.ensure(status=75).finding("store-unavailable")["message"]
     assert ("is a symlink" if how == "symlink" else "another user can write") in message
     assert joined.disk() == before
+
+
+def test_a_default_store_is_the_last_resort_after_stores_has_changed(joined):
+    joined.remove("/etc")
+    joined.configure(stores=[{"type": "dir", "path": "/state"}])
+    assert joined.ensure().codes == ["store-retired"] * 2
+    assert (
+        joined.password
+        == joined.record("/state/identity.json")["password"]
+        == "the-joined-password"
+    )
+    assert joined.ensure().codes == []
+    joined.ok("forget", "--yes")
+    assert joined.ensure().json["action"] == "generated"
+
+
+@pytest.mark.parametrize(
+    ("link", "status", "code"), [("node", 75, "not-mounted"), ("nodepw-agent", 1, "config-invalid")]
+)
+def test_nothing_is_invented_while_a_link_leads_to_a_missing_disk(node, link, status, code):
+    node.write("/etc/fstab", "LABEL=state /mnt/state xfs nofail")
+    node.path("/etc/rancher").mkdir()
+    node.path(f"/etc/rancher/{link}").symlink_to("/mnt/state/files")
+    if link == "node":
+        node.configure(timeout=1)
+    assert node.ensure(status=status).codes == [code]
+    assert not node.path("/mnt").exists()
+
+
+def test_status_promises_nothing_while_the_identity_is_out_of_sight(joined):
+    joined.ok("install")
+    joined.remove(PASSWORD)
+    joined.write("/etc/fstab", "LABEL=var /var xfs nofail")
+    status = joined.status()
+    assert status.json["survives"] == {"reboot": False, "reimage": False}
+    assert "in no store that can be read" in status.finding("no-password")["message"]

@@ -53,3 +53,9 @@ def test_a_disk_that_is_merely_slow_does_not_hold_up_a_healthy_node(node):
     )
     assert node.ensure(through=slow).codes == ["timed-out"]
     assert node.password == "joined"
+
+
+@pytest.mark.parametrize("point", ["/usr/local", "/etc/rancher/rke2"])
+def test_nor_does_one_under_the_units_or_the_agents_configuration(joined, namespace, point):
+    namespace.silent_fuse(joined.path(point))
+    assert namespace.adopt(joined).ensure(through=WITHIN_5_S).json["action"] == "unchanged"

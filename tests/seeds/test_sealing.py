@@ -142,3 +142,24 @@ def test_a_sealed_seed_opens_from_any_source(node, tpm, source):
         seed={"type": source, **({"argv": ["cat", str(path)]} if source == "command" else {})}
     )
     assert derives(node)
+
+
+def test_a_changed_seal_setting_is_applied(joined, tpm, tang):
+    joined.remove("/var")
+    with tang.up():
+        for pin, config in (("tang", tang.config), ("tpm2", {})):
+            seal = {"with": "clevis", "pin": pin, "config": config}
+            joined.configure(timeout=5, stores=[{"path": "/state", "seal": seal}])
+            joined.ensure()
+    joined.remove(PASSWORD)
+    assert joined.ensure().json["action"] == "restored"
+
+
+def test_a_stalled_tpm_costs_a_healthy_node_neither_time_nor_its_name(joined, tpm):
+    sealed = [{"path": path, "seal": {"with": "clevis", "pin": "tpm2"}} for path in ("/a", "/b")]
+    joined.configure(stores=[*sealed, {"path": STORES[0]}])
+    joined.ok("install")
+    joined.set_hostname("node-1.lan")
+    tpm.stall()
+    result = joined.ensure(through=("timeout", "5"))
+    assert result.codes == ["name-held", "store-unavailable", "store-unavailable"]

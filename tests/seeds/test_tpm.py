@@ -159,7 +159,8 @@ def test_a_derived_diskless_node_has_nothing_to_warn_of(node, tpm, namespace):
     for place in ("/etc", "/var"):
         namespace.tmpfs(node.path(place))
     namespace.adopt(node).ok("install")
-    assert node.ensure().codes == node.status().codes == []
+    assert node.ensure().codes == []
+    assert (node.status().status, node.status().codes) == (0, ["wiring-not-durable"])
 
 
 def test_nv_brings_a_joined_nodes_password_back_and_is_written_once(joined, tpm, tmp_path):
@@ -187,6 +188,7 @@ def test_an_index_that_is_not_ours_is_left_alone(joined, tpm, written):
     before = tpm.tool("tpm2_nvreadpublic", INDEX)
     joined.configure(stores=NV)
     assert "not ours" in joined.ensure().finding("store-unwritable")["message"]
+    assert "store-unwritable" in joined.status().codes
     joined.ok("forget", "--yes")
     assert tpm.tool("tpm2_nvreadpublic", INDEX) == before
     assert not written or tpm.tool("tpm2_nvread", INDEX).strip() == "theirs"

@@ -192,3 +192,16 @@ def test_a_server_that_is_down_is_unknown(joined):
     use(joined, f"https://user:{TOKEN_SECRET}@127.0.0.1:{free_port()}", "t")
     message = check(joined, "unknown").finding("server-unreachable")["message"]
     assert "Connection refused" in message and TOKEN_SECRET not in message
+
+
+@pytest.mark.parametrize("unseen", ["a wrapper's flag", "systemd's own environment"])
+def test_a_name_that_cannot_be_seen_is_not_replaced_by_the_host_name(joined, supervisor, unseen):
+    if "wrapper" in unseen:
+        joined.unit("rke2-agent", "/usr/local/bin/start-the-agent")
+        joined.write(CERTIFICATE, kubelet_certificate("real").pem)
+    else:
+        joined.unit("rke2-agent", "rke2 agent")
+        joined.ok("install")
+        joined.ensure(env={"RKE2_NODE_NAME": "real"})
+    assert check(joined, "unknown").codes == ["name-unknown"]
+    assert supervisor.requests == []

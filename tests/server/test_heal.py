@@ -89,6 +89,8 @@ def test_a_fleet_key_is_not_used_for_a_name_that_the_node_has_taken(node, superv
     supervisor.secrets["worker-1"] = GENERATION_0["password"]
     check(node, "rejected", "--heal")
     assert len(supervisor.probes) == 1
+    assert "--force" in node.run("rotate", "--json").finding("foreign-identity")["fix"]
+    node.ok("rotate", "--force")
 
 
 def test_the_generation_before_is_tried(node, supervisor):
@@ -158,3 +160,18 @@ def test_the_unit_asks_nothing_unless_it_could_help_and_then_retries(joined, sup
     assert joined.password == "the-joined-password"
     joined.write(f"{AGENT_CONFIG}.d/cloud.yaml", "cloud-provider-name: aws")
     assert "name-unknown" in joined.ok("check", "--heal", "--unattended").stderr
+
+
+def test_the_unit_heals_after_the_seed_was_replaced(node, supervisor):
+    node.write(SEED, "f" * 64)
+    node.ensure()
+    node.write(SEED, SEED_TEXT)
+    supervisor.secrets["node-1"] = SEED_PASSWORD
+    node.ok("check", "--heal", "--unattended")
+    assert node.password == SEED_PASSWORD
+
+
+def test_no_standby_is_staged_that_could_never_go_live(joined):
+    joined.write(AGENT_CONFIG, "cloud-provider-name: aws")
+    assert joined.run("rotate", "--json").codes == ["name-unknown"]
+    assert joined.record()["standby"] == ""

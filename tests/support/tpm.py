@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -42,6 +43,9 @@ class Swtpm:
         self._running.close()
         self.socket.unlink(missing_ok=True)
 
+    def stall(self):
+        self._process.send_signal(signal.SIGSTOP)
+
     def restart(self):
         self.cut_power()
         self.start()
@@ -55,7 +59,7 @@ class Swtpm:
 
     def _run(self, *options):
         state = ("--tpm2", "--tpmstate", f"dir={self.state}")
-        self._running.enter_context(background("swtpm", "socket", *state, *options))
+        self._process = self._running.enter_context(background("swtpm", "socket", *state, *options))
 
     def _answers(self):
         with socket.socket(socket.AF_UNIX) as probe:
