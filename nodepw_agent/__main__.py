@@ -8,7 +8,9 @@ import sys
 
 def main() -> int:
     # As an exception, so that child processes and temporary files are cleaned up.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     try:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()

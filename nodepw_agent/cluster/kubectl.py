@@ -5,6 +5,8 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,7 +21,7 @@ _RKE2_KUBECTL = f"{PROFILES['rke2'].data_dir}/bin/kubectl"
 _RKE2_KUBECONFIG = "/etc/rancher/rke2/rke2.yaml"
 # sudo often leaves these off PATH.
 _K3S_PROGRAMS = ("/usr/local/bin/k3s", "/opt/bin/k3s")
-_SECONDS = 120
+SECONDS = 120
 _MOST_OUTPUT = 1 << 30
 
 
@@ -51,7 +53,7 @@ class Kubectl:
         try:
             result = process.run(
                 [*self._program, *arguments, *self._pinned],
-                Deadline(_SECONDS),
+                Deadline(SECONDS),
                 stdin=json.dumps(body).encode() if body else b"",
                 env=self._env,
                 limit=_MOST_OUTPUT,
@@ -69,6 +71,20 @@ class Kubectl:
             return list(found.get("items", [found]))
         except (ValueError, AttributeError, TypeError):
             raise KubectlFailed("it printed something other than Kubernetes objects") from None
+
+    @contextmanager
+    def proxy(self, address: str, path: str) -> Iterator[None]:
+        """Serve GETs of one API path on a Unix socket."""
+        only = (f"--accept-paths={re.escape(path)}$", "--reject-methods=^(POST|PUT|PATCH|DELETE)$")
+        argv = [*self._program, "proxy", f"--unix-socket={address}", *only, *self._pinned]
+        try:
+            child = process.Child(argv, Deadline(SECONDS), env=self._env)
+            with closing(child.output()) as output:
+                if not next(output, b""):  # It prints a line once it listens.
+                    raise _failure(process.Result(child.status, b"", child.stderr))
+                yield
+        except process.ProgramError as failure:
+            raise KubectlFailed(str(failure)) from None
 
     def command(self, *words: str) -> str:
         """A command line for the same cluster, to offer as a fix."""

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nodepw_agent.agent.profiles import PROFILES
+from nodepw_agent.cluster import listing
 from nodepw_agent.cluster.kubectl import Document, Kubectl, KubectlFailed
 from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_hash
 
 DISTROS = tuple(distro for distro, profile in PROFILES.items() if profile.has_password)
 _NAMESPACE = "kube-system"
+_SECRETS_PATH = f"/api/v1/namespaces/{_NAMESPACE}/secrets"
 _INFIX = ".node-password."
 # Few enough to arrive within kubectl's deadline over a slow link.
 _BATCH = 200
@@ -50,11 +52,7 @@ class PasswordSecret(NamedTuple):
 
 
 def list_names(kubectl: Kubectl) -> list[SecretName]:
-    # Only the table leaves the Secrets' data on the server: `--output=name` fetches all of it.
-    table = kubectl.run(
-        "get", "secrets", f"--namespace={_NAMESPACE}", "--no-headers", "--chunk-size=4000"
-    )
-    rows = re.findall(r"(?m)^\S+", table.decode(errors="replace"))
+    rows = listing.list_names(kubectl, _SECRETS_PATH)
     return [name for name in map(_parse_name, rows) if name.node and name.distro in DISTROS]
 
 
@@ -109,7 +107,7 @@ def blocking_webhook(said: str) -> str | None:
 
 def delete(kubectl: Kubectl, secret: PasswordSecret) -> bool:
     """Delete this very Secret. False if a later one has its name, which is left alone."""
-    path = f"/api/v1/namespaces/{_NAMESPACE}/secrets/{secret.name}"
+    path = f"{_SECRETS_PATH}/{secret.name}"
     options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"uid": secret.uid}}
     # Only --raw takes a precondition. Some releases of kubectl then drop the path of the server's
     # URL, which behind Rancher is what picks the cluster; others keep it.

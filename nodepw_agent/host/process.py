@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -94,7 +94,7 @@ class Child:
         except OSError as failure:
             raise ProgramError(f"{argv[0]} cannot be started: {reason(failure)}") from None
 
-    def output(self) -> Iterator[bytes]:
+    def output(self) -> Generator[bytes, None, None]:
         try:
             yield from self._exchange()
         finally:

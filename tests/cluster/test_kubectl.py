@@ -63,7 +63,9 @@ def script(path, text):
 def test_unrelated_secrets_data_is_never_downloaded(cluster):
     cluster.add_node("worker")
     cluster.add_password("worker", OLD)
-    cluster.add_secret("database", {"password": "marked-unrelated-data"})
+    copy = base64.b64encode(b"marked-unrelated-data").decode()
+    applied = {"kubectl.kubernetes.io/last-applied-configuration": copy}
+    cluster.add_secret("database", {"password": "marked-unrelated-data"}, annotations=applied)
     with gateway(cluster) as (env, replies):
         assert cluster.run("audit", env=env).status == 0
         assert cluster.run("repair", "worker", "--hash", NEW, "--yes", env=env).status == 0
