@@ -95,11 +95,12 @@ def _boots(top: Path, program: str, form: str) -> list[Case]:
         node = support.Node(top / name)
         node.write(support.AGENT_CONFIG, _AGENT_CONFIG)
         node.write("/usr/lib/systemd/system/rke2-agent.service", _UNIT)
+        node.write(f"{support.AGENT_CONFIG}.d/50-rancher.yaml", '{"node-label+": ["a=b"]}')
         node.ok("install")
         if name == "file seed":
             node.write(support.SEED, support.SEED_TEXT)
-        if "JSON" in name:  # As Rancher writes it, which takes the YAML library.
-            node.write(f"{support.AGENT_CONFIG}.d/50-rancher.yaml", '{"node-label": ["a=b"]}')
+        if "PyYAML" in name:  # Nested, so that the shortcut for flat files does not apply.
+            node.write(support.CONFIG, f"stores:\n  - path: {support.STORES[0]}\n")
         if says != "Derived":
             node.ok("ensure")
         argv = [program, "ensure", "--unit", "rke2-agent.service", "--root", node.root]
@@ -114,7 +115,7 @@ def _boots(top: Path, program: str, form: str) -> list[Case]:
     everything = ("/etc/rancher/node", "/var")
     return [
         boot("unchanged", "unchanged"),
-        boot("unchanged with a JSON drop-in", "unchanged"),
+        boot("unchanged with PyYAML", "unchanged"),
         boot("restore", "Restored", "/etc/rancher/node"),
         boot("file seed", "Derived", *everything),
         boot("TPM", "Derived", *everything, yardstick="clevis decrypt, tpm2 pin"),

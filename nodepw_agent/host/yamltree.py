@@ -1,9 +1,11 @@
-"""Bounded YAML. Scalars stay as typed, since each reader has its own rules for them."""
+"""Reading YAML within bounds."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from nodepw_agent.host.text import decode
+from nodepw_agent.host.yaml_flat import flat_mapping
+from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 
 YAML_LIMIT = 1 << 20
 DEEPEST = 64
@@ -11,34 +13,6 @@ _TOO_DEEP = f"it is nested deeper than {DEEPEST} levels"
 # Counted with aliases expanded, which is what stops an alias bomb.
 _MOST_NODES = 200_000
 _MOST_TEXT = 8 * YAML_LIMIT
-_LONGEST_FLAT = 16 << 10
-_KEY_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789-+"
-
-
-class Scalar(NamedTuple):
-    text: str
-    line: int = 0
-    style: str = ""  # Empty for a plain scalar; else its quote, or | or >.
-    tag: str | None = None
-
-    @property
-    def is_null(self) -> bool:
-        return not self.style and not self.tag and self.text in ("", "~", "null", "Null", "NULL")
-
-
-class Sequence(NamedTuple):
-    items: list["Node"]
-    line: int = 0
-    tag: str | None = None
-
-
-class Mapping(NamedTuple):
-    pairs: list[tuple["Node", "Node"]]
-    line: int = 0
-    tag: str | None = None
-
-
-Node = Scalar | Sequence | Mapping
 
 
 class YamlError(ValueError):
@@ -53,46 +27,6 @@ def documents(data: bytes) -> Iterator[Node]:
         raise YamlError(str(failure)) from None
     flat = flat_mapping(text)
     return iter([flat]) if flat else parsed_documents(text)
-
-
-def flat_mapping(text: str) -> Mapping | None:
-    """Read `key: word` lines and lists of words, as most agents' files are; else give None.
-
-    Importing PyYAML is a third of a boot's time. A property test holds the two to one result.
-    """
-    if len(text) > _LONGEST_FLAT or not text.isascii() or not text.replace("\n", "").isprintable():
-        return None
-    pairs: list[tuple[Node, Node]] = []
-    dash = None  # How the open list's items start: "" before its first, None with no list open.
-    for line, content in enumerate(text.split("\n"), 1):
-        if content.lstrip()[:1] in ("", "#"):
-            continue
-        indent, is_item, item = content.partition("- ")
-        key, _, value = f"{content} ".partition(": ")
-        if is_item and not indent.strip() and (word := _word(item, line)):
-            if dash == "":
-                dash, pairs[-1] = f"{indent}-", (pairs[-1][0], Sequence([], line))
-            if dash != f"{indent}-" or not isinstance(items := pairs[-1][1], Sequence):
-                return None
-            items.items.append(word)
-        elif key[:1].isalpha() and len(key) < 64 and not key.strip(_KEY_CHARACTERS):
-            if not (word := _word(value, line) if value.strip() else Scalar("", line)):
-                return None
-            pairs.append((Scalar(key, line), word))
-            dash = None if value.strip() else ""
-        else:
-            return None
-    return Mapping(pairs, pairs[0][0].line) if pairs else None
-
-
-def _word(text: str, line: int) -> Scalar | None:
-    text = text.strip()
-    quote, inside = text[:1], text[1:-1]
-    if len(text) > 1 and quote in "'\"" and text[-1] == quote:
-        return None if quote in inside or "\\" in inside else Scalar(inside, line, quote)
-    starts_well = quote.isalnum() or quote == "/"
-    is_plain = starts_well and " " not in text and not text.endswith(":")
-    return Scalar(text, line) if is_plain else None
 
 
 def parsed_documents(text: str) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from nodepw_agent.agent.profiles import distro_by_name
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.findings import USAGE, Problem
 from nodepw_agent.host.text import decode
-from nodepw_agent.host.yamltree import Mapping
+from nodepw_agent.host.yaml_nodes import Mapping
 from nodepw_agent.provision import base, document, units
 from nodepw_agent.provision.payload import Bundle, Payload
 

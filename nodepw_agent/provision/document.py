@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from nodepw_agent.host.yamltree import DEEPEST, Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yamltree import DEEPEST
 
 _TEXT = "text"  # The tag of a string that we made, which is not printed.
 _NOT_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from nodepw_agent.config import CONFIG_DIRECTORY
-from nodepw_agent.host.yamltree import Mapping, Scalar
+from nodepw_agent.host.yaml_nodes import Mapping, Scalar
 from nodepw_agent.provision import base, document
 from nodepw_agent.provision.payload import Payload
 

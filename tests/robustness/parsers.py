@@ -10,7 +10,7 @@ from nodepw_agent.cluster.secret_hash import parse_hash
 from nodepw_agent.cluster.token import parse_token
 from nodepw_agent.config import parse_settings
 from nodepw_agent.findings import Problem
-from nodepw_agent.host import mounts, yamltree
+from nodepw_agent.host import mounts, yaml_flat, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, from_bytes
 from nodepw_agent.provision.cloud_init import render_capi, render_cloud_init
@@ -84,7 +84,7 @@ def configuration(data):
 
 def flat_yaml(data):
     text = from_bytes(data)
-    if flat := yamltree.flat_mapping(text):
+    if flat := yaml_flat.flat_mapping(text):
         assert repr([flat]) == repr(list(yamltree.parsed_documents(text)))
 
 
@@ -136,7 +136,10 @@ PARSERS = {
         b"seed: {type: command, argv: [a], generation: 1}\ntimeout: 5\n",
         b"a: [0x1F, 1e3, 0123, .5, yes, !!str a, ~]",
     ],
-    flat_yaml: [b"# c\na: b:c#d\ne+:\n  - 'f g'\n\n  - \"h\"\ni:\nj:\n- /k=l\n"],
+    flat_yaml: [
+        b"# c\na: b:c#d\ne+:\n  - 'f g'\n\n  - \"h\"\ni:\nj:\n- /k=l\n",
+        b'{\n  "a": "[",\n  "b": [\n    "true",\n    true\n  ],\n  "c": []\n}\n',
+    ],
     node_list: [b"# rack\na\nb.c # d\r\n"],
     kubelet_name: [kubelet_certificate("a").der],
     base_file: [

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodepw_agent.agent import unit_syntax
-from nodepw_agent.host import mounts, yamltree
+from nodepw_agent.host import mounts, yaml_flat
 from nodepw_agent.identity import Identity, Record, from_bytes, usable
 from nodepw_agent.stores import nv_record, record
 from tests.robustness.parsers import PARSERS, flat_yaml
@@ -79,8 +79,8 @@ def test_the_shortcut_for_flat_yaml_agrees_with_the_library(lines):
     flat_yaml("\n".join(lines).encode())
 
 
-def test_the_shortcut_is_taken_for_a_usual_file():
-    assert yamltree.flat_mapping(PARSERS[flat_yaml][0].decode())
+def test_the_shortcut_is_taken_for_the_usual_files():
+    assert all(yaml_flat.flat_mapping(sample.decode()) for sample in PARSERS[flat_yaml])
 
 
 def test_a_covered_mount_does_not_count():
