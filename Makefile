@@ -27,7 +27,7 @@ dist: $(VENV)
 	$(BUILDER) dist dist $(ARCHITECTURES)
 
 bench: $(VENV) parts
-	$(BIN)/python -m bench
+	unshare --mount $(BIN)/python -m bench
 
 # Needs uv. The lock files name no registry: mirrors come from the machine's settings.
 lock:

@@ -7,11 +7,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from tests.support import node as support
 from tests.support.dist import bundle
+from tests.support.parts import sh
 from tests.support.tpm import Swtpm
 
 _ROUNDS = 40
@@ -41,7 +43,11 @@ class Figure(NamedTuple):
 
 
 def measure() -> list[Figure]:
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory, Swtpm() as tpm:
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as directory,
+        Swtpm() as tpm,
+        ExitStack() as mounts,
+    ):
         top = Path(directory)
         plain = {**support.clean_environment(), "NODEPW_AGENT_UNPACK_DIR": directory}
         plain["SYSTEMD_CREDENTIAL_SECRET"] = f"{directory}/host-key"
@@ -49,8 +55,8 @@ def measure() -> list[Figure]:
         subprocess.run([bundle(), "--version"], env=plain, check=True, capture_output=True)
         cases = [
             *_yardsticks(top, sealing),
-            *_boots(top / "installed", support.PROGRAM, "installed"),
-            *_boots(top / "bundle", str(bundle()), "bundle"),
+            *_boots(top / "installed", support.PROGRAM, "installed", mounts),
+            *_boots(top / "bundle", str(bundle()), "bundle", mounts),
         ]
         times: dict[str, list[float]] = {case.name: [] for case in cases}
         for _ in range(_ROUNDS + 1):
@@ -90,9 +96,11 @@ def _yardsticks(top: Path, env: dict[str, str]) -> list[Case]:
     ]
 
 
-def _boots(top: Path, program: str, form: str) -> list[Case]:
+def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
     def boot(name: str, says: str, *lost: str, yardstick: str = "") -> Case:
         node = support.Node(top / name)
+        sh("mount", "--mkdir", "-t", "tmpfs", "tmpfs", node.path("/run"))  # As on every host.
+        mounts.callback(sh, "umount", node.path("/run"))
         node.write(support.AGENT_CONFIG, _AGENT_CONFIG)
         node.write("/usr/lib/systemd/system/rke2-agent.service", _UNIT)
         node.write(f"{support.AGENT_CONFIG}.d/50-rancher.yaml", '{"node-label+": ["a=b"]}')

@@ -69,6 +69,16 @@ class Record(NamedTuple):
         return switched.with_earlier(Identity(self.password, self.id), *self.earlier)
 
 
+class Seal(NamedTuple):
+    """What a sealed record or seed says of itself."""
+
+    tool: str
+    truncated: bool = False
+    uses_tpm: bool = False
+    uses_host_key: bool = False
+    bound_to_pcrs: bool = False
+
+
 def trim(text: str) -> str:
     return text.strip(_BLANKS)
 

@@ -12,8 +12,8 @@ from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import find_tpm
-from nodepw_agent.identity import derive_identity
-from nodepw_agent.sealing.base import Seal, pcr_finding
+from nodepw_agent.identity import Seal, derive_identity
+from nodepw_agent.sealing.base import pcr_finding
 from nodepw_agent.sealing.creds import HOST_KEY_FILE
 from nodepw_agent.seeds.base import Skipped
 from nodepw_agent.stores.base import Reading

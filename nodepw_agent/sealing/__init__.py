@@ -3,8 +3,9 @@
 from nodepw_agent.config import Section
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Seal
 from nodepw_agent.sealing import clevis, creds
-from nodepw_agent.sealing.base import Seal, Sealer, SealError, Truncated
+from nodepw_agent.sealing.base import Sealer, SealError, Truncated
 
 __all__ = ["SealError", "seal", "seal_of", "sealer_from", "unseal"]
 

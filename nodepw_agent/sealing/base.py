@@ -3,7 +3,7 @@
 import binascii
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host import process
@@ -21,14 +21,6 @@ class SealError(Exception):
 
 class Truncated(SealError):
     """No key will ever open it."""
-
-
-class Seal(NamedTuple):
-    tool: str
-    truncated: bool = False
-    uses_tpm: bool = False
-    uses_host_key: bool = False
-    bound_to_pcrs: bool = False
 
 
 class Sealer(Protocol):

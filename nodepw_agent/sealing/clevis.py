@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from nodepw_agent.config import Section
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.sealing.base import Seal, SealError, lenient_base64, run_tool
+from nodepw_agent.identity import Seal
+from nodepw_agent.sealing.base import SealError, lenient_base64, run_tool
 
 TOOL = "clevis"
 PINS = ("tpm2", "tang", "sss")

@@ -8,7 +8,8 @@ from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import find_tpm
-from nodepw_agent.sealing.base import Seal, SealError, lenient_base64, run_tool, tcti
+from nodepw_agent.identity import Seal
+from nodepw_agent.sealing.base import SealError, lenient_base64, run_tool, tcti
 
 TOOL = "systemd-creds"
 KEYS = ("auto", "tpm2", "host", "host+tpm2")

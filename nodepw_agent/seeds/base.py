@@ -7,7 +7,8 @@ from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.sealing.base import Seal, SealError, Truncated
+from nodepw_agent.identity import Seal
+from nodepw_agent.sealing.base import SealError, Truncated
 from nodepw_agent.seeds.encoding import SEED_LIMIT, invalid_seed, parse_seed
 
 CREDENTIAL_NAME = "nodepw-agent.seed"

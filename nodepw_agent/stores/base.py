@@ -1,12 +1,9 @@
 """What every store can do."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from nodepw_agent.host.deadline import Deadline
-from nodepw_agent.identity import Record
-
-if TYPE_CHECKING:
-    from nodepw_agent.sealing.base import Seal
+from nodepw_agent.identity import Record, Seal
 
 DEFAULT_DIRECTORIES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
 
@@ -49,7 +46,7 @@ class Reading(NamedTuple):
     data: bytes = b""
     cause: str = ""
     fix: str = ""
-    seal: "Seal | None" = None
+    seal: Seal | None = None
     sealed_as_configured: bool = True
     retired: bool = False  # No longer configured: read as a last resort, and never written.
 
