@@ -41,3 +41,10 @@ def split_id(name: str) -> tuple[str, str]:
     """Split off what looks like an id that the agent made; else the id is empty."""
     match = re.fullmatch(r"(.+)-([0-9a-f]{8})", name)
     return (match[1], match[2]) if match else (name, "")
+
+
+def without_id(full_name: str, node_id: str, with_node_id: bool) -> str:
+    """The base name. An id that the operator chose may have any form."""
+    if node_id and full_name.endswith(f"-{node_id.lower()}"):
+        return full_name[: -len(node_id) - 1]
+    return split_id(full_name)[0] if with_node_id else full_name

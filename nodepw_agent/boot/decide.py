@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from nodepw_agent.agent.live import too_large
-from nodepw_agent.boot.merge import existing_id, stored_record
+from nodepw_agent.boot.merge import doubts_certificate, existing_id, stored_record
 from nodepw_agent.boot.naming import Naming, choose_name, is_real
 from nodepw_agent.boot.observe import Observation
 from nodepw_agent.findings import Finding, info, warning
@@ -62,7 +62,7 @@ def decide(observation: Observation, fresh: Fresh | None) -> Plan:
         return plan._replace(action="failed")
     record = record.switched_to(fresh.identity.password, plan.node_id)
     record = record._replace(
-        derived=fresh.derived, made_under=_made_under(observation, plan, record)
+        derived=fresh.derived, made_under=_made_under(observation, plan, record, is_new=True)
     )
     return plan._replace(action="derived" if fresh.derived else "generated", record=record)
 
@@ -84,11 +84,15 @@ def repeats_another_machine(observation: Observation, password: str) -> bool:
     name = choose_name(observation, stored).chosen
     foreign = (r.record for r in observation.readings if observation.is_foreign(r))
     is_theirs = any(record and password in record.irreplaceable() for record in foreign)
-    return is_theirs and observation.agent.full_name(name, observation.live.id) in stored.disowned
+    full_name = observation.agent.full_name(name, observation.live.id)
+    # A host that has no name yet may still be given theirs.
+    return is_theirs and (full_name in stored.disowned or not is_real(name))
 
 
-def _made_under(observation: Observation, plan: Plan, record: Record) -> str:
+def _made_under(observation: Observation, plan: Plan, record: Record, is_new: bool) -> str:
     name = plan.naming.chosen
+    if not is_new:  # The password is older than the present name, if the two differ.
+        name = "" if doubts_certificate(observation, record) else plan.naming.registered or name
     is_disowned = observation.agent.full_name(name, plan.node_id) in record.disowned
     return name if is_real(name) and not is_disowned else ""
 
@@ -99,12 +103,14 @@ def _keep(observation: Observation, plan: Plan, stored: Record) -> Plan:
     if live.file.value and not live.file.is_oversized:  # A leftover is about to overwrite it.
         record = record.with_earlier(*record.earlier, Identity(live.file.value, live.id))
     if not stored.password:
-        record = record._replace(made_under=_made_under(observation, plan, record))
+        record = record._replace(made_under=_made_under(observation, plan, record, is_new=False))
         can_save = len(observation.unavailable) < len(observation.readings)
         return plan._replace(action="adopted" if can_save else "unchanged", record=record)
     if stored.password == live.password:
         id_was_lost = bool(stored.id) and not live.id
-        return plan._replace(action="restored" if id_was_lost else "unchanged", record=record)
+        is_moving = observation.setup.stores and any(r.retired for r in observation.readings)
+        action: Action = "restored" if id_was_lost else "adopted" if is_moving else "unchanged"
+        return plan._replace(action=action, record=record)
     changed = warning(
         "password-changed",
         f"{live.effective.path} differs from the stored password, which is kept as an earlier one.",

@@ -5,6 +5,7 @@ import shlex
 
 from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_file
 from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.merge import doubts_certificate
 from nodepw_agent.boot.naming import is_real, renamed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
 from nodepw_agent.boot.save import save
@@ -61,8 +62,10 @@ def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
                 f"The present name ({name or 'unknown'}) is not one that a node should take.",
                 "Give the host its new name first.",
             )
-        record = (plan.record or Record(machine=observation.machine))._replace(name=name)
-        record = record.claiming(agent.full_name(name, plan.node_id))
+        record = plan.record or Record(machine=observation.machine)
+        if doubts_certificate(observation, record):
+            record = record._replace(disowned=(*record.disowned, observation.certified_name))
+        record = record._replace(name=name).claiming(agent.full_name(name, plan.node_id))
         holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
     if not holders:
         cause = findings[-1].message if findings else "No store is configured."

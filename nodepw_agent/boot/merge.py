@@ -39,13 +39,14 @@ def doubts_certificate(observation: Observation, record: Record) -> bool:
     """With no record to tell a clone by, only the host's own name can vouch for it."""
     settings, agent = observation.setup.settings, observation.agent
     could_hide = observation.clone_could_hide and settings.bind_to_machine and not record.name
-    if not observation.certified_name or not (could_hide or awaits_store(observation, record)):
+    if observation.certified_name in record.disowned:
         return False
-    name = observation.certified_name
-    base_name = names.split_id(name)[0] if agent.with_node_id else name
-    return not names.only_domain_differs(
-        base_name, agent.given_name or observation.hostname.lower()
-    )
+    if not (could_hide or awaits_store(observation, record)):
+        return False
+    node_id = observation.live.id or record.id
+    base_name = names.without_id(observation.certified_name, node_id, agent.with_node_id)
+    present = agent.given_name or observation.hostname.lower()
+    return not (names.is_placeholder(base_name) or names.only_domain_differs(base_name, present))
 
 
 def awaits_store(observation: Observation, record: Record) -> bool:
@@ -66,8 +67,4 @@ def _foreign_names(observation: Observation, own: Record) -> list[str]:
     foreign = [r.record for r in observation.readings if r.record and observation.is_foreign(r)]
     found = [observation.agent.full_name(record.name, record.id) for record in foreign]
     found += [name for record in foreign for name in record.disowned]
-    is_suspect = doubts_certificate(observation, own) and not observation.unavailable
-    is_suspect = is_suspect and observation.agent.name_source == "hostname"
-    return (
-        [observation.certified_name, *found] if is_suspect or (foreign and not own.name) else found
-    )
+    return [observation.certified_name, *found] if foreign and not own.name else found

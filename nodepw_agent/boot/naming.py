@@ -39,7 +39,7 @@ def choose_name(observation: Observation, record: Record) -> Naming:
     present = observation.hostname.lower() if from_host else agent.given_name if is_given else ""
     registered, origin = record.name, "record" if record.name else ""
     certified = trusted_certificate(observation, record)
-    certified_base = _base_name(certified, node_id, agent.with_node_id)
+    certified_base = names.without_id(certified, node_id, agent.with_node_id)
     if certified and (present != registered or not present):
         registered, origin = certified_base, "certificate"
     registered_in_full = agent.full_name(registered, node_id) or registered
@@ -51,13 +51,16 @@ def choose_name(observation: Observation, record: Record) -> Naming:
     chosen = wanted if agent.can_hold else present
     is_disowned = agent.full_name(wanted, node_id) in record.disowned
     is_ours = is_real(wanted) and not is_disowned
+    is_doubted = doubts_certificate(observation, record)
+    # A recorded name would end the doubt, and the next drift would then hold the certificate's.
+    may_record = is_ours and not is_doubted and not awaits_store(observation, record)
     findings = []
     full_name = agent.full_name(chosen, node_id or "<id>").lower()
     if drifted:
         findings.append(_drift(observation, registered_in_full, present, hold))
     elif certified and chosen == registered and full_name not in ("", registered_in_full):
         findings.append(renamed(registered_in_full, full_name))  # Its id came, went or changed.
-    elif from_host and doubts_certificate(observation, record):
+    elif from_host and is_doubted:
         findings.append(_unconfirmed(observation.certified_name))
     if from_host or is_given:
         findings += _flaws(present, from_host, held=chosen != present, is_disowned=is_disowned)
@@ -67,7 +70,7 @@ def choose_name(observation: Observation, record: Record) -> Naming:
         registered,
         registered_in_full,
         origin,
-        to_record=wanted if is_ours and not awaits_store(observation, record) else record.name,
+        to_record=wanted if may_record else record.name,
         to_pin=wanted if is_ours and from_host and policy != "never" else "",
         findings=tuple(findings),
     )
@@ -77,12 +80,6 @@ def _holds(policy: str, registered: str, present: str) -> bool:
     if policy != "auto":
         return policy == "always"
     return not is_real(present) or names.only_domain_differs(registered, present)
-
-
-def _base_name(full_name: str, node_id: str, with_node_id: bool) -> str:
-    if node_id and full_name.endswith(f"-{node_id.lower()}"):
-        return full_name[: -len(node_id) - 1]
-    return names.split_id(full_name)[0] if with_node_id else full_name
 
 
 def renamed(old: str, new: str) -> Finding:
@@ -124,6 +121,6 @@ def _flaws(name: str, from_host: bool, held: bool, is_disowned: bool) -> list[Fi
         return [warning("name-invalid", f"{name[:253]!r} is not a valid node name.", fix)]
     if is_disowned:
         message = f"The name {name} came with another machine's disk, so it is not being held."
-        fix = "Rename a clone. After a board swap, claim the name: nodepw-agent forget --name"
+        fix = "Rename a clone. After a board swap, `nodepw-agent status` says how to claim it."
         return [info("foreign-identity", message, fix)]
     return []

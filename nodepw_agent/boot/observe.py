@@ -50,12 +50,13 @@ def observe(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> Obser
     certified_name, certificate_findings = _read_certificate(root, agent)
     readings = [store.read(deadline.share()) for store in setup.stores]
     is_lost = agent.profile.has_password and not live.password
-    if is_lost and all(reading.state in ("empty", "damaged") for reading in readings):
+    if all(reading.state in ("empty", "damaged") for reading in readings):
         last_resorts = (store.read(deadline.share()) for store in retired_stores(root, setup))
         readings += [each._replace(retired=True) for each in last_resorts if each.record]
     machine = read_machine(root)
     could_hide = bool(certified_name) and (
         (bool(machine) and not _store_goes_with_certificate(root, setup, agent))
+        or _has_lost_track(readings)
         or (is_lost and not any(r.record for r in readings) and setup.seed.can_be_copied(root))
     )
     findings = (*setup.findings, *agent.findings, *certificate_findings)
@@ -77,6 +78,12 @@ def changing_node(root: Root, unit: str | None) -> Iterator[Observation]:
         observation = observe_node(root, unit)
         observation.setup.require_valid()
         yield observation
+
+
+def _has_lost_track(readings: list[Reading]) -> bool:
+    """Whether there has been a record, and yet none says what this node is called."""
+    was_there = any(each.record or each.state == "damaged" for each in readings)
+    return was_there and not any(each.record and each.record.name for each in readings)
 
 
 def _store_goes_with_certificate(root: Root, setup: Setup, agent: Agent) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodepw_agent.boot.decide import next_serial
 from nodepw_agent.boot.observe import Observation
-from nodepw_agent.findings import Finding, warning
+from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
@@ -51,9 +51,7 @@ def store_findings(
     findings = [unavailable_finding(reading) for reading in observation.unavailable]
     for reading in observation.readings:
         if reading.retired:
-            message = f"{reading.store.shown} is no longer configured, but has the only record."
-            clear = root.command("forget", "--store", reading.store.location)
-            findings.append(warning("store-retired", message, f"Once a store has it: {clear}"))
+            findings.append(_retired_finding(root, observation, reading))
         if reading.state == "empty" and reading.cause:
             message = f"The identity cannot be saved in {reading.store.shown}: {reading.cause}."
             findings.append(warning("store-unwritable", message, reading.fix))
@@ -75,6 +73,15 @@ def store_findings(
 def unavailable_finding(reading: Reading) -> Finding:
     message = f"The store {reading.store.shown} is unavailable: {reading.cause}."
     return warning("store-unavailable", message, reading.fix)
+
+
+def _retired_finding(root: Root, observation: Observation, reading: Reading) -> Finding:
+    message = f"{reading.store.shown} is no longer configured, but has the only record."
+    clear = root.command("forget", "--store", reading.store.location)
+    if any(each.is_writable for each in observation.readings):
+        return info("store-retired", message, f"Once a configured store has it: {clear}")
+    message += " It is not kept up to date, yet a lost password would be restored from it."
+    return warning("store-retired", message, f"Configure a store, or rely on the seed: {clear}")
 
 
 def _foreign_finding(root: Root, reading: Reading, aside: str | None) -> Finding:

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from nodepw_agent.agent.unit import Unit
+from nodepw_agent.boot.board_swap import claim_command
 from nodepw_agent.boot.decide import Plan, decide
 from nodepw_agent.boot.observe import Observation, observe_node
 from nodepw_agent.boot.save import store_findings
@@ -37,7 +38,7 @@ def assess(root: Root, unit: str | None) -> Status:
         *flaws,
         *_live_flaws(root, observation, plan),
         *plan.findings,
-        *plan.naming.findings,
+        *(_with_claim(root, observation, plan, each) for each in plan.naming.findings),
         *store_findings(root, observation),
         *seed.findings,
         *survival.findings,
@@ -93,6 +94,15 @@ def _live_flaws(root: Root, observation: Observation, plan: Plan) -> list[Findin
         message = "The node's name comes from the cloud provider, which is not asked."
         findings.append(info("name-from-cloud", message, "None needed."))
     return findings
+
+
+def _with_claim(root: Root, observation: Observation, plan: Plan, finding: Finding) -> Finding:
+    if finding.code != "foreign-identity":
+        return finding
+    claim = claim_command(root, observation, plan) or root.command("forget", "--name")
+    return finding._replace(
+        fix=f"Rename a clone. Only if this is that node, on a new board: {claim}"
+    )
 
 
 def _unheld(root: Root) -> Finding:

@@ -70,12 +70,15 @@ def judge(
     lasting = [
         reading
         for reading in observation.readings
-        if _keeps(observation, plan, reading) and reading.store.why_volatile() is None
+        if _keeps(observation, plan, reading)
+        and not reading.retired
+        and reading.store.why_volatile() is None
     ]
     needs_host_key = seed.seal is not None and seed.seal.uses_host_key
     host_key_lasts = durability.why_path_volatile(root, HOST_KEY_FILE) is None
     # One seal, or None, for each copy that lasts.
-    copies = [reading.seal for reading in lasting] + ([seed.seal] if seed.protects else [])
+    copies = [reading.seal for reading in lasting]
+    copies += [seed.seal] if seed.protects and not _is_outranked(observation, plan) else []
     copies = [seal for seal in copies if host_key_lasts or not (seal and seal.uses_host_key)]
     by_itself = why_live_volatile(root, observation) is None and (
         bool(observation.live.password) or plan.action != "restored"
@@ -112,6 +115,15 @@ def _keeps(observation: Observation, plan: Plan, reading: Reading) -> bool:
         return False
     same_id = stored.id == plan.record.id or not observation.agent.with_node_id
     return stored.password == plan.record.password and same_id
+
+
+def _is_outranked(observation: Observation, plan: Plan) -> bool:
+    """Whether a stale record, which nothing will update, would be restored before the seed."""
+    readings = observation.readings
+    return not any(each.is_writable for each in readings) and any(
+        each.retired and not observation.is_foreign(each) and not _keeps(observation, plan, each)
+        for each in readings
+    )
 
 
 def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:

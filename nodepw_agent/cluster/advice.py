@@ -1,4 +1,4 @@
-"""Next steps that `cluster audit`, `cluster repair` and `doctor` give in the same words."""
+"""Next steps that `check`, `cluster` and `doctor` give in the same words."""
 
 from nodepw_agent.cluster.kubectl import KubectlFailed
 from nodepw_agent.cluster.password_secrets import blocking_webhook
@@ -21,6 +21,13 @@ def drop_stale_secret(repair_command: str) -> str:
         "3. If it is still refused, stop the agent's unit there with systemctl stop.\n"
         f"4. Once the Node is not Ready, delete its Secret: {repair_command}\n"
         "5. Start the agent again, and keep its password from now on: nodepw-agent install"
+    )
+
+
+def stop_and_repair(node: str) -> str:
+    return (
+        "stop the agent, and once the Node is not Ready run on a server: "
+        f"nodepw-agent cluster repair {node} --yes"
     )
 
 

@@ -3,11 +3,13 @@
 from nodepw_agent.agent import names
 from nodepw_agent.agent.live import NAME_FILE
 from nodepw_agent.agent.unit_syntax import parse_environment
+from nodepw_agent.boot.board_swap import claim_command
 from nodepw_agent.boot.current import current_record
 from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.observe import Observation, observe_node
 from nodepw_agent.boot.rotation import known_passwords, promote
 from nodepw_agent.boot.save import unavailable_finding
+from nodepw_agent.cluster import advice
 from nodepw_agent.cluster.supervisor import Supervisor
 from nodepw_agent.cluster.verdict import Verdict, interpret, is_ready
 from nodepw_agent.findings import Finding, Problem, info
@@ -59,12 +61,13 @@ def _heal(
             findings += promote(root, unit, candidate.password, live)
         if not verdict.has("password-mismatch"):
             return verdict._replace(findings=(*findings, *verdict.findings))
+    tried = f"None of the {len(others)} other passwords known here fits."
+    tried = tried if others else "No other password is known here."
+    fix = f"If no other machine has this name, {advice.stop_and_repair(name)}"
+    if claim := claim_command(root, observation, decide(observation, None)):
+        fix = f"Only if this is that node, on a new board: {claim}\nOtherwise rename this one."
     mismatch = refusal.findings[0]
-    mismatch = mismatch._replace(
-        message=f"{mismatch.message} None of the {len(others)} other passwords known here fits.",
-        fix="If no other machine has this name, stop the agent, and on a server run: "
-        f"nodepw-agent cluster repair {name}",
-    )
+    mismatch = mismatch._replace(message=f"{mismatch.message} {tried}", fix=fix)
     findings += map(unavailable_finding, observation.unavailable)
     return Verdict("rejected", (*findings, mismatch))
 
@@ -91,7 +94,12 @@ def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
         base_name = pinned or base_name
     name = agent.full_name(base_name, observation.live.id).lower()
     if agent.is_wrapped and observation.certified_name not in ("", name):
-        is_certain = False  # The wrapper may be naming the node.
+        raise Problem(
+            "name-unknown",
+            f"{agent.unit.name} starts a wrapper, which may call the node "
+            f"{observation.certified_name}, as its certificate does, and not {name}.",
+            f"If it is {name}, move {root.shown(agent.certificate_file)} away, and repeat.",
+        )
     if not is_certain or not names.is_valid(name):
         message = "The node's name is unknown or not valid, and a probe would register a wrong one."
         raise Problem("name-unknown", message, f"See why: {root.command('status')}")

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from nodepw_agent.cluster import advice
 from nodepw_agent.cluster.supervisor import Answer
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, error, warning
 
@@ -39,7 +40,7 @@ def interpret(answer: Answer, name: str, ready: bool) -> Verdict:
 
 def _refusal(text: str, said: str, name: str) -> Finding:
     message = f"The server refuses {name} ({said})."
-    repair = f"stop the agent, and on a server run: nodepw-agent cluster repair {name}"
+    repair = advice.stop_and_repair(name)
     if "local node password" in text:
         return error("duplicate-name", message, "The server itself has this name. Rename one.")
     if "hash does not match" in text:

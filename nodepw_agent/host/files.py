@@ -118,6 +118,13 @@ def keep_aside(path: str, data: bytes) -> str:
     return aside
 
 
+def list_asides(path: str) -> list[str]:
+    """The oldest first."""
+    directory, name = os.path.split(path)
+    names = [entry for entry in list_directory(directory) if entry.startswith(name + _ASIDE)]
+    return [os.path.join(directory, entry) for entry in sorted(names, key=lambda e: (len(e), e))]
+
+
 def remove_temporaries(path: str) -> None:
     """Clear what a killed writer of `path` left. Only safe under the lock."""
     directory, name = os.path.split(path)
@@ -127,10 +134,8 @@ def remove_temporaries(path: str) -> None:
 
 
 def remove_with_asides(path: str) -> bool:
-    directory, name = os.path.split(path)
     remove_temporaries(path)
-    names = [entry for entry in list_directory(directory) if entry.startswith(name + _ASIDE)]
-    removed = [remove_file(os.path.join(directory, entry)) for entry in [*names, name]]
+    removed = [remove_file(each) for each in [*list_asides(path), path]]
     return any(removed)
 
 

@@ -68,6 +68,18 @@ class DirectoryStore:
     def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
         return self._at_file(deadline, lambda file: files.keep_aside(file, reading.data))
 
+    def asides(self, deadline: Deadline) -> dict[str, Record]:
+        """The sound records that were set aside, by file, the oldest first."""
+
+        def read_all(file: str) -> dict[str, bytes | None]:
+            return {
+                each: files.read_file(each, codec.RECORD_LIMIT) for each in files.list_asides(file)
+            }
+
+        found = self._at_file(deadline, read_all).items()
+        records = {file: self._interpret(data, deadline).record for file, data in found if data}
+        return {file: record for file, record in records.items() if record}
+
     def clear(self, deadline: Deadline) -> bool:
         return self._at_file(deadline, files.remove_with_asides)
 

@@ -1,3 +1,4 @@
+import shlex
 import threading
 
 import pytest
@@ -9,8 +10,10 @@ from tests.support.node import (
     MACHINE_B,
     NAME_FILE,
     PASSWORD,
+    RECORDS,
     SEED,
     SEED_TEXT,
+    run,
 )
 from tests.support.pki import kubelet_certificate
 
@@ -330,3 +333,88 @@ def test_turning_on_the_id_is_a_rename(node):
     node.write(AGENT_CONFIG, "with-node-id: true")
     assert node.ensure().finding("renamed")["fix"].endswith("kubectl delete node w")
     assert node.status().json["name"]["registered"] == "w"
+
+
+@pytest.fixture
+def certified_elsewhere(node):
+    """Joined as db-2, with the only store where a copy of the disk might not bring it."""
+    node.configure(stores=[{"type": "dir", "path": "/state"}], timeout=1)
+    node.write(SEED, SEED_TEXT)
+    node.write(CERTIFICATE, kubelet_certificate("db-2").pem)
+    return node
+
+
+def test_a_doubted_certificate_counts_once_the_host_has_its_name(certified_elsewhere):
+    node = certified_elsewhere
+    for _ in range(2):
+        assert "name-unconfirmed" in boot(node, "localhost").codes
+    assert boot(node, "db-2").codes == []
+    assert boot(node, "localhost").json["node_name"] == "db-2"
+
+
+@pytest.mark.parametrize("accepts_name", [False, True])
+def test_a_doubted_certificate_is_not_held_on_a_later_boot(certified_elsewhere, accepts_name):
+    node = certified_elsewhere
+    boot(node, "copy")
+    if accepts_name:
+        node.ok("forget", "--name")
+    assert boot(node, "localhost").json["node_name"] == ("copy" if accepts_name else "localhost")
+
+
+def test_an_id_of_the_operators_does_not_cast_doubt_on_the_certificate(node):
+    node.configure(stores=[])
+    node.write(PASSWORD, "password")
+    node.write(ID, "rack7")
+    node.write(AGENT_CONFIG, "with-node-id: true")
+    node.write(CERTIFICATE, kubelet_certificate("pi-rack7").pem)
+    assert boot(node, "pi.lan").json["node_name"] == "pi-rack7"
+
+
+def test_a_held_name_moves_to_a_new_store(node):
+    register(node, "app-1")
+    node.remove(CERTIFICATE)
+    node.configure(stores=[{"type": "dir", "path": "/state"}])
+    result = boot(node, "app-1.lan")
+    assert (result.json["action"], result.json["node_name"]) == ("adopted", "app-1")
+    assert {finding["severity"] for finding in result.json["findings"]} == {"info"}
+    assert boot(node, "app-1.lan").codes == ["name-held"]
+
+
+def test_an_adopted_password_belongs_to_the_certificates_name(node):
+    node.write(PASSWORD, "password")
+    node.write(CERTIFICATE, kubelet_certificate("worker-1").pem)
+    node.write(SEED, SEED_TEXT)
+    node.configure(seed={"scope": "fleet"})
+    boot(node, "worker-2")
+    refusal = node.run("rotate", "--json").finding("foreign-identity")
+    assert "not made under the name worker-2" in refusal["message"]
+
+
+def test_a_noticed_clone_with_no_name_yet_does_not_derive_the_same_password(node):
+    node.write(SEED, SEED_TEXT)
+    node.configure(timeout=1)
+    node.ensure()
+    node.remove("/etc/rancher/node")
+    node.set_machine(MACHINE_B)
+    assert boot(node, "localhost").json["action"] == "generated"
+
+
+@pytest.mark.parametrize("keeps_password", [True, False])
+def test_status_still_says_how_to_claim_the_identity_boots_after_a_board_swap(node, keeps_password):
+    register(node, "orig")
+    node.set_machine(MACHINE_B)
+    if not keeps_password:
+        node.remove(PASSWORD)
+    for _ in range(2):
+        boot(node, "orig")
+    command = node.status().finding("foreign-identity")["fix"].partition(": ")[2]
+    assert run(*shlex.split(command)[1:]).status == 0
+    assert (boot(node, "localhost").json["node_name"], node.password) == ("orig", "password")
+
+
+def test_a_clone_whose_records_are_damaged_is_not_held_to_the_certificate(node):
+    register(node, "orig")
+    node.set_machine(MACHINE_B)
+    for record in RECORDS:
+        node.write(record, "{")
+    assert [boot(node, "localhost").json["node_name"] for _ in range(2)] == ["localhost"] * 2

@@ -4,7 +4,17 @@ import shlex
 
 import pytest
 
-from tests.support.node import ID, MACHINE_B, PASSWORD, RECORDS, STORES, run
+from tests.support.node import (
+    ID,
+    MACHINE_B,
+    PASSWORD,
+    RECORDS,
+    SEED,
+    SEED_PASSWORD,
+    SEED_TEXT,
+    STORES,
+    run,
+)
 from tests.support.parts import need_programs, need_root
 
 DAMAGE = {
@@ -234,3 +244,16 @@ def test_status_promises_nothing_while_the_identity_is_out_of_sight(joined):
     status = joined.status()
     assert status.json["survives"] == {"reboot": False, "reimage": False}
     assert "in no store that can be read" in status.finding("no-password")["message"]
+
+
+def test_status_warns_of_a_retired_record_that_would_beat_the_seed(joined):
+    joined.configure(stores=[])
+    joined.write(SEED, SEED_TEXT)
+    joined.write(PASSWORD, SEED_PASSWORD)
+    joined.ok("install")
+    finding = joined.status().finding("store-retired")
+    assert finding["severity"] == "warning" and "would be restored" in finding["message"]
+    for store in STORES:
+        joined.ok("forget", "--store", store, "--yes")
+    joined.remove(PASSWORD)
+    assert (joined.ensure().json["action"], joined.password) == ("derived", SEED_PASSWORD)

@@ -95,6 +95,13 @@ class Histories(RuleBasedStateMachine):
                 found[index] = node.record(path)["password"]
         return found
 
+    def is_nameless_clone(self, node):
+        """It has no name yet, and another machine's record that holds the seed's password."""
+        own, derived = self.own_copies(node), derive_identity(node.seed or bytes(32), "").password
+        texts = (node.read(path) or "" for index, path in enumerate(RECORDS) if index not in own)
+        is_theirs = any(text.endswith("}") and derived in text for text in texts)
+        return is_theirs and node.read("/proc/sys/kernel/hostname") == "localhost"
+
     @rule(machine=machines)
     def boot(self, machine):
         node = self.pick(machine)
@@ -106,6 +113,7 @@ class Histories(RuleBasedStateMachine):
             node.disk(),
         )
         reachable = [password for index, password in copies.items() if index != node.late]
+        is_nameless_clone = self.is_nameless_clone(node)
         outcome = ensure(Root(str(node.root)), None, self.said.append)
         self.said.append(repr(outcome))
 
@@ -117,7 +125,7 @@ class Histories(RuleBasedStateMachine):
         elif node.late is not None:
             assert (outcome.status, node.disk()) == (75, disk), "3: nothing is invented"
             return
-        elif node.seed:
+        elif node.seed and not is_nameless_clone:
             assert node.password == derive_identity(node.seed, "").password, "5: from the seed"
         else:
             assert node.password not in self.secrets, "5: a new password is unrelated to any other"

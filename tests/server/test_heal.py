@@ -75,9 +75,9 @@ def test_a_clone_does_not_heal_into_the_original(node, supervisor):
     node.set_machine(MACHINE_B)
     node.write(PASSWORD, "the-clones-own")
     node.ensure()
-    assert (
-        "None of the 0" in check(node, "rejected", "--heal").finding("password-mismatch")["message"]
-    )
+    refusal = check(node, "rejected", "--heal").finding("password-mismatch")
+    assert "No other password" in refusal["message"]
+    assert "on a new board: nodepw-agent import --force" in refusal["fix"]
 
 
 def test_a_fleet_key_is_not_used_for_a_name_that_the_node_has_taken(node, supervisor):
