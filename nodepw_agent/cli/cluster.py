@@ -141,7 +141,7 @@ def _repair(request: "Request", context: str | None, yes: bool) -> Report:
         can_act = changes and not outcome.failure
         lines.append("Nothing was changed." + (" Add --yes to do this." if can_act else ""))
     findings = [each for each in (*(step.finding for step in plan), outcome.failure) if each]
-    if any(step.action == "replace" for step in changes):
+    if any(step.action == "replace" for step in (outcome.done if yes else changes)):
         findings.append(
             info(
                 "password-needed",

@@ -9,6 +9,10 @@ MEND_WEBHOOK = (
     "`kubectl get validatingwebhookconfigurations,mutatingwebhookconfigurations`, and bring its "
     "service back or exempt kube-system from it. Then run: nodepw-agent cluster audit"
 )
+MEND_POLICY = (
+    "Delete no Secret while this lasts. Mend the permission, quota, policy or connection "
+    "that the message names, then try again."
+)
 WAIT_FOR_API = "It is retried by itself. If it goes on, look at the API server and etcd."
 NOTHING_TO_DO = "Nothing to do."
 
@@ -42,6 +46,5 @@ def cannot_create(failure: KubectlFailed) -> Finding:
     return error(
         "secret-create-refused",
         f"A node password Secret cannot be created: {failure.said}.",
-        "Delete no Secret while this lasts. Mend the permission, quota, policy or connection "
-        "that the message names, then try again.",
+        MEND_POLICY,
     )

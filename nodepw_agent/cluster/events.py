@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from nodepw_agent.cluster import advice
 from nodepw_agent.cluster.kubectl import Document, Kubectl
 from nodepw_agent.cluster.password_secrets import blocking_webhook
+from nodepw_agent.cluster.server_errors import blames_stored_hash
 from nodepw_agent.findings import Finding, error, info, warning
 
 _FAILED = "NodePasswordValidationFailed"
@@ -46,8 +47,10 @@ def _judge(kubectl: Kubectl, node: str, cause: str) -> Finding:
     if "already exists" in cause:
         harmless = "That is harmless: the server's cache was behind, and it tries again."
         return info("secret-cache-race", f"{failed} {harmless}", advice.NOTHING_TO_DO)
-    if "hash not found" in cause or "locate hash data" in cause:
+    if blames_stored_hash(cause):
         return error("corrupt-hash", failed, advice.drop_stale_secret(repair))
+    if "is forbidden" in cause:
+        return error("secret-create-refused", failed, advice.MEND_POLICY)
     return warning("apiserver-transient", failed, advice.WAIT_FOR_API)
 
 

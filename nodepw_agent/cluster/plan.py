@@ -95,7 +95,8 @@ def _targets(
             suffixed.setdefault(split_id(name)[0], []).append(name)
     targets: dict[str, list[str]] = {}
     for name in request.names:
-        if name in known or name not in suffixed:
+        has_node_with_id = any(each in nodes for each in suffixed.get(name, ()))
+        if name in nodes or name not in suffixed or (name in known and not has_node_with_id):
             targets[name] = base_names(name, with_id(name))
         else:  # An inventory has base names: an id is not known until the node has joined.
             for full_name in suffixed[name]:

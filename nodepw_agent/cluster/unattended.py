@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nodepw_agent.cluster.verdict import Verdict
 
 _HOOK_IS_OVER = ("start", "start-post", "running", "reload", "exited")
+_MAY_PASS = ("seed-unavailable", "store-unavailable", "rejected-cause-unknown")
 _JOIN_SECONDS = 15
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
@@ -52,7 +53,7 @@ def heal_until_verdict(
     pause, reported = _FIRST_PAUSE, set[Finding]()
     while True:
         verdict = check(root, unit, heal=True)
-        may_learn_more = verdict.has("seed-unavailable") or verdict.has("store-unavailable")
+        may_learn_more = any(map(verdict.has, _MAY_PASS))
         is_final = verdict.word == "accepted" or (verdict.word == "rejected" and not may_learn_more)
         if is_final or verdict.has("name-unknown"):
             return verdict

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from nodepw_agent.cluster import advice
+from nodepw_agent.cluster.server_errors import blames_stored_hash
 from nodepw_agent.cluster.supervisor import Answer
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, error, warning
 
@@ -48,11 +49,7 @@ def _refusal(text: str, said: str, name: str) -> Finding:
         return error("password-mismatch", message, fix)
     if "webhook" in text:
         return error("webhook-blocks-secret", message, "Mend or remove that admission webhook.")
-    if (
-        "unable to verify password" in text
-        or "unable to verify hash" in text
-        or "hash data" in text
-    ):
+    if blames_stored_hash(text):
         return error("corrupt-hash", message, f"The Secret is damaged: {repair}")
     return error("rejected-cause-unknown", message, "On a server, run: nodepw-agent doctor")
 

@@ -75,6 +75,11 @@ WEBHOOK = error(
     "node, and newer ones admit it unchecked. The password is not at fault.",
     advice.MEND_WEBHOOK,
 )
+CREATE_REFUSED = error(
+    "secret-create-refused",
+    "A permission, quota or policy keeps the node's Secret from being created.",
+    advice.MEND_POLICY,
+)
 NODE_DELETED = warning(
     "node-deleted",
     "The Node was deleted from the cluster, or the agent's certificate is no longer accepted.",
@@ -134,8 +139,8 @@ CACHE_RACE = info(
 )
 VALIDATION_FAILED = warning(
     "validation-failed",
-    "A deferred password validation failed, and the line ends before the reason.",
-    "See the whole event with: nodepw-agent cluster audit",
+    "A password validation failed, and the line names no cause that doctor knows.",
+    "Delete nothing yet. Read the whole line, and check the Secret: nodepw-agent cluster audit",
 )
 AGENT_WAITING = warning(
     "agent-waiting",

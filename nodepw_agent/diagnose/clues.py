@@ -23,6 +23,8 @@ class Clue(NamedTuple):
     # Whose log it is in, or whose event it is.
     witness: str = ""
     kind: Literal["node", "server", "event"] = "node"
+    # Whether `node` may be only a host name, without the Node's domain or id.
+    is_host_name: bool = False
 
 
 def read_clues(
@@ -38,22 +40,34 @@ def read_clues(
         if b" response to " in message:
             message = _CLIENT_PORT.sub(b":0: ", message)
         read = _remembered_clue if len(message) < _LONGEST_REMEMBERED else _clue
-        if clue := read(own or host or described, message):
+        if clue := read(own or host or described, bool(host and not own), message):
             yield clue, line, stamp, repeats
 
 
-def _clue(host: bytes, message: bytes) -> Clue | None:
+def _clue(host: bytes, is_host_name: bool, message: bytes) -> Clue | None:
     squeezed = squeeze(message)
     match = match_message(squeezed)
     if not match:
         return None
     cause, speaker, _ = match.signature
     if b"passwordsecretvalidation" in squeezed or b"nodepasswordvalidationcom" in squeezed:
-        witness = (event_subject(message) or host).decode().lower()
-        return Clue(cause, match.evidence, match.node or witness, "", witness, "event")
+        subject = event_subject(message)
+        witness = (subject or host).decode().lower()
+        is_host_name = is_host_name and not (match.node or subject)
+        return Clue(
+            cause, match.evidence, match.node or witness, "", witness, "event", is_host_name
+        )
     witness = host.decode().lower()
     if speaker == "node":
-        return Clue(cause, match.evidence, match.node or witness, "", witness)
+        return Clue(
+            cause,
+            match.evidence,
+            match.node or witness,
+            "",
+            witness,
+            "node",
+            is_host_name and not match.node,
+        )
     address = None if match.node else _ADDRESS.search(squeezed)
     return Clue(
         cause, match.evidence, match.node, address[1].decode() if address else "", witness, "server"

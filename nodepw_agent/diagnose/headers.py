@@ -7,13 +7,17 @@ from typing import NamedTuple
 _ISO = rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _SYSLOG = rb"[^\s\d]{3,6} +\d\d? \d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _HOST = rb"(?!(?i:error|warn|warning|info|debug|fatal) )(?P<host>[\w.-]{1,253})"
+# What grep and a syslog relay put first.
+_PREFIX = rb"(?:[\w./-]{1,200}:(?:\d{1,12}:)?)??(?:<\d{1,3}>(?:1 )?)?"
+_PROGRAM = rb"[\w.@/()-]+(?:(?:\[\d+\])?:| (?:\d+|-) [\w-]+ (?:-|(?:\[[^]]*\])+))"
 _AGE = rb"(?:\d{1,4}[smhdy]){1,2}"
 _REPEATS = rb"(?: \(x(?P<repeats>\d{1,9}) over \w+\))?"
 
 _HEADER = re.compile(
     # The stamp that comes last is the program's own, and usually has a year and a zone.
-    rb"(?=\S)(?:(?P<outer>%s|%s|\[ *\d+\.\d{6}\]|\w{3} %s \w+)" % (_SYSLOG, _ISO, _ISO)
-    + rb"(?: +%s +[\w.@/()-]+(?:\[\d+\])?:)?(?:\s+|$))?" % _HOST
+    rb"(?=\S)(?:%s" % _PREFIX
+    + rb"(?P<outer>%s|%s|\[ *\d+\.\d{6}\]|\w{3} %s \w+)" % (_SYSLOG, _ISO, _ISO)
+    + rb"(?: +%s +%s)?(?:\s+|$))?" % (_HOST, _PROGRAM)
     + rb'(?:time="(?P<logrus>%s)"' % _ISO
     + rb"|[IWEF](?P<klog>\d{4} \d\d:\d\d:\d\d\.\d{6})"
     + rb"|(?:INFO|WARN|ERRO|FATA|DEBU)\[(?P<terminal>%s|\d+)\])?" % _ISO

@@ -16,7 +16,7 @@ _SHOWN_FIELDS = {
     "node": _NAME,
     "name": _NAME,
     "webhook": _NAME,
-    "secrets_webhook": rb"(?![\w.-]{0,99}external)[\w.-]{0,99}secret[\w.-]{0,99}",
+    "secrets_webhook": rb"(?:[\w.-]{1,99}\.)?secrets?(?![\w-])[\w.-]{0,99}",
     "file": rb"[a-z0-9-]{1,40}\.key",
 }
 _HIDDEN_FIELDS = {

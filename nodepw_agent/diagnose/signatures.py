@@ -10,6 +10,7 @@ Case, blanks and line breaks do not count. In a text:
 
 from typing import Literal, NamedTuple
 
+from nodepw_agent.cluster.server_errors import UNREADABLE_HASH
 from nodepw_agent.diagnose import causes
 from nodepw_agent.findings import Finding
 
@@ -53,7 +54,9 @@ _OWN_ONLY = "can only access ... with the same| name as the requesting node"
 _API_TROUBLE = (
     "... timed out",
     "... deadline exceeded",
+    "... timeout",
     "... connection refused",
+    "... connection reset",
     "... etcdserver:",
     "... unable to handle the request",
 )
@@ -89,6 +92,7 @@ SIGNATURES = (
     *_server(
         causes.CORRUPT_HASH,
         f"{_VERIFY} password h|ash not found in node secret",
+        *_after((_VERIFY, _VERIFY_OLD), *UNREADABLE_HASH),
         "unable to locate hash data| for node secret '{node}.node-password",
     ),
     *_server(
@@ -99,6 +103,7 @@ SIGNATURES = (
         'admission webhook "{secrets_webhook}" d|enied the request',
     ),
     *_server(causes.CACHE_RACE, 'secrets "{node}.node-password.{name}" al|ready exists'),
+    *_server(causes.CREATE_REFUSED, *_after(_CREATING, "... is forbidden")),
     *_server(causes.TRANSIENT, *_after((*_CREATING, _VERIFY), *_API_TROUBLE)),
     *_server(causes.EMPTY_PASSWORD, "node password not s|et"),
     *_server(causes.EMPTY_NAME, "node name not set"),
@@ -141,7 +146,7 @@ SIGNATURES = (
         _OWN_ONLY,
     ),
     # From here on, only the opening is known.
-    *_server(causes.CORRUPT_HASH, *_after((_VERIFY, _VERIFY_OLD), "{more}")),
+    *_server(causes.VALIDATION_FAILED, *_after((_VERIFY, _VERIFY_OLD), "{more}")),
     *_server(
         causes.PROBABLE_MISMATCH,
         "unable to verify pa|ssword for node {node}:",

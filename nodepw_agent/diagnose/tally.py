@@ -87,7 +87,17 @@ def _concerned(success: Tally, failures: Sequence[Tally]) -> list[Tally]:
     # A success that names no node says nothing where several have failed.
     if len({tally.clue.node for tally in same_log} - {"", proof.node}) > 1:
         same_log = []
-    return same_log + [tally for tally in answered if same_machine(proof.node, tally.clue.node)]
+    elsewhere = [tally for tally in answered if _same_node(proof, tally.clue)]
+    # The kubelet that started may be that of the name's owner, with a twin still refused.
+    if proof.cause is causes.KUBELET_STARTED and not same_log:
+        elsewhere = [tally for tally in elsewhere if tally.clue.kind == "node"]
+    return same_log + elsewhere
+
+
+def _same_node(one: Clue, other: Clue) -> bool:
+    if one.is_host_name or other.is_host_name:
+        return same_machine(one.node, other.node)
+    return bool(one.node) and one.node == other.node
 
 
 def _answers(proof: Clue, failure: Clue) -> bool:

@@ -43,7 +43,9 @@ def _reason_for(rejection: Tally, reasons: dict[str, list[list[Tally]]]) -> list
     fitting = [g for g in reasons.get(host_part(node), []) if same_machine(node, g[0].clue.node)]
     if not fitting and len(reasons) == 1:
         [(name, only)] = reasons.items()
-        fitting = only if len(only) == 1 and not (name and node) else []
+        # A mismatch whose name was cut off may be another node's. A webhook refuses them all.
+        is_for_all = not name and only[0][0].clue.cause is causes.WEBHOOK
+        fitting = only if len(only) == 1 and (is_for_all or not node) else []
     return next((g for g in fitting if rejection.resolution or not g[0].resolution), None)
 
 

@@ -97,12 +97,16 @@ def test_sorts_events_into_real_and_harmless(cluster):
     add_event(cluster, "broken", 3)
     add_event(cluster, "slow", 6, "Internal error occurred: resource quota evaluation timed out")
     add_event(cluster, "blocked", 7, 'failed calling webhook "rancher.cattle.io.secrets": EOF')
+    add_event(cluster, "garbled", 8, "unable to verify password for node x: illegal base64 data")
+    add_event(cluster, "full", 9, 'secrets "x" is forbidden: exceeded quota: secrets')
     result = cluster.run("audit", "--json")
     found = {f["message"].split()[3]: (f["code"], f["severity"]) for f in result.json["findings"]}
     assert found == {
         "race's": ("secret-cache-race", "info"),
         "mended's": ("password-mismatch", "info"),
         "broken's": ("password-mismatch", "error"),
+        "garbled's": ("corrupt-hash", "error"),
+        "full's": ("secret-create-refused", "error"),
         "slow's": ("apiserver-transient", "warning"),
         "blocked's": ("webhook-blocks-secret", "error"),
     }

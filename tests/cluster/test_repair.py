@@ -120,6 +120,15 @@ def test_does_not_guess_whether_a_suffix_is_an_id(cluster):
         assert parse_hash(cluster.hash_of("web-0123abcd")).matches(derived(base))
 
 
+def test_a_base_name_means_the_node_with_an_id_and_not_a_leftover_secret(cluster):
+    cluster.add_password("web", OLD)
+    cluster.add_node("web-0123abcd")
+    cluster.add_password("web-0123abcd", OLD)
+    assert cluster.run("repair", "web", "--fleet-key", fleet_key_file(), "--yes").status == 0
+    assert parse_hash(cluster.hash_of("web-0123abcd")).matches(derived("web"))
+    assert cluster.hash_of("web") == OLD
+
+
 def test_asks_the_node_and_then_the_operator_when_no_secret_shows_the_distro(cluster):
     cluster.add_node("silent")
     cluster.add_node("told", kubeletVersion="v1.31.4+k3s1")

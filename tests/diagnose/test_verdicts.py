@@ -158,3 +158,35 @@ def test_a_log_of_little_but_failures_is_counted_exactly():
         ("rejected-cause-unknown", "error", "worker-a", 20_000),
         ("password-mismatch", "error", "rare", 40),
     ]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<30>Jul  8 22:24:{} {} rke2[1]: ",
+        "<30>1 2024-07-08T22:24:{}Z {} rke2 1 - - ",
+        '<30>1 2024-07-08T22:24:{}Z {} rke2 1 - [meta sequenceId="1"] ',
+        "logs/all.log:Jul  8 22:24:{} {} rke2[1]: ",
+        "logs/all.log:17:2024-07-08T22:24:{}Z {} rke2[1]: ",
+    ],
+)
+def test_hosts_are_told_apart_behind_a_relays_or_greps_prefix(header):
+    log = [header.format(10, host) + REJECTED for host in ("a", "b")]
+    assert severities([*log, header.format(20, "b") + KUBELET]) == {"a": "error", "b": "info"}
+
+
+def test_a_started_kubelet_ends_a_mismatch_only_on_the_machine_that_was_refused():
+    server, started = [syslog(mismatch(), "cp-1", 5)], syslog(KUBELET, second=9)
+    assert severities(server, [started]) == {"worker-a": "error"}
+    assert severities(server, [syslog(REJECTED, second=5), started]) == {"worker-a": "info"}
+
+
+def test_an_event_ends_only_its_own_nodes_failure():
+    complete = f"5m   Normal   NodePasswordValidationComplete   node/worker-a   {COMPLETE}"
+    log = [mismatch("worker-a"), mismatch("worker-a-0123abcd"), complete]
+    assert severities(log) == {"worker-a": "info", "worker-a-0123abcd": "error"}
+
+
+def test_a_mismatch_without_a_name_does_not_swallow_a_named_rejection():
+    cut = syslog(mismatch("worker-b"), "cp-1").partition("rker-b")[0]
+    assert severities([cut], [syslog(REJECTED)]) == {None: "error", "worker-a": "error"}

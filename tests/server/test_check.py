@@ -110,6 +110,12 @@ def test_the_kubelets_certificate_logs_in_once_a_bootstrap_token_has_expired(joi
             "rejected",
             "corrupt-hash",
         ),
+        ((403, "unable to verify password for node n: illegal base64"), "rejected", "corrupt-hash"),
+        (
+            (403, 'unable to verify password for node n: Get "https://api": unexpected EOF'),
+            "rejected",
+            "rejected-cause-unknown",
+        ),
         ((403, "unable to locate hash data for node secret 's'"), "rejected", "corrupt-hash"),
         ((403, "unable to verify local node password: differs"), "rejected", "duplicate-name"),
         ((500, "unable to read node password file: EIO"), "unknown", "server-error"),
