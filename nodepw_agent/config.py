@@ -182,6 +182,7 @@ def _section(node: Node, file: str, what: str) -> Section:
     place = f"{file}, line {node.line}"
     if not isinstance(node, Mapping):
         fix = "Write `key: value` pairs, with a space after each colon."
+        fix += " For example: `seed: {type: tpm}`." if what == "`seed`" else ""
         raise _invalid(place, f"{what} must be a mapping", fix)
     entries: dict[str, Entry] = {}
     for key, value in node.pairs:

@@ -56,7 +56,7 @@ def test_each_command_is_in_the_reference_with_its_flags_and_has_examples(words)
 def test_each_command_line_in_the_manual_is_valid():
     known, checked = command_paths(), 0
     text = "\n".join(blocks("sh")).replace("\\\n", " ")
-    for line in re.findall(r"[\s(]nodepw-agent ([a-z][^|>)#\n]*)", text):
+    for line in re.findall(r"[\s(]nodepw-agent ([a-z][^|>);#\n]*)", text):
         words = shlex.split(line)
         flags = (
             known.get(tuple(words[:2])) if tuple(words[:2]) in known else known[tuple(words[:1])]

@@ -95,7 +95,7 @@ def _what_remains(root: Root, observation: Observation) -> list[Finding]:
         message = (
             "This node has a seed, which will bring its derived password back at the next start."
         )
-        fix = "For a new one, replace the seed or raise `seed.generation`."
+        fix = f"For a new one, {observation.setup.seed.how_to_renew(root)}."
         findings.append(warning("seed-remains", message, fix))
     if observation.certified_name:
         message = f"The kubelet's certificate still names this node {observation.certified_name}."

@@ -9,7 +9,7 @@ from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.derive import fetch_seed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
 from nodepw_agent.boot.save import Saved, save
-from nodepw_agent.boot.volatility import not_durable
+from nodepw_agent.boot.volatility import where_to_store
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
@@ -80,7 +80,7 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> tuple[st
             raise Problem(
                 "seed-already-live",
                 "The seed's password is the live one already.",
-                "Raise `seed.generation` (a TPM or a fleet key) or replace the seed, and repeat.",
+                f"First {observation.setup.seed.how_to_renew(root)}.",
             )
         standby = from_seed or record.standby or random_identity().password
         staged = record._replace(standby=standby)
@@ -93,7 +93,8 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> tuple[st
     if not from_seed and not any(store in holders for store in lasting):
         causes = "".join(f" {finding.message}" for finding in findings)
         message = f"A random standby needs a durable `dir` store, and none took it.{causes}"
-        raise Problem("not-durable", message, not_durable(root, observation, False).fix)
+        fix = findings[-1].fix if lasting and findings else where_to_store(root)
+        raise Problem("not-durable", message, fix)
     return standby, findings
 
 

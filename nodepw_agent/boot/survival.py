@@ -7,6 +7,7 @@ from nodepw_agent.boot.derive import fetch_seed
 from nodepw_agent.boot.naming import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
 from nodepw_agent.boot.volatility import not_durable, why_live_volatile
+from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline
@@ -16,7 +17,8 @@ from nodepw_agent.identity import Seal, derive_identity
 from nodepw_agent.sealing.base import pcr_finding
 from nodepw_agent.sealing.creds import HOST_KEY_FILE
 from nodepw_agent.seeds.base import Skipped
-from nodepw_agent.stores.base import Reading
+from nodepw_agent.seeds.file import SEED_FILE
+from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading
 
 
 class SeedState(NamedTuple):
@@ -96,9 +98,9 @@ def judge(
         fix = "Set `node-name` in the agent's configuration."
         findings.append(info("reimage-unprotected", message, fix))
     elif seed.state == "ok" and not seed.protects:
-        findings.append(_seed_not_in_use(root, seed, in_tpm))
+        findings.append(_seed_not_in_use(root, observation, seed, in_tpm))
     elif not reimage and observation.agent.profile.has_password:
-        findings.append(_no_reimage(root, observation, needs_host_key))
+        findings.append(_no_reimage(root, observation, seed))
     if copies and all(seal and seal.bound_to_pcrs for seal in copies):
         findings.append(pcr_finding("The only lasting copy"))
     elif seed.seal and seed.seal.bound_to_pcrs:
@@ -134,26 +136,42 @@ def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
     return info("not-saved", message, root.command("ensure"))
 
 
-def _seed_not_in_use(root: Root, seed: SeedState, in_tpm: bool) -> Finding:
+def _seed_not_in_use(
+    root: Root, observation: Observation, seed: SeedState, in_tpm: bool
+) -> Finding:
     what = "id" if seed.gives_password else "password"
     message = (
         f"The node's {what} is not the one from {seed.origin}, so the seed does not protect it."
     )
     if in_tpm:
         return info("seed-not-in-use", message, "None needed: the tpm-nv store does.")
-    fixes = ["add `{type: tpm-nv}` to `stores`, which needs no change in the cluster"]
+    fixes = [f"with no change in the cluster, {_use_tpm_nv(root, observation)}"]
     fixes = fixes if find_tpm(root) or seed.gives_password else []
     fixes += [] if seed.gives_password else [f"move to the seed: {root.command('rotate')}"]
-    return info("seed-not-in-use", message, "To survive a re-image, " + "; or ".join(fixes))
+    return info("seed-not-in-use", message, "To survive a re-image, " + "\nor ".join(fixes))
 
 
-def _no_reimage(root: Root, observation: Observation, needs_host_key: bool) -> Finding:
-    if needs_host_key:
+def _no_reimage(root: Root, observation: Observation, seed: SeedState) -> Finding:
+    provision = f"Provision the output of `nodepw-agent seed new` as {root.shown(SEED_FILE)}"
+    if seed.seal and seed.seal.uses_host_key:
         fix = "The seed is sealed to a key on this disk. Seal it to the TPM or to Tang instead."
-    elif any(store.type == "tpm-nv" for store in observation.setup.stores):
-        fix = f"See that the tpm-nv store works, then: {root.command('ensure')}"
-    elif find_tpm(root):
-        fix = f"Add `{{type: tpm-nv}}` to `stores`, then: {root.command('ensure')}"
+    elif seed.state in ("invalid", "unavailable"):
+        fix = "Mend the seed first."
+    elif find_tpm(root) or any(store.type == "tpm-nv" for store in observation.setup.stores):
+        fix = f"Keep it in the TPM: {_use_tpm_nv(root, observation)}"
+    elif observation.live.password:
+        fix = f"{provision}, then: {root.command('rotate')}"
     else:
-        fix = f"Provision a seed (nodepw-agent seed new), then: {root.command('rotate')}"
+        fix = f"{provision}, before the agent first starts."
     return info("reimage-unprotected", "The identity would not survive a re-image.", fix)
+
+
+def _use_tpm_nv(root: Root, observation: Observation) -> str:
+    ensure, setup = root.command("ensure"), observation.setup
+    if any(store.type == "tpm-nv" for store in setup.stores):
+        return f"have the tpm-nv store written: {ensure}"
+    change = "add `{type: tpm-nv}` to `stores`"
+    if setup.settings.stores is None:  # A list replaces the defaults, so it must name them.
+        kept = "".join(f"{{type: dir, path: {path}}}, " for path in DEFAULT_DIRECTORIES)
+        change = f"put `stores: [{kept}{{type: tpm-nv}}]`"
+    return f"{change} in {root.shown(CONFIG_FILE)} and in the provisioning, then: {ensure}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.boot.observe import Observation
+from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host import durability
 from nodepw_agent.host.root import Root
@@ -34,6 +35,18 @@ def not_durable(root: Root, observation: Observation, survives: bool) -> Finding
     volatile = [(store.shown, store.why_volatile()) for store in observation.setup.stores]
     reasons = "; ".join(f"{shown} is {why}" for shown, why in volatile if why)
     reasons = reasons or "no lasting store holds it"
+    if any(each.is_writable and not each.store.why_volatile() for each in observation.readings):
+        fix = root.command("ensure" if observation.agent.unit.hook else "install")
+    else:
+        fix = where_to_store(root)
+    if survives:
+        return info(
+            "not-durable", f"The agent's own file is the only lasting copy: {reasons}.", fix
+        )
+    return warning("not-durable", f"The identity would not survive a reboot: {reasons}.", fix)
+
+
+def where_to_store(root: Root) -> str:
     if mount := durability.lasting_mount(root):
         import json
 
@@ -41,9 +54,4 @@ def not_durable(root: Root, observation: Observation, survives: bool) -> Finding
         fix = f"{mount} would do. Configure `stores: [{json.dumps(store)}]`"
     else:
         fix = "Mount a disk, say at /var/mnt/state, and name a directory on it under `stores`"
-    fix += ", or with a TPM `stores: [{type: tpm-nv}]`."
-    if survives:
-        return info(
-            "not-durable", f"The agent's own file is the only lasting copy: {reasons}.", fix
-        )
-    return warning("not-durable", f"The identity would not survive a reboot: {reasons}.", fix)
+    return f"{fix}, or with a TPM `stores: [{{type: tpm-nv}}]`, in {root.shown(CONFIG_FILE)}."

@@ -39,7 +39,7 @@ def audit(
     context: ContextOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Look for stale, missing and corrupt Secrets, and for what blocks new ones.
+    """Look for stale, missing, corrupt and blocked Secrets.
 
     Changes nothing. With --fleet-key, also lists the nodes that a re-image would lock out.
     """
@@ -98,7 +98,7 @@ def repair(
     context: ContextOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete a node's stale Secret, or replace it given --hash, --hashes or --fleet-key.
+    """Delete or replace a node's Secret. --hash, --hashes and --fleet-key replace it.
 
     Shows its plan, and acts only with --yes. Old Secrets are saved in the current directory.
     """

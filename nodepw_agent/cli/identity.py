@@ -62,7 +62,7 @@ def forget(
     unit: UnitOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the identity: the live files, every store, and all that was kept aside."""
+    """Delete the identity. That is the live files, every store, and all that was kept aside."""
     from nodepw_agent.boot import forget as forgetting
 
     def command() -> Report:

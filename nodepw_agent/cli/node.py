@@ -70,7 +70,7 @@ def install(
         bool, typer.Option("--save-only", help="Save an existing identity, and write no unit.")
     ] = False,
 ) -> None:
-    """Add the hook to the agent's units, and save an existing identity.
+    """Hook the agent's units, and save an existing identity.
 
     It restarts nothing and creates no identity, so it is safe on a running node, before the agent
     is installed, and in an image build.
@@ -84,11 +84,12 @@ def install(
             raise Problem("usage", "--program must be an absolute path.", "Start it with /.", USAGE)
         node = Root(root)
         load_setup(node).require_valid()
-        findings = [] if save_only else wiring.add_wiring(node, unit, wiring.locate(node, program))
+        units = wiring.units_to_hook(node, unit)
+        findings = [] if save_only else wiring.add_wiring(node, units, wiring.locate(node, program))
         findings += wiring.save_existing(node, unit)
         found = assess(node, unit)
         reboot, reimage, _ = found.survival
-        lines = [] if save_only else ["The hook is installed. Nothing was restarted."]
+        lines = [] if save_only else [f"Hooked {', '.join(units)}. Nothing was restarted."]
         fragile = reboot and any(each.code == "wiring-not-durable" for each in findings)
         proviso = " only if what is warned of above is supplied again" if fragile else ""
         lines.append(f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}.")
@@ -109,7 +110,7 @@ def uninstall(
     def command() -> Report:
         removed, findings = remove_wiring(Root(root), unit)
         lines = [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
-        lines.append("The stores were kept. To delete the identity too: nodepw-agent forget")
+        lines.append("Only `nodepw-agent forget` deletes an identity and its stores.")
         return Report("\n".join(lines), {"removed": removed}, findings)
 
     finish(command, as_json)

@@ -12,7 +12,7 @@ from nodepw_agent.identity import HIGHEST_GENERATION
 
 EXAMPLES = examples(
     "nodepw-agent render butane --bundle dist/B.run --bundle-url https://boot.example/B.run",
-    "nodepw-agent render cloud-init --base user-data --node worker-1 --fleet-key fleet.key",
+    "nodepw-agent render cloud-init --base yours.yaml --node worker-1 --fleet-key fleet.key",
     "nodepw-agent render ignition --fleet-key fleet.key --inventory nodes.txt --out configs",
     "nodepw-agent render capi --base cluster.yaml",
 )
@@ -31,7 +31,7 @@ class Variant(str, Enum):
 
 
 def render(
-    format_: Annotated[Format, typer.Argument(metavar="butane|ignition|cloud-init|capi")],
+    format_: Annotated[Format, typer.Argument(metavar="FORMAT", help="What to print.")],
     variant: Annotated[Variant, typer.Option(help="Flatcar runs it from /opt/bin.")] = Variant.FCOS,
     bundle: Annotated[
         str | None, typer.Option(metavar="FILE", help="The bundle, whose hash is pinned.")
@@ -62,7 +62,8 @@ def render(
         bool, typer.Option("--share-fleet-key", help="Embed the fleet key itself.")
     ] = False,
     generation: Annotated[
-        int | None, typer.Option(min=0, max=HIGHEST_GENERATION, help="Of the derived seeds.")
+        int | None,
+        typer.Option(min=0, max=HIGHEST_GENERATION, metavar="N", help="Of the derived seeds."),
     ] = None,
     seed_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Embed this plain or sealed seed.")

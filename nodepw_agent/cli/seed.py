@@ -14,7 +14,7 @@ from nodepw_agent.identity import HIGHEST_GENERATION, SEED_SIZE, derive_node_see
 app = typer.Typer(help="Make, derive and seal seeds.", no_args_is_help=True)
 
 
-@app.command(epilog=examples("(umask 077; nodepw-agent seed new > fleet.key)"))
+@app.command(epilog=examples("(umask 077; set -C; nodepw-agent seed new > fleet.key)"))
 def new() -> None:
     """Print a new seed or fleet key."""
     finish(lambda: Report(os.urandom(SEED_SIZE).hex()))
@@ -67,15 +67,17 @@ def seal(
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here; - is stdout.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace what --output holds.")] = False,
     root: RootOption = None,
 ) -> None:
-    """Seal a seed file in place, once the result has been seen to open."""
+    """Seal a seed file in place. The result is first seen to open."""
     from nodepw_agent.seeds.seal_file import choose_sealer, seal_file
 
     def command() -> Report:
         sealer, target = choose_sealer(tool, key, pin, config), output or file
-        findings = seal_file(Root(root), file, sealer, target)
-        text = "" if target == "-" else f"Sealed {target} with {sealer.tool}."
+        findings = seal_file(Root(root), file, sealer, target, force)
+        where = "in place" if target == file else f"to {target}"
+        text = "" if target == "-" else f"Sealed {file} {where} with {sealer.tool}."
         return Report(text, {}, findings)
 
     finish(command)

@@ -67,7 +67,7 @@ def hash_(
     unit: UnitOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print the password's hash, in the form that the node's Secret holds."""
+    """Print the password's hash, as the node's Secret holds it."""
     from nodepw_agent.boot.current import current_record
     from nodepw_agent.boot.observe import observe_node
     from nodepw_agent.boot.rotation import which_password
@@ -99,17 +99,23 @@ def rotate(
     as_json: JsonOption = False,
 ) -> None:
     """Stage a standby password, and print its hash. The live one stays until the server says so."""
+    from nodepw_agent.agent.names import is_valid
+    from nodepw_agent.boot.decide import decide
+    from nodepw_agent.boot.observe import observe_node
     from nodepw_agent.boot.rotation import stage_standby
+    from nodepw_agent.boot.status import name_in_use
     from nodepw_agent.cluster.secret_hash import make_hash
 
     def command() -> Report:
         node = Root(root)
         standby, findings = stage_standby(node, unit, force)
-        made = make_hash(standby)
+        made, observation = make_hash(standby), observe_node(node, unit)
+        name = name_in_use(observation, decide(observation, None)) or ""
+        name = name if is_valid(name) else "NODE"
         staged = info(
             "standby-staged",
             "A standby password is staged. It goes live once the node's Secret has its hash.",
-            f"On a server: nodepw-agent cluster repair NODE --yes --hash '{made}'\n"
+            f"On a server: nodepw-agent cluster repair {name} --yes --hash '{made}'\n"
             f"Then here: {node.command('check', '--heal')}",
         )
         return Report(made, {"hash": made}, [*findings, staged])

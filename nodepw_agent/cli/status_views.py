@@ -73,8 +73,11 @@ def text(status: Status) -> str:
         notes += [] if reading.state == "unavailable" else [_lasting(reading)]
         rows.append(("Store", f"{reading.store.shown}: {', '.join(notes)}"))
     in_use = "in use" if seed.protects else "not in use"
+    in_use += f", sealed with {seed.seal.tool}" if seed.seal else ""
     rows.append(("Seed", f"{seed.origin}: {in_use}" if seed.state == "ok" else seed.state))
     reboot, reimage = ("yes" if each else "NO" for each in status.survival[:2])
+    if status.survival.reimage and seed.protects and seed.type in ("file", "credential"):
+        reimage += ", with the same seed provisioned"
     rows.append(("Survives", f"reboot: {reboot}, re-image: {reimage.lower()}"))
     return "\n".join(f"{label:<15}{value}" for label, value in rows)
 

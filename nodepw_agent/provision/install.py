@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 from nodepw_agent.agent.profiles import AGENT_UNITS
+from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import LOCAL_UNITS, is_masked, unit_name
 from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
@@ -34,9 +35,16 @@ def locate(root: Root, given: str | None) -> str:
     raise Problem("program-missing", "There is no nodepw-agent command for the hook to run.", fix)
 
 
-def add_wiring(root: Root, unit: str | None, program: str) -> list[Finding]:
-    units = dict.fromkeys([*([] if unit else AGENT_UNITS), unit_name(root, unit)])
-    findings = []
+def units_to_hook(root: Root, unit: str | None) -> list[str]:
+    return list(dict.fromkeys([*([] if unit else AGENT_UNITS), unit_name(root, unit)]))
+
+
+def add_wiring(root: Root, units: list[str], program: str) -> list[Finding]:
+    findings = [
+        warning("unit-not-found", f"There is no {name} here yet.", "Check its spelling.")
+        for name in units
+        if name not in (*AGENT_UNITS, "kubelet.service") and not read_agent(root, name).unit.found
+    ]
     for name, text in unit_files(program, units).items():
         local = f"{LOCAL_UNITS}/{name}"
         # A copy of the package's own file would hide that file's later versions.
@@ -76,7 +84,8 @@ def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding
     if not _drop_in_directories(root, LOCAL_UNITS) and files.remove_file(root.link_path(heal)):
         removed.append(root.shown(heal))
     findings = _reload(root) if removed else []
-    if _drop_in_directories(root, _PACKAGED_UNITS):
+    packaged = map(os.path.basename, _drop_in_directories(root, _PACKAGED_UNITS))
+    if any(chosen in (None, directory) for directory in packaged):
         message = f"The hook is still in force through {root.shown(_PACKAGED_UNITS)}."
         findings.append(warning("still-packaged", message, "Remove the nodepw-agent package."))
     return removed, findings

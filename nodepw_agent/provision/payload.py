@@ -9,6 +9,7 @@ from nodepw_agent.host.text import read_argument
 from nodepw_agent.provision.units import unit_files
 
 _BUNDLE_LIMIT = 256 << 20
+_NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar.gz", ".whl", ".tsv")  # What else is in dist/.
 # Flatcar's /usr is read-only; on Fedora CoreOS, SELinux lets systemd run nothing from /opt.
 _BUNDLE_PATHS = {"fcos": "/usr/local/bin/nodepw-agent", "flatcar": "/opt/bin/nodepw-agent"}
 
@@ -47,6 +48,8 @@ def pinned_bundle(path: str, url: str, schemes: tuple[str, ...]) -> Bundle:
     if not is_sound or url != url.strip():
         fix = f"Give one line that starts with {' or '.join(f'{each}://' for each in schemes)}."
         raise Problem("usage", "--bundle-url is not a URL that the node could fetch.", fix, USAGE)
+    if path.endswith(_NOT_BUNDLES):
+        raise Problem("usage", f"A node could not run {path}.", "Name the .run file.", USAGE)
     if not (data := read_argument(path, _BUNDLE_LIMIT)):
         raise Problem("file-unreadable", f"{path} is empty.", "Build the bundle: make dist")
     return Bundle(url, hashlib.sha512(data).hexdigest())

@@ -1,6 +1,7 @@
 """Sealing a seed file."""
 
 import json
+import os
 
 from nodepw_agent import sealing
 from nodepw_agent.findings import USAGE, Finding, Problem, info
@@ -39,7 +40,11 @@ def choose_sealer(tool: str | None, key: str | None, pin: str | None, config: st
     raise Problem("usage", f"Cannot seal: {cause}.", fix, USAGE)
 
 
-def seal_file(root: Root, path: str, sealer: Sealer, output: str) -> list[Finding]:
+def seal_file(root: Root, path: str, sealer: Sealer, output: str, force: bool) -> list[Finding]:
+    is_other_file = output != "-" and os.path.realpath(output) != os.path.realpath(path)
+    if is_other_file and not force and os.path.isfile(output) and os.path.getsize(output):
+        fix = "Name another file, or replace it with --force."
+        raise Problem("file-exists", f"{output} exists, and may hold another seed.", fix)
     secret = format_seed(read_seed_argument(path, root))
     try:
         sealed = sealing.seal(root, sealer, secret, CREDENTIAL_NAME, Deadline(_SEAL_SECONDS))

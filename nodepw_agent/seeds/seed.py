@@ -29,6 +29,11 @@ class Seed(NamedTuple):
         """Whether a clone of this node would derive the same password."""
         return not isinstance(self.source(root), TpmSource | None)
 
+    def how_to_renew(self, root: Root) -> str:
+        if self.scope == "fleet" or isinstance(self.source(root), TpmSource):
+            return f"raise `seed.generation` to {self.generation + 1}"
+        return "replace the seed, which `seed.generation` does not change"
+
     def source(self, root: Root) -> Source | None:
         if self.type != "auto":
             return self.sources[0] if self.sources else None

@@ -252,3 +252,19 @@ def test_import_says_when_the_node_will_not_have_that_name(joined, tmp_path):
     joined.ok("export", tmp_path / "export")
     other = Node(tmp_path / "other", "node-2")
     assert other.ok("import", "--force", tmp_path / "export", "--json").codes == ["renamed"]
+
+
+def test_install_warns_of_a_misspelt_unit(node):
+    result = node.ok("install", "--unit", "rke2-agnet", "--json")
+    assert "no rke2-agnet.service" in result.finding("unit-not-found")["message"]
+    assert "unit-not-found" not in node.ok("install", "--unit", "rke2-agent", "--json").codes
+
+
+def test_uninstall_of_one_unit_ignores_what_a_package_gives_another(node):
+    node.write("/usr/lib/systemd/system/k3s.service.d/90-nodepw-agent.conf", "[Service]")
+    assert node.ok("uninstall", "--unit", "kubelet", "--json").codes == []
+    assert node.ok("uninstall", "--unit", "k3s", "--json").codes == ["still-packaged"]
+
+
+def test_rotate_names_the_node_in_its_next_step(joined):
+    assert "repair node-1 --yes" in joined.ok("rotate", "--json").finding("standby-staged")["fix"]

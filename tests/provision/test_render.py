@@ -311,3 +311,11 @@ def test_a_jinja_block_and_a_tag_come_through_unchanged(inputs):
 def test_an_empty_option_is_not_taken_for_none():
     result = run("render", "butane", "--seed-file", "")
     assert result.status == 2 and "--seed-file is empty" in result.stderr
+
+
+def test_a_package_is_not_taken_for_the_bundle(tmp_path):
+    (package := tmp_path / "nodepw-agent.deb").write_text("!<arch>")
+    result = run(
+        "render", "ignition", "--bundle", package, "--bundle-url", "https://boot.example/x"
+    )
+    assert result.status == 2 and "Name the .run file" in result.stderr

@@ -163,3 +163,13 @@ def test_a_stalled_tpm_costs_a_healthy_node_neither_time_nor_its_name(joined, tp
     tpm.stall()
     result = joined.ensure(through=("timeout", "5"))
     assert result.codes == ["name-held", "store-unavailable", "store-unavailable"]
+
+
+def test_sealing_to_another_file_overwrites_it_only_when_forced(node, tpm):
+    seed, other = node.write(SEED, SEED_TEXT), node.write("/fleet.key", "ab" * 32)
+    arguments = ("seed", "seal", seed, *CLEVIS_TPM, "--output", other)
+    refused = node.run(*arguments)
+    assert refused.status == 1 and "may hold another seed" in refused.stderr
+    assert node.read("/fleet.key") == "ab" * 32
+    assert f"Sealed {seed} to {other}" in node.ok(*arguments, "--force").stdout
+    assert node.read(SEED) == SEED_TEXT

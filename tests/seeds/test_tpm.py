@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from tests.support.node import (
+    CONFIG,
     ID,
     MACHINE_A,
     MACHINE_B,
@@ -217,3 +218,13 @@ def test_a_password_too_long_for_nv_is_reported(node, tpm):
     node.write(PASSWORD, "a" * 600)
     assert "too long" in node.ensure().finding("store-unwritable")["message"]
     assert not node.status().json["survives"]["reimage"]
+
+
+def test_the_advice_to_use_the_nv_store_works_as_written(joined, tpm):
+    fix = joined.status().finding("seed-not-in-use")["fix"]
+    joined.write(CONFIG, fix.split("`")[1])
+    assert "written: nodepw-agent ensure" in joined.status().finding("seed-not-in-use")["fix"]
+    joined.ensure()
+    status = joined.status().json
+    assert [store["state"] for store in status["stores"]] == ["ok"] * 3
+    assert status["survives"]["reimage"]
