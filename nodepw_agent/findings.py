@@ -44,3 +44,7 @@ class Problem(Exception):
 
     def __str__(self) -> str:
         return self.finding.message
+
+
+def usage(message: str, fix: str) -> Problem:
+    return Problem("usage", message, fix, USAGE)

@@ -18,7 +18,7 @@ def parse_inventory(data: bytes, where: str) -> list[str]:
     first_lines: dict[str, int] = {}
     for number, line in numbered_lines(data, where):
         name = line.lower()
-        if not line.isascii() or not names.is_valid(name):
+        if not names.is_valid_in_any_case(line):
             raise Problem(
                 "inventory-invalid",
                 f"{where}, line {number}: {_shown(line)} is not a node name.",

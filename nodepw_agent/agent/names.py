@@ -19,9 +19,14 @@ def is_valid(name: str) -> bool:
     )
 
 
+def is_valid_in_any_case(name: str) -> bool:
+    # Some letters outside ASCII, such as the Kelvin sign, turn into ASCII in lower case.
+    return name.isascii() and is_valid(name.lower())
+
+
 def checked(name: str) -> str:
     """A name from the command line, in lower case."""
-    if not name.isascii() or not is_valid(name.lower()):
+    if not is_valid_in_any_case(name):
         message = f"{name[:_LONGEST]!r} is not a valid node name."
         raise Problem("name-invalid", message, f"Use {NAME_RULE}.", USAGE)
     return name.lower()

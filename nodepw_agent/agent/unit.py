@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nodepw_agent.agent import unit_syntax
 from nodepw_agent.agent.live import NAME_FILE
 from nodepw_agent.agent.profiles import AGENT_UNITS, DEFAULT_UNIT, SERVER_UNITS, distro_by_name
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import usage
 from nodepw_agent.host.machine import read_hostname
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes
@@ -57,9 +57,7 @@ def unit_name(root: Root, given: str | None) -> str:
     if given is None:
         return _find_unit(root)
     if not given or given.startswith(("-", ".")) or given.lower().strip(_NAME_CHARACTERS):
-        raise Problem(
-            "usage", f"{given!r} is not a unit's name.", "Try --unit k3s-agent.service.", USAGE
-        )
+        raise usage(f"{given!r} is not a unit's name.", "Try --unit k3s-agent.service.")
     return given.removesuffix(".service") + ".service"
 
 

@@ -67,6 +67,14 @@ def decide(observation: Observation, fresh: Fresh | None) -> Plan:
     return plan._replace(action="derived" if fresh.derived else "generated", record=record)
 
 
+def name_in_use(observation: Observation, plan: Plan) -> str | None:
+    """As the agent will send it: a held name and a restored id count only with the hook."""
+    agent = observation.agent
+    if agent.unit.hook:
+        return agent.full_name(plan.naming.chosen, plan.node_id) or None
+    return agent.full_name(plan.naming.present, observation.live.id) or None
+
+
 def next_serial(observation: Observation, record: Record, now: int) -> int:
     """It moves only on a change, so that a boot where nothing changed writes nothing."""
     own = [r for r in observation.readings if r.record and not observation.is_foreign(r)]

@@ -39,6 +39,10 @@ class Observation(NamedTuple):
     def unavailable(self) -> list[Reading]:
         return [reading for reading in self.readings if reading.state == "unavailable"]
 
+    @property
+    def writable(self) -> list[Reading]:
+        return [reading for reading in self.readings if reading.is_writable]
+
     def is_foreign(self, reading: Reading) -> bool:
         theirs = reading.record.machine if reading.record else ""
         both_known = bool(theirs and self.machine)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nodepw_agent.boot.apply import switch_identity
 from nodepw_agent.boot.current import current_record
-from nodepw_agent.boot.decide import decide
+from nodepw_agent.boot.decide import decide, name_in_use
 from nodepw_agent.boot.derive import fetch_seed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
 from nodepw_agent.boot.save import Saved, save
@@ -24,6 +24,15 @@ class Candidate(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Candidate({self.label!r})"
+
+
+class Staged(NamedTuple):
+    password: str
+    node_name: str | None
+    findings: list[Finding]
+
+    def __repr__(self) -> str:
+        return f"Staged({self.node_name!r})"
 
 
 def known_passwords(
@@ -66,14 +75,12 @@ def knows_several(root: Root, observation: Observation, record: Record) -> bool:
     return len(record.identities()) > 1 or seed_adds_one
 
 
-def stage_standby(root: Root, unit: str | None, force: bool = False) -> tuple[str, list[Finding]]:
-    """Returns the standby password. Repeating it stages the same one."""
+def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
+    """Repeating it stages the same password."""
     with changing_node(root, unit) as observation:
         record = current_record(root, observation)
-        name, generation = (
-            decide(observation, None).naming.chosen,
-            observation.setup.seed.generation,
-        )
+        plan = decide(observation, None)
+        name, generation = plan.naming.chosen, observation.setup.seed.generation
         _refuse_risks(root, observation, record, name, force)
         from_seed = _seed_password(root, observation, name, generation)
         if from_seed == record.password:
@@ -95,7 +102,7 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> tuple[st
         message = f"A random standby needs a durable `dir` store, and none took it.{causes}"
         fix = findings[-1].fix if lasting and findings else where_to_store(root)
         raise Problem("not-durable", message, fix)
-    return standby, findings
+    return Staged(standby, name_in_use(observation, plan), findings)
 
 
 def promote(root: Root, unit: str | None, displaced: str, candidate: Candidate) -> list[Finding]:

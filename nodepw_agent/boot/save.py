@@ -25,10 +25,8 @@ def save(root: Root, observation: Observation, record: Record, deadline: Deadlin
     holders, findings, asides = [], [], {}
     safe: set[str] = set()
     # Those with room for earlier passwords go first, so that the rest need set none aside.
-    for reading in sorted(observation.readings, key=lambda each: not each.store.holds_history):
+    for reading in sorted(observation.writable, key=lambda each: not each.store.holds_history):
         store, is_foreign = reading.store, observation.is_foreign(reading)
-        if not reading.is_writable:
-            continue
         will_be_safe = safe | store.fit(record).irreplaceable()
         try:
             if is_foreign or not reading.holds(record):
@@ -78,7 +76,7 @@ def unavailable_finding(reading: Reading) -> Finding:
 def _retired_finding(root: Root, observation: Observation, reading: Reading) -> Finding:
     message = f"{reading.store.shown} is no longer configured, but has the only record."
     clear = root.command("forget", "--store", reading.store.location)
-    if any(each.is_writable for each in observation.readings):
+    if observation.writable:
         return info("store-retired", message, f"Once a configured store has it: {clear}")
     message += " It is not kept up to date, yet a lost password would be restored from it."
     return warning("store-retired", message, f"Configure a store, or rely on the seed: {clear}")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nodepw_agent.agent.unit import Unit
 from nodepw_agent.boot.board_swap import claim_command
-from nodepw_agent.boot.decide import Plan, decide
+from nodepw_agent.boot.decide import Plan, decide, name_in_use
 from nodepw_agent.boot.observe import Observation, observe_node
 from nodepw_agent.boot.save import store_findings
 from nodepw_agent.boot.survival import SeedState, Survival, examine_seed, judge
@@ -46,14 +46,6 @@ def assess(root: Root, unit: str | None) -> Status:
     if not observation.agent.unit.hook:
         findings = [_unheld(root) if each.code == "name-held" else each for each in findings]
     return Status(observation, plan, name_in_use(observation, plan), seed, survival, findings)
-
-
-def name_in_use(observation: Observation, plan: Plan) -> str | None:
-    """As the agent will send it: a held name and a restored id count only with the hook."""
-    agent = observation.agent
-    if agent.unit.hook:
-        return agent.full_name(plan.naming.chosen, plan.node_id) or None
-    return agent.full_name(plan.naming.present, observation.live.id) or None
 
 
 def _hook_flaws(root: Root, unit: Unit) -> list[Finding]:

@@ -6,7 +6,7 @@ from nodepw_agent.boot.decide import Plan
 from nodepw_agent.boot.derive import fetch_seed
 from nodepw_agent.boot.naming import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
-from nodepw_agent.boot.volatility import not_durable, why_live_volatile
+from nodepw_agent.boot.volatility import can_save_durably, not_durable, why_live_volatile
 from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host import durability
@@ -33,6 +33,10 @@ class SeedState(NamedTuple):
     @property
     def protects(self) -> bool:
         return self.gives_password and self.gives_id
+
+    @property
+    def needs_host_key(self) -> bool:
+        return self.seal is not None and self.seal.uses_host_key
 
 
 class Survival(NamedTuple):
@@ -76,7 +80,6 @@ def judge(
         and not reading.retired
         and reading.store.why_volatile() is None
     ]
-    needs_host_key = seed.seal is not None and seed.seal.uses_host_key
     host_key_lasts = durability.why_path_volatile(root, HOST_KEY_FILE) is None
     # One seal, or None, for each copy that lasts.
     copies = [reading.seal for reading in lasting]
@@ -87,7 +90,7 @@ def judge(
     )
     reboot = by_itself or (installed and bool(copies))
     in_tpm = any(reading.store.type == "tpm-nv" for reading in lasting)
-    reimage = in_tpm or (seed.protects and not needs_host_key)
+    reimage = in_tpm or (seed.protects and not seed.needs_host_key)
 
     findings = []
     if not copies:
@@ -121,16 +124,14 @@ def _keeps(observation: Observation, plan: Plan, reading: Reading) -> bool:
 
 def _is_outranked(observation: Observation, plan: Plan) -> bool:
     """Whether a stale record, which nothing will update, would be restored before the seed."""
-    readings = observation.readings
-    return not any(each.is_writable for each in readings) and any(
+    return not observation.writable and any(
         each.retired and not observation.is_foreign(each) and not _keeps(observation, plan, each)
-        for each in readings
+        for each in observation.readings
     )
 
 
 def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
-    usable = (r.store for r in observation.readings if r.is_writable)
-    if not reboot or all(store.why_volatile() for store in usable):
+    if not reboot or not can_save_durably(observation):
         return not_durable(root, observation, reboot)
     message = "The identity is not in any lasting store yet."
     return info("not-saved", message, root.command("ensure"))
@@ -153,11 +154,11 @@ def _seed_not_in_use(
 
 def _no_reimage(root: Root, observation: Observation, seed: SeedState) -> Finding:
     provision = f"Provision the output of `nodepw-agent seed new` as {root.shown(SEED_FILE)}"
-    if seed.seal and seed.seal.uses_host_key:
+    if seed.needs_host_key:
         fix = "The seed is sealed to a key on this disk. Seal it to the TPM or to Tang instead."
     elif seed.state in ("invalid", "unavailable"):
         fix = "Mend the seed first."
-    elif find_tpm(root) or any(store.type == "tpm-nv" for store in observation.setup.stores):
+    elif find_tpm(root) or observation.setup.has_nv_store:
         fix = f"Keep it in the TPM: {_use_tpm_nv(root, observation)}"
     elif observation.live.password:
         fix = f"{provision}, then: {root.command('rotate')}"
@@ -168,7 +169,7 @@ def _no_reimage(root: Root, observation: Observation, seed: SeedState) -> Findin
 
 def _use_tpm_nv(root: Root, observation: Observation) -> str:
     ensure, setup = root.command("ensure"), observation.setup
-    if any(store.type == "tpm-nv" for store in setup.stores):
+    if setup.has_nv_store:
         return f"have the tpm-nv store written: {ensure}"
     change = "add `{type: tpm-nv}` to `stores`"
     if setup.settings.stores is None:  # A list replaces the defaults, so it must name them.

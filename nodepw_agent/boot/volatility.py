@@ -1,5 +1,6 @@
 """Saying so when an identity is kept only in RAM."""
 
+import json
 from collections.abc import Sequence
 
 from nodepw_agent.agent.live import PASSWORD_FILE
@@ -31,11 +32,15 @@ def why_live_volatile(root: Root, observation: Observation) -> str | None:
     return durability.why_path_volatile(root, path)
 
 
+def can_save_durably(observation: Observation) -> bool:
+    return any(each.store.why_volatile() is None for each in observation.writable)
+
+
 def not_durable(root: Root, observation: Observation, survives: bool) -> Finding:
     volatile = [(store.shown, store.why_volatile()) for store in observation.setup.stores]
     reasons = "; ".join(f"{shown} is {why}" for shown, why in volatile if why)
     reasons = reasons or "no lasting store holds it"
-    if any(each.is_writable and not each.store.why_volatile() for each in observation.readings):
+    if can_save_durably(observation):
         fix = root.command("ensure" if observation.agent.unit.hook else "install")
     else:
         fix = where_to_store(root)
@@ -48,8 +53,6 @@ def not_durable(root: Root, observation: Observation, survives: bool) -> Finding
 
 def where_to_store(root: Root) -> str:
     if mount := durability.lasting_mount(root):
-        import json
-
         store = {"type": "dir", "path": f"{mount.rstrip('/')}/nodepw-agent", "mount": mount}
         fix = f"{mount} would do. Configure `stores: [{json.dumps(store)}]`"
     else:

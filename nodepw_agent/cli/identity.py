@@ -7,7 +7,7 @@ import typer
 
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import Problem, usage
 from nodepw_agent.host.root import Root
 
 
@@ -23,7 +23,7 @@ def export(
 
     def command() -> Report:
         if file == "-" and as_json:
-            raise Problem("usage", "--json needs stdout for itself.", "Name a file.", USAGE)
+            raise usage("--json needs stdout for itself.", "Name a file.")
         record = export_identity(Root(root), unit, file, force)
         text = f"Exported {record.name or 'this node'} to {file}. Guard it like the password it is."
         return Report("" if file == "-" else text, {"file": file})
@@ -68,7 +68,7 @@ def forget(
     def command() -> Report:
         node = Root(root)
         if name and store is not None:
-            raise Problem("usage", "--name and --store exclude each other.", "Drop one.", USAGE)
+            raise usage("--name and --store exclude each other.", "Drop one.")
         if name:
             accepted, findings = forgetting.forget_name(node, unit)
             return Report(f"From its next start, this node is {accepted}.", {}, findings)

@@ -6,7 +6,7 @@ import typer
 
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report, as_problem
-from nodepw_agent.findings import USAGE, Problem, exit_status
+from nodepw_agent.findings import exit_status, usage
 from nodepw_agent.host.root import Root
 
 
@@ -35,9 +35,7 @@ def status(
 
     def command() -> Report:
         if prometheus and as_json:
-            raise Problem(
-                "usage", "--json and --prometheus exclude each other.", "Drop one.", USAGE
-            )
+            raise usage("--json and --prometheus exclude each other.", "Drop one.")
         try:
             found = assess(Root(root), unit)
         except Exception as failure:
@@ -81,7 +79,7 @@ def install(
 
     def command() -> Report:
         if program is not None and not program.startswith("/"):
-            raise Problem("usage", "--program must be an absolute path.", "Start it with /.", USAGE)
+            raise usage("--program must be an absolute path.", "Start it with /.")
         node = Root(root)
         load_setup(node).require_valid()
         units = wiring.units_to_hook(node, unit)

@@ -100,18 +100,13 @@ def rotate(
 ) -> None:
     """Stage a standby password, and print its hash. The live one stays until the server says so."""
     from nodepw_agent.agent.names import is_valid
-    from nodepw_agent.boot.decide import decide
-    from nodepw_agent.boot.observe import observe_node
     from nodepw_agent.boot.rotation import stage_standby
-    from nodepw_agent.boot.status import name_in_use
     from nodepw_agent.cluster.secret_hash import make_hash
 
     def command() -> Report:
         node = Root(root)
-        standby, findings = stage_standby(node, unit, force)
-        made, observation = make_hash(standby), observe_node(node, unit)
-        name = name_in_use(observation, decide(observation, None)) or ""
-        name = name if is_valid(name) else "NODE"
+        standby, name, findings = stage_standby(node, unit, force)
+        made, name = make_hash(standby), name if name and is_valid(name) else "NODE"
         staged = info(
             "standby-staged",
             "A standby password is staged. It goes live once the node's Secret has its hash.",

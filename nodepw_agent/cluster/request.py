@@ -9,7 +9,7 @@ from nodepw_agent.cluster.fleet import Fleet
 from nodepw_agent.cluster.hashes_file import parse_whole_hash, read_hashes
 from nodepw_agent.cluster.password_secrets import DISTROS
 from nodepw_agent.cluster.secret_hash import SecretHash
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import Problem, usage
 from nodepw_agent.seeds.argument import read_seed_argument
 
 
@@ -28,7 +28,7 @@ def read_fleet(path: str | None, generation: int | None) -> Fleet | None:
     if path is not None:
         return Fleet(read_seed_argument(path), generation or 0)
     if generation is not None:
-        raise _usage("--generation means nothing without a fleet key.", "Add --fleet-key FILE.")
+        raise usage("--generation means nothing without a fleet key.", "Add --fleet-key FILE.")
     return None
 
 
@@ -46,19 +46,19 @@ def read_request(
 ) -> Request:
     # Always `is None`: `--hash "$UNSET"` must not turn a replacement into a deletion.
     if sum(source is not None for source in (one_hash, hashes_file, fleet_key)) > 1:
-        raise _usage("--hash, --hashes and --fleet-key exclude each other.", "Give one of them.")
+        raise usage("--hash, --hashes and --fleet-key exclude each other.", "Give one of them.")
     if with_node_id is not None and fleet_key is None:
-        raise _usage("--with-node-id means nothing without a fleet key.", "Add --fleet-key FILE.")
+        raise usage("--with-node-id means nothing without a fleet key.", "Add --fleet-key FILE.")
     if distro not in (None, *DISTROS):
-        raise _usage(f"--distro must be {' or '.join(DISTROS)}.", "Or leave it out.")
+        raise usage(f"--distro must be {' or '.join(DISTROS)}.", "Or leave it out.")
     hashes = {} if hashes_file is None else read_hashes(hashes_file)
     listed = [] if inventory is None else read_inventory(inventory)
     wanted = list(dict.fromkeys([*_checked(nodes), *listed])) or list(hashes)
     if not wanted:
-        raise _usage("No node is named.", "Name the nodes, or give --inventory FILE.")
+        raise usage("No node is named.", "Name the nodes, or give --inventory FILE.")
     if one_hash is not None:
         if len(wanted) > 1:
-            raise _usage("--hash is for one node.", "Give each its own with --hashes FILE.")
+            raise usage("--hash is for one node.", "Give each its own with --hashes FILE.")
         hashes = {wanted[0]: parse_whole_hash(one_hash)}
     if hashes and (lacking := [name for name in wanted if name not in hashes]):
         raise Problem(
@@ -71,15 +71,11 @@ def read_request(
 
 def _checked(nodes: Sequence[str]) -> list[str]:
     for position, node in enumerate(nodes, 1):
-        if not node.isascii() or not names.is_valid(node.lower()):
-            raise _usage(
+        if not names.is_valid_in_any_case(node):
+            raise usage(
                 f"NODE number {position} is not a node name.",
                 f"Use the name that `kubectl get nodes` shows: {names.NAME_RULE}.",
             )
         if any(node.endswith(f".node-password.{distro}") for distro in DISTROS):
-            raise _usage(f"{node} is a Secret's name.", "Give the node's name, without the suffix.")
+            raise usage(f"{node} is a Secret's name.", "Give the node's name, without the suffix.")
     return [node.lower() for node in nodes]
-
-
-def _usage(message: str, fix: str) -> Problem:
-    return Problem("usage", message, fix, USAGE)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import TypeVar
 
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import usage
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline, in_fork, no_answer
 from nodepw_agent.host.mounts import is_within, mount_table
@@ -20,9 +20,7 @@ _GLANCE_SECONDS = 1.5
 class Root:
     def __init__(self, directory: str | None = None) -> None:
         if directory is not None and not os.path.isdir(directory):
-            raise Problem(
-                "usage", f"--root {directory} is not a directory.", "Create it first.", USAGE
-            )
+            raise usage(f"--root {directory} is not a directory.", "Create it first.")
         self.directory = os.path.realpath(directory or "/").rstrip("/")
         # Even `--root /` keeps systemd and the TPM out of it.
         self.is_host = directory is None

@@ -7,7 +7,7 @@ import shlex
 
 from nodepw_agent.agent.profiles import distro_by_name
 from nodepw_agent.agent.unit import LOCAL_UNITS
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import usage
 from nodepw_agent.host.text import decode
 from nodepw_agent.host.yaml_nodes import Mapping
 from nodepw_agent.provision import base, document, units
@@ -74,7 +74,7 @@ def _files(payload: Payload) -> list[object]:
     files: list[object] = []
     for path, permissions, text in entries:
         if _TEMPLATE_SYNTAX.search(path):
-            raise Problem("usage", f"{path} looks like a template.", "Use another path.", USAGE)
+            raise usage(f"{path} looks like a template.", "Use another path.")
         entry = {"path": path, "owner": "root:root", "permissions": permissions, "content": text}
         # Cluster API pastes a file's text into a YAML block, which a leading blank would shift.
         if _TEMPLATE_SYNTAX.search(text) or not text.isascii() or text[:1].isspace():

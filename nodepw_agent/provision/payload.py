@@ -4,7 +4,7 @@ import hashlib
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import Problem, usage
 from nodepw_agent.host.text import read_argument
 from nodepw_agent.provision.units import unit_files
 
@@ -47,9 +47,9 @@ def pinned_bundle(path: str, url: str, schemes: tuple[str, ...]) -> Bundle:
         is_sound = False
     if not is_sound or url != url.strip():
         fix = f"Give one line that starts with {' or '.join(f'{each}://' for each in schemes)}."
-        raise Problem("usage", "--bundle-url is not a URL that the node could fetch.", fix, USAGE)
+        raise usage("--bundle-url is not a URL that the node could fetch.", fix)
     if path.endswith(_NOT_BUNDLES):
-        raise Problem("usage", f"A node could not run {path}.", "Name the .run file.", USAGE)
+        raise usage(f"A node could not run {path}.", "Name the .run file.")
     if not (data := read_argument(path, _BUNDLE_LIMIT)):
         raise Problem("file-unreadable", f"{path} is empty.", "Build the bundle: make dist")
     return Bundle(url, hashlib.sha512(data).hexdigest())

@@ -7,7 +7,7 @@ from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.config import CONFIG_FILE, parse_settings
-from nodepw_agent.findings import USAGE, Problem
+from nodepw_agent.findings import usage
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import decode, read_argument
 from nodepw_agent.host.yamltree import YAML_LIMIT
@@ -57,7 +57,7 @@ def prepare(request: Request) -> Prepared:
         files[CONFIG_FILE], seed = decode(data), setup.seed if setup.settings.seed else None
     generation = seed.generation if seed else 0
     if seed and not request.is_per_node and request.generation not in (None, generation):
-        raise _usage("--generation differs from that in --config.", "Set it in one place.")
+        raise usage("--generation differs from that in --config.", "Set it in one place.")
     generation = generation if request.generation is None else request.generation
     embedded = request.fleet_key if request.share_fleet_key else request.seed_file
     path = _seed_path(request, seed) if embedded or request.is_per_node else SEED_FILE
@@ -81,30 +81,30 @@ def prepare(request: Request) -> Prepared:
 def _check_options(request: Request) -> None:
     for name, value in request._asdict().items():
         if value == "":
-            raise _usage(f"--{name.replace('_', '-')} is empty.", "Check the variable behind it.")
+            raise usage(f"--{name.replace('_', '-')} is empty.", "Check the variable behind it.")
     seeds = (request.node, request.inventory, request.seed_file, request.share_fleet_key or None)
     if request.format == "capi" and (request.is_per_node or request.seed_file is not None):
         fix = "Leave the seed to the TPM, or see docs/guides.md for the per-host route."
-        raise _usage("A capi template serves many machines, so it embeds no node seed.", fix)
+        raise usage("A capi template serves many machines, so it embeds no node seed.", fix)
     if sum(option is not None for option in seeds) > 1:
         fix = "Use one of --node, --inventory, --seed-file and --share-fleet-key."
-        raise _usage("The seed is given in more than one way.", fix)
+        raise usage("The seed is given in more than one way.", fix)
     if (request.is_per_node or request.share_fleet_key) and not request.fleet_key:
-        raise _usage("That needs a fleet key.", "Add --fleet-key FILE.")
+        raise usage("That needs a fleet key.", "Add --fleet-key FILE.")
     if request.fleet_key and not (request.is_per_node or request.share_fleet_key):
-        raise _usage(
+        raise usage(
             "The fleet key would let every node compute every other node's password.",
             "Add --node NAME or --inventory FILE, or accept that with --share-fleet-key.",
         )
     if request.generation is not None and not (request.fleet_key or request.format == "capi"):
-        raise _usage("--generation has no effect without a fleet key.", "Add --fleet-key FILE.")
+        raise usage("--generation has no effect without a fleet key.", "Add --fleet-key FILE.")
     if bool(request.bundle) != bool(request.bundle_url):
-        raise _usage("--bundle and --bundle-url go together.", "Give the file and its address.")
+        raise usage("--bundle and --bundle-url go together.", "Give the file and its address.")
     if bool(request.inventory) != bool(request.out):
-        raise _usage("--inventory and --out go together.", "Give the list and a directory.")
+        raise usage("--inventory and --out go together.", "Give the list and a directory.")
     program = request.program
     if program is not None and not (program.startswith("/") and program.isprintable()):
-        raise _usage("--program must be an absolute path.", "Start it with /.")
+        raise usage("--program must be an absolute path.", "Start it with /.")
 
 
 def _seed_path(request: Request, seed: Seed | None) -> str:
@@ -113,10 +113,10 @@ def _seed_path(request: Request, seed: Seed | None) -> str:
     paths = [source.path for source in seed.sources if isinstance(source, FileSource)]
     if not paths:
         message = f"The node would not read the embedded seed: --config has `type: {seed.type}`."
-        raise _usage(message, "Make it `file` or `auto`.")
+        raise usage(message, "Make it `file` or `auto`.")
     if (seed.scope == "fleet") != request.share_fleet_key:
         fix = "`scope: fleet` goes with --fleet-key FILE --share-fleet-key, and only with that."
-        raise _usage(f"--config has `scope: {seed.scope}`, which is not what is embedded.", fix)
+        raise usage(f"--config has `scope: {seed.scope}`, which is not what is embedded.", fix)
     return paths[0]
 
 
@@ -127,7 +127,3 @@ def _embeddable(path: str) -> str:
     if seal and (seal.truncated or not data.removeprefix(b"\xef\xbb\xbf").isascii()):
         raise invalid_seed(path, f"it was sealed by {seal.tool}, but is truncated or damaged")
     return "".join(decode(data).split()) if seal else format_seed(parse_seed(data, path)).decode()
-
-
-def _usage(message: str, fix: str) -> Problem:
-    return Problem("usage", message, fix, USAGE)

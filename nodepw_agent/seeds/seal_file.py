@@ -4,7 +4,7 @@ import json
 import os
 
 from nodepw_agent import sealing
-from nodepw_agent.findings import USAGE, Finding, Problem, info
+from nodepw_agent.findings import Finding, Problem, info, usage
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import write_argument
@@ -37,7 +37,7 @@ def choose_sealer(tool: str | None, key: str | None, pin: str | None, config: st
         f"Use --with systemd-creds [--key {'|'.join(creds.KEYS)}], "
         f"or --with clevis [--pin {'|'.join(clevis.PINS)}] [--config JSON]."
     )
-    raise Problem("usage", f"Cannot seal: {cause}.", fix, USAGE)
+    raise usage(f"Cannot seal: {cause}.", fix)
 
 
 def seal_file(root: Root, path: str, sealer: Sealer, output: str, force: bool) -> list[Finding]:

@@ -203,7 +203,7 @@ class Histories(RuleBasedStateMachine):
         node = self.pick(machine)
         kept = self.on_disk(node)
         try:
-            standby, _ = stage_standby(Root(str(node.root)), None)
+            standby = stage_standby(Root(str(node.root)), None).password
         except Problem as problem:
             self.said.append(repr(problem.finding))
             return
