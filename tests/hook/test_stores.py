@@ -257,3 +257,19 @@ def test_status_warns_of_a_retired_record_that_would_beat_the_seed(joined):
         joined.ok("forget", "--store", store, "--yes")
     joined.remove(PASSWORD)
     assert (joined.ensure().json["action"], joined.password) == ("derived", SEED_PASSWORD)
+
+
+def test_a_seed_promises_no_reboot_while_a_stale_retired_record_would_beat_it(joined, namespace):
+    namespace.tmpfs(joined.path("/etc"))
+    namespace.adopt(joined).configure(stores=[])
+    joined.write(SEED, SEED_TEXT)
+    joined.write(PASSWORD, SEED_PASSWORD)
+    assert not joined.ok("install", "--json").json["survives"]["reboot"]
+    joined.remove(*STORES)
+    assert joined.status().json["survives"]["reboot"]
+
+
+def test_a_node_in_ram_with_a_lasting_store_is_told_to_install(node, namespace):
+    namespace.tmpfs(node.path("/etc"))
+    namespace.adopt(node).write(PASSWORD, "joined")
+    assert node.status().finding("not-durable")["fix"].startswith("nodepw-agent install")

@@ -175,3 +175,10 @@ def test_no_standby_is_staged_that_could_never_go_live(joined):
     joined.write(AGENT_CONFIG, "cloud-provider-name: aws")
     assert joined.run("rotate", "--json").codes == ["name-unknown"]
     assert joined.record()["standby"] == ""
+
+
+def test_the_unit_tries_again_after_a_refusal_with_no_known_cause(joined, supervisor):
+    overwrite(joined, supervisor)
+    supervisor.script = [(403, "unable to verify password for node node-1: Unauthorized")]
+    assert "rejected-cause-unknown" in joined.ok("check", "--heal", "--unattended").stderr
+    assert joined.password == "the-joined-password"
