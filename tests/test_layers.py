@@ -6,15 +6,20 @@ from tests.support.parts import REPOSITORY
 
 PACKAGE = REPOSITORY / "nodepw_agent"
 ROWS = [
+    {"released"},
     {"__main__", "cli"},
     {"provision", "diagnose"},
     {"cluster"},
+    {"supervisor"},
+    {"node"},
     {"boot"},
+    {"policy"},
     {"stores", "seeds"},
     {"sealing"},
     {"agent", "config"},
     {"host"},
-    {"identity", "findings", "__init__", "__version__"},
+    {"identity", "findings", "__init__"},
+    {"__version__", "moved_names"},
 ]
 
 
@@ -31,14 +36,14 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", sorted(set().union(*ROWS) - {"__version__"}))
+@pytest.mark.parametrize("part", sorted(set().union(*ROWS) - ROWS[-1]))
 def test_each_row_imports_only_from_rows_below_it(part):
     files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
     assert files
     for path in files:
         for name in imports(path):
             if name.startswith("nodepw_agent.") and (other := name.split(".")[1]) != part:
-                assert row(other) > row(part) or part == "__main__", (path, name)
+                assert row(other) > row(part) or part in ("__main__", "__init__"), (path, name)
 
 
 def test_there_is_one_child_process_runner_and_one_durable_writer():

@@ -3,13 +3,14 @@
 import os
 
 from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, Live, LiveFile, write_live
-from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
+from nodepw_agent.boot.observe import COMMAND_SECONDS
 from nodepw_agent.boot.save import save
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.observation import Observation
 
 
 def pin_name(root: Root, observation: Observation, name: str) -> list[Finding]:

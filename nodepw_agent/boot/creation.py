@@ -2,9 +2,7 @@
 
 from nodepw_agent.agent import names
 from nodepw_agent.agent.live import PASSWORD_FILE
-from nodepw_agent.boot.decide import Fresh, decide, repeats_another_machine
 from nodepw_agent.boot.derive import fetch_seed
-from nodepw_agent.boot.observe import Observation
 from nodepw_agent.boot.save import unavailable_finding
 from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
@@ -12,6 +10,8 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.durability import missing_mount
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import derive_identity
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import Fresh, current_plan, repeats_another_machine
 from nodepw_agent.seeds.base import Skipped
 
 
@@ -31,7 +31,7 @@ def new_identity(
         if point := missing_mount(root, path):
             message = f"{root.shown(path)} is on {point}, which is not mounted."
             raise Problem("not-mounted", message, f"Mount {point}.", TRY_LATER)
-    naming = decide(observation, None).naming
+    naming = current_plan(observation).naming
     is_nameless = observation.agent.name_source == "hostname" and names.is_placeholder(
         naming.chosen
     )

@@ -1,10 +1,10 @@
 """Asking the seed on behalf of an observed node."""
 
-from nodepw_agent.boot.naming import is_real
-from nodepw_agent.boot.observe import Observation
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.seeds.base import Request, Secret
+from nodepw_agent.policy.naming import is_real
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.seeds.base import Secret, SeedQuery
 from nodepw_agent.seeds.seed import Seed
 
 
@@ -18,4 +18,6 @@ def fetch_seed(
 ) -> Secret | None:
     # Every machine called localhost would get one password.
     name = base_name if is_real(base_name) else ""
-    return seed.fetch(Request(root, deadline, observation.machine, name, seed.generation, patient))
+    return seed.fetch(
+        SeedQuery(root, deadline, observation.machine, name, seed.generation, patient)
+    )

@@ -2,28 +2,31 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from nodepw_agent import moved_names
 from nodepw_agent.agent.live import read_live, too_large
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
-from nodepw_agent.boot.decide import (
-    Action,
-    Fresh,
-    Plan,
-    decide,
-    needs_new_password,
-)
-from nodepw_agent.boot.observe import Observation, observe
+from nodepw_agent.boot.observe import observe
 from nodepw_agent.boot.save import save, store_findings
-from nodepw_agent.boot.setup import Setup, load_setup
+from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.boot.volatility import hook_findings
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, Problem, warning
 from nodepw_agent.host.deadline import Deadline, OutOfTime, watchdog
 from nodepw_agent.host.lock import LockBusy, locked
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import random_identity
+from nodepw_agent.policy.observation import Observation, Setup
+from nodepw_agent.policy.plan import (
+    Action,
+    Fresh,
+    Plan,
+    current_plan,
+    decide,
+    needs_new_password,
+)
 
 # A node that has a password is through in 5 s, the interpreter's start included.
 _HEALTHY_SECONDS, _HEALTHY_GRACE = 3.6, 0.7
@@ -33,14 +36,14 @@ _LEAST_ATTEMPT, _LEAST_SAVE, _GRACE = 1.0, 5.0, 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 
 
-class Outcome(NamedTuple):
+class HookResult(NamedTuple):
     action: Action
     node_name: str | None
     findings: list[Finding]
     status: int
 
 
-def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> Outcome:
+def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> HookResult:
     quick = Deadline(_HEALTHY_SECONDS)
     name = unit_name(root, unit)
     setup = load_setup(root)
@@ -64,7 +67,7 @@ def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> Outcome:
         setup, quick = load_setup(root), Deadline(_HEALTHY_SECONDS)
 
 
-def _with_password(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> Outcome:
+def _with_password(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> HookResult:
     try:
         with watchdog(deadline.remaining + _HEALTHY_GRACE):
             try:
@@ -81,17 +84,17 @@ def _with_password(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -
 
 def _without_password(
     root: Root, setup: Setup, agent: Agent, patience: Deadline, name_patience: Deadline
-) -> Outcome:
+) -> HookResult:
     deadline = patience.at_least(_LEAST_ATTEMPT)
     try:
         with watchdog(deadline.remaining + _GRACE), locked(root, deadline):
             observation = observe(root, setup, agent, deadline)
             return _attempt(root, observation, deadline, None, name_patience)
     except LockBusy as busy:
-        return Outcome("failed", None, [busy.finding], TRY_LATER)
+        return HookResult("failed", None, [busy.finding], TRY_LATER)
     except OutOfTime:
         problem = Problem("timed-out", "The disk did not answer in time.", "Check the disk.")
-        return Outcome("failed", None, [problem.finding], TRY_LATER)
+        return HookResult("failed", None, [problem.finding], TRY_LATER)
 
 
 def _attempt(
@@ -100,7 +103,7 @@ def _attempt(
     deadline: Deadline,
     save_deadline: Deadline | None,
     name_patience: Deadline,
-) -> Outcome:
+) -> HookResult:
     setup, findings = observation.setup, list(observation.findings)
     try:
         if observation.live.file.is_oversized and not observation.live.password:
@@ -115,7 +118,7 @@ def _attempt(
         findings += _apply(root, observation, plan, save_deadline or deadline.at_least(_LEAST_SAVE))
     except Problem as problem:
         known = [f for f in store_findings(root, observation) if f.message != str(problem)]
-        return Outcome("failed", None, [*findings, *known, problem.finding], problem.status)
+        return HookResult("failed", None, [*findings, *known, problem.finding], problem.status)
     name = observation.agent.full_name(plan.naming.chosen, plan.node_id)
     return _outcome(setup, plan.action, name or None, findings)
 
@@ -133,14 +136,18 @@ def _apply(root: Root, observation: Observation, plan: Plan, deadline: Deadline)
     return findings
 
 
-def _name_only(root: Root, observation: Observation, busy: Finding) -> Outcome:
+def _name_only(root: Root, observation: Observation, busy: Finding) -> HookResult:
     """Without the lock no identity is written, but the name must not drift for that."""
-    plan = decide(observation, None)
+    plan = current_plan(observation)
     findings = [*observation.findings, *plan.naming.findings, busy._replace(severity="warning")]
     findings += apply.pin_name(root, observation, plan.naming.to_pin)
     name = observation.agent.full_name(plan.naming.chosen, observation.live.id)
     return _outcome(observation.setup, "unchanged", name or None, findings)
 
 
-def _outcome(setup: Setup, action: Action, name: str | None, findings: list[Finding]) -> Outcome:
-    return Outcome(action, name, findings, NEEDS_PERSON if setup.problem else FINE)
+def _outcome(setup: Setup, action: Action, name: str | None, findings: list[Finding]) -> HookResult:
+    return HookResult(action, name, findings, NEEDS_PERSON if setup.problem else FINE)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

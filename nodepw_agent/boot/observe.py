@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from nodepw_agent.agent.certificate import node_name_in
 from nodepw_agent.agent.live import Live, read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.boot.setup import Setup, load_setup, retired_stores
+from nodepw_agent.boot.setup import load_setup, retired_stores
 from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
@@ -16,37 +15,12 @@ from nodepw_agent.host.durability import on_one_device
 from nodepw_agent.host.lock import locked
 from nodepw_agent.host.machine import read_hostname, read_machine
 from nodepw_agent.host.root import Root
+from nodepw_agent.policy.observation import Observation, Setup
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading
 
 # How long a command that a person runs waits for the lock, a store or a seed.
 COMMAND_SECONDS = 20
 _CERTIFICATE_LIMIT = 1 << 20
-
-
-class Observation(NamedTuple):
-    setup: Setup
-    agent: Agent
-    hostname: str
-    machine: str
-    live: Live
-    readings: tuple[Reading, ...]
-    certified_name: str = ""
-    # Whether, were this disk a clone, no record would be there to show it.
-    clone_could_hide: bool = False
-    findings: tuple[Finding, ...] = ()
-
-    @property
-    def unavailable(self) -> list[Reading]:
-        return [reading for reading in self.readings if reading.state == "unavailable"]
-
-    @property
-    def writable(self) -> list[Reading]:
-        return [reading for reading in self.readings if reading.is_writable]
-
-    def is_foreign(self, reading: Reading) -> bool:
-        theirs = reading.record.machine if reading.record else ""
-        both_known = bool(theirs and self.machine)
-        return self.setup.settings.bind_to_machine and both_known and theirs != self.machine
 
 
 def observe(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> Observation:

@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nodepw_agent.boot.decide import next_serial
-from nodepw_agent.boot.observe import Observation
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import next_serial
 from nodepw_agent.stores.base import Reading, Store, StoreError
 from nodepw_agent.stores.directory import RECORD_FILE
 

@@ -1,38 +1,11 @@
 """Our configuration, turned into stores and a seed."""
 
-from typing import TYPE_CHECKING, NamedTuple
-
 from nodepw_agent.config import Section, Settings, ignored_files, load_settings
-from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
+from nodepw_agent.policy.observation import Setup
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Store
 from nodepw_agent.stores.directory import DirectoryStore
-
-if TYPE_CHECKING:
-    from nodepw_agent.seeds.seed import Seed
-
-
-class Setup(NamedTuple):
-    settings: Settings
-    stores: tuple[Store, ...]
-    problem: Problem | None = None
-    findings: tuple[Finding, ...] = ()
-
-    @property
-    def seed(self) -> "Seed":
-        # Imported here: most boots never look at the seed.
-        from nodepw_agent.seeds.seed import Seed, seed_from
-
-        return Seed() if self.problem else seed_from(self.settings.seed)
-
-    @property
-    def has_nv_store(self) -> bool:
-        return any(store.type == "tpm-nv" for store in self.stores)
-
-    def require_valid(self) -> "Setup":
-        if self.problem:
-            raise self.problem
-        return self
 
 
 def load_setup(root: Root) -> Setup:

@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 
 from nodepw_agent.agent.live import PASSWORD_FILE
-from nodepw_agent.boot.observe import Observation
 from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host import durability
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.observation import Observation
 from nodepw_agent.stores.base import Store
 
 

@@ -9,7 +9,7 @@ from nodepw_agent.cli.output import Report, log
 from nodepw_agent.findings import FINE, NEEDS_PERSON, exit_status, info
 
 if TYPE_CHECKING:
-    from nodepw_agent.cluster.request import Request
+    from nodepw_agent.cluster.request import RepairOrder
 
 app = typer.Typer(
     help="Inspect and mend the cluster's side, through kubectl.",
@@ -122,7 +122,7 @@ def repair(
     finish(command, as_json, {"steps": [], "saved": []})
 
 
-def _repair(request: "Request", context: str | None, yes: bool) -> Report:
+def _repair(request: "RepairOrder", context: str | None, yes: bool) -> Report:
     from nodepw_agent.cluster import repair as repairs
     from nodepw_agent.cluster.kubectl import Kubectl
     from nodepw_agent.cluster.plan import make_plan

@@ -19,7 +19,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write this node's identity, password included, to a file."""
-    from nodepw_agent.boot.transfer import export_identity
+    from nodepw_agent.node.transfer import export_identity
 
     def command() -> Report:
         if file == "-" and as_json:
@@ -41,7 +41,7 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Give this node the identity in a file. A displaced password is kept."""
-    from nodepw_agent.boot.transfer import import_identity
+    from nodepw_agent.node.transfer import import_identity
 
     def command() -> Report:
         record, findings = import_identity(Root(root), unit, file, force)
@@ -63,7 +63,7 @@ def forget(
     as_json: JsonOption = False,
 ) -> None:
     """Delete the identity. That is the live files, every store, and all that was kept aside."""
-    from nodepw_agent.boot import forget as forgetting
+    from nodepw_agent.node import forget as forgetting
 
     def command() -> Report:
         node = Root(root)

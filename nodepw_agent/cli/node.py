@@ -30,8 +30,8 @@ def status(
     ] = False,
 ) -> None:
     """Show who this node is and what it would survive. Changes nothing."""
-    from nodepw_agent.boot.status import assess
     from nodepw_agent.cli import status_views
+    from nodepw_agent.node.status import assess
 
     def command() -> Report:
         if prometheus and as_json:
@@ -74,7 +74,7 @@ def install(
     is installed, and in an image build.
     """
     from nodepw_agent.boot.setup import load_setup
-    from nodepw_agent.boot.status import assess
+    from nodepw_agent.node.status import assess
     from nodepw_agent.provision import install as wiring
 
     def command() -> Report:

@@ -80,10 +80,10 @@ def render(
     Without --bundle, the program is taken to be installed on the node.
     """
     from nodepw_agent.provision.render import render_inventory, render_one
-    from nodepw_agent.provision.request import Request
+    from nodepw_agent.provision.request import RenderOptions
 
     def command() -> Report:
-        request = Request(
+        request = RenderOptions(
             format=format_.value,
             variant=variant.value,
             bundle=bundle,

@@ -36,11 +36,11 @@ def check(
     """
 
     def command() -> Report:
-        from nodepw_agent.cluster import unattended as loop
+        from nodepw_agent.supervisor import unattended as loop
 
         node = Root(root)
         if not unattended:
-            from nodepw_agent.cluster.check import check as ask
+            from nodepw_agent.supervisor.check import check as ask
 
             verdict = ask(node, unit, heal)
         elif loop.needs_healing_unit(node, unit):
@@ -68,10 +68,10 @@ def hash_(
     as_json: JsonOption = False,
 ) -> None:
     """Print the password's hash, as the node's Secret holds it."""
-    from nodepw_agent.boot.current import current_record
     from nodepw_agent.boot.observe import observe_node
-    from nodepw_agent.boot.rotation import which_password
     from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
+    from nodepw_agent.node.current import current_record
+    from nodepw_agent.node.rotation import which_password
 
     def command() -> Report:
         node, wanted = Root(root), None if verify is None else parse_hash(verify)
@@ -100,8 +100,8 @@ def rotate(
 ) -> None:
     """Stage a standby password, and print its hash. The live one stays until the server says so."""
     from nodepw_agent.agent.names import is_valid
-    from nodepw_agent.boot.rotation import stage_standby
     from nodepw_agent.cluster.secret_hash import make_hash
+    from nodepw_agent.node.rotation import stage_standby
 
     def command() -> Report:
         node = Root(root)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nodepw_agent import __version__
-from nodepw_agent.boot.status import Status
 from nodepw_agent.findings import Finding
+from nodepw_agent.node.status import Status
 from nodepw_agent.stores.base import Reading
 
 _NAME_SOURCES = {

@@ -1,1 +1,1 @@
-"""The cluster's side: the supervisor, and the Secrets that hold password hashes."""
+"""The administrator's side of the cluster, through kubectl."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from nodepw_agent.cluster import advice
 from nodepw_agent.cluster.kubectl import Document, Kubectl
 from nodepw_agent.cluster.password_secrets import blocking_webhook
-from nodepw_agent.cluster.server_errors import blames_stored_hash
 from nodepw_agent.findings import Finding, error, info, warning
+from nodepw_agent.supervisor import advice
+from nodepw_agent.supervisor.server_errors import blames_stored_hash
 
 _FAILED = "NodePasswordValidationFailed"
 _COMPLETE = "NodePasswordValidationComplete"

@@ -9,7 +9,7 @@ from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode, read_nodes
 from nodepw_agent.cluster.password_secrets import PasswordSecret, SecretName
-from nodepw_agent.cluster.request import Request
+from nodepw_agent.cluster.request import RepairOrder
 from nodepw_agent.cluster.secret_hash import SecretHash, make_hash, parse_hash
 from nodepw_agent.findings import Finding, Problem, error, warning
 
@@ -60,7 +60,7 @@ class Step(NamedTuple):
         return f"{self.action:8}{self.name}{remark}"
 
 
-def make_plan(kubectl: Kubectl, request: Request, progress: Progress) -> list[Step]:
+def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> list[Step]:
     nodes = read_nodes(kubectl)
     existing = set(password_secrets.list_names(kubectl))
     targets = _targets(request, nodes, existing)
@@ -80,7 +80,7 @@ def make_plan(kubectl: Kubectl, request: Request, progress: Progress) -> list[St
 
 
 def _targets(
-    request: Request, nodes: Mapping[str, ClusterNode], existing: Collection[SecretName]
+    request: RepairOrder, nodes: Mapping[str, ClusterNode], existing: Collection[SecretName]
 ) -> dict[str, list[str]]:
     """Each full name, with the base names that its seed may be derived from."""
 

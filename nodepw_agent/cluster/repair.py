@@ -5,8 +5,9 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from nodepw_agent import moved_names
 from nodepw_agent.cluster import advice, password_secrets
 from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.kubectl import Document, Kubectl, KubectlFailed
@@ -21,15 +22,15 @@ _ROUNDS = 5
 _RETRY_SECONDS = 5
 
 
-class Outcome(NamedTuple):
+class RepairResult(NamedTuple):
     done: list[Step]
     saved: list[str]
     failure: Finding | None = None
 
 
-def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> Outcome:
+def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> RepairResult:
     """Stops at the first failure, whose cause would meet the remaining nodes too."""
-    outcome = Outcome([], [])
+    outcome = RepairResult([], [])
     for number, step in enumerate(changes, 1):
         try:
             _carry_out(kubectl, step, outcome.saved)
@@ -40,9 +41,9 @@ def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> Out
     return outcome
 
 
-def rehearse(kubectl: Kubectl, changes: Sequence[Step]) -> Outcome:
+def rehearse(kubectl: Kubectl, changes: Sequence[Step]) -> RepairResult:
     failure = password_secrets.rehearse_create(kubectl, changes[0].name) if changes else None
-    return Outcome([], [], advice.cannot_create(failure) if failure else None)
+    return RepairResult([], [], advice.cannot_create(failure) if failure else None)
 
 
 def _require_creatable(
@@ -159,3 +160,7 @@ def _signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -1,8 +1,9 @@
 """What `cluster repair` is asked to do, from its arguments and the files that they name."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from nodepw_agent import moved_names
 from nodepw_agent.agent import names
 from nodepw_agent.agent.inventory import read_inventory
 from nodepw_agent.cluster.fleet import Fleet
@@ -13,7 +14,7 @@ from nodepw_agent.findings import Problem, usage
 from nodepw_agent.seeds.argument import read_seed_argument
 
 
-class Request(NamedTuple):
+class RepairOrder(NamedTuple):
     """With neither hashes nor a fleet, the Secrets are to be deleted."""
 
     names: Sequence[str]
@@ -43,7 +44,7 @@ def read_request(
     force: bool,
     distro: str | None,
     with_node_id: bool | None,
-) -> Request:
+) -> RepairOrder:
     # Always `is None`: `--hash "$UNSET"` must not turn a replacement into a deletion.
     if sum(source is not None for source in (one_hash, hashes_file, fleet_key)) > 1:
         raise usage("--hash, --hashes and --fleet-key exclude each other.", "Give one of them.")
@@ -66,7 +67,9 @@ def read_request(
             f"{hashes_file} has no hash for {', '.join(lacking)}.",
             "Add a line for each, or leave those nodes out.",
         )
-    return Request(wanted, hashes, read_fleet(fleet_key, generation), force, distro, with_node_id)
+    return RepairOrder(
+        wanted, hashes, read_fleet(fleet_key, generation), force, distro, with_node_id
+    )
 
 
 def _checked(nodes: Sequence[str]) -> list[str]:
@@ -79,3 +82,7 @@ def _checked(nodes: Sequence[str]) -> list[str]:
         if any(node.endswith(f".node-password.{distro}") for distro in DISTROS):
             raise usage(f"{node} is a Secret's name.", "Give the node's name, without the suffix.")
     return [node.lower() for node in nodes]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -1,7 +1,7 @@
 """What `doctor` can conclude. In a fix, NODE stands for the node's name."""
 
-from nodepw_agent.cluster import advice
 from nodepw_agent.findings import error, info, warning
+from nodepw_agent.supervisor import advice
 
 _DROP_SECRET = advice.drop_stale_secret("nodepw-agent cluster repair NODE --yes")
 

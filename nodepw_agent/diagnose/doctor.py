@@ -8,7 +8,7 @@ from nodepw_agent.diagnose.node import NodeState, examine_node
 from nodepw_agent.diagnose.scan import Scanner
 from nodepw_agent.diagnose.sources import file_chunks, journal_chunks
 from nodepw_agent.diagnose.tally import Tallies
-from nodepw_agent.diagnose.verdicts import SEVERITY_ORDER, Verdict, verdicts
+from nodepw_agent.diagnose.verdicts import SEVERITY_ORDER, Conclusion, verdicts
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.root import Root
 
@@ -16,7 +16,7 @@ from nodepw_agent.host.root import Root
 class Diagnosis(NamedTuple):
     node: NodeState | None
     lines_read: dict[str, int]
-    verdicts: list[Verdict]
+    verdicts: list[Conclusion]
     findings: list[Finding]
 
 

@@ -8,13 +8,13 @@ from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.agent.profiles import PROFILES
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.boot.status import assess
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.diagnose import causes
 from nodepw_agent.diagnose.clues import Clue
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.status import assess
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
 
 _PEM_LIMIT = 1 << 20

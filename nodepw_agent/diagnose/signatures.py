@@ -10,9 +10,9 @@ Case, blanks and line breaks do not count. In a text:
 
 from typing import Literal, NamedTuple
 
-from nodepw_agent.cluster.server_errors import UNREADABLE_HASH
 from nodepw_agent.diagnose import causes
 from nodepw_agent.findings import Finding
+from nodepw_agent.supervisor.server_errors import UNREADABLE_HASH
 
 # Who logs it: the node itself, or a server about some other machine.
 Speaker = Literal["node", "server"]

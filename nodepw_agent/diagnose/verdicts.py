@@ -1,28 +1,29 @@
 """From tallies to one finding for each cause and node."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_valid
-from nodepw_agent.cluster.advice import NOTHING_TO_DO
 from nodepw_agent.diagnose import causes
 from nodepw_agent.diagnose.moments import when
 from nodepw_agent.diagnose.tally import Tally, host_part, same_machine
 from nodepw_agent.findings import Finding, Severity
+from nodepw_agent.supervisor.advice import NOTHING_TO_DO
 
 SEVERITY_ORDER = ("error", "warning", "info")
 _REASONS_FOR_403 = ("password-mismatch", "corrupt-hash", "webhook-blocks-secret")
 _MOST_EVIDENCE = 5
 
 
-class Verdict(NamedTuple):
+class Conclusion(NamedTuple):
     finding: Finding
     node: str | None
     times: int
     evidence: list[str]
 
 
-def verdicts(tallies: Sequence[Tally], source_names: Sequence[str]) -> list[Verdict]:
+def verdicts(tallies: Sequence[Tally], source_names: Sequence[str]) -> list[Conclusion]:
     groups: dict[tuple[str, str], list[Tally]] = {}
     for tally in sorted(tallies, key=lambda tally: SEVERITY_ORDER.index(_severity(tally))):
         clue = tally.clue
@@ -49,7 +50,7 @@ def _reason_for(rejection: Tally, reasons: dict[str, list[list[Tally]]]) -> list
     return next((g for g in fitting if rejection.resolution or not g[0].resolution), None)
 
 
-def _verdict(group: Sequence[Tally], source_names: Sequence[str]) -> Verdict:
+def _verdict(group: Sequence[Tally], source_names: Sequence[str]) -> Conclusion:
     worst = group[0]
     cause, node, address = worst.clue.cause, worst.clue.node, worst.clue.address
     count = sum(tally.count for tally in group if tally.clue.cause.code == cause.code)
@@ -61,7 +62,7 @@ def _verdict(group: Sequence[Tally], source_names: Sequence[str]) -> Verdict:
     finding = Finding(
         cause.code, _severity(worst), message, NOTHING_TO_DO if worst.resolution else fix
     )
-    return Verdict(finding, node or None, count, evidence)
+    return Conclusion(finding, node or None, count, evidence)
 
 
 def _severity(tally: Tally) -> Severity:
@@ -74,3 +75,7 @@ def _evidence(tally: Tally, source_names: Sequence[str]) -> str:
         return tally.clue.evidence
     place = ", ".join(filter(None, [source_names[source], f"line {line}", when(stamp)]))
     return f"{place}: {tally.clue.evidence}"
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import LOCAL_UNITS, is_masked, unit_name
-from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
 from nodepw_agent.config import config_files
@@ -16,6 +15,7 @@ from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import durability, files, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.policy.plan import current_plan
 from nodepw_agent.provision.units import DROP_IN, HEAL_UNIT, unit_files
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
@@ -63,7 +63,7 @@ def add_wiring(root: Root, units: list[str], program: str) -> list[Finding]:
 def save_existing(root: Root, unit: str | None) -> list[Finding]:
     """Never creates an identity, so it is safe in an image build."""
     with changing_node(root, unit) as observation:
-        plan = decide(observation, None)
+        plan = current_plan(observation)
         if plan.record is None:
             return []
         saved = save(root, observation, plan.record, Deadline(COMMAND_SECONDS))

@@ -12,7 +12,7 @@ from nodepw_agent.host.yamltree import YAML_LIMIT
 from nodepw_agent.identity import SEED_SIZE, derive_node_seed
 from nodepw_agent.provision.cloud_init import render_capi, render_cloud_init
 from nodepw_agent.provision.ignition import render_butane, render_ignition
-from nodepw_agent.provision.request import Request, prepare
+from nodepw_agent.provision.request import RenderOptions, prepare
 from nodepw_agent.seeds.argument import read_seed_argument
 
 _FORMATS = {
@@ -24,11 +24,11 @@ _FORMATS = {
 _PROGRESS_STEP = 1000
 
 
-def render_one(request: Request) -> str:
+def render_one(request: RenderOptions) -> str:
     return _renderer(request)(names.checked(request.node) if request.node is not None else "")
 
 
-def render_inventory(request: Request, progress: Callable[[str], None]) -> int:
+def render_inventory(request: RenderOptions, progress: Callable[[str], None]) -> int:
     assert request.inventory and request.out
     text_for, nodes = _renderer(request), read_inventory(request.inventory)
 
@@ -47,7 +47,7 @@ def render_inventory(request: Request, progress: Callable[[str], None]) -> int:
     return len(nodes)
 
 
-def _renderer(request: Request) -> Callable[[str], str]:
+def _renderer(request: RenderOptions) -> Callable[[str], str]:
     """Renders once: nodes differ only in their seed, whose digits every format keeps intact."""
     payload, seed_path, generation = prepare(request)
     theirs = None if request.base is None else read_argument(request.base, YAML_LIMIT)

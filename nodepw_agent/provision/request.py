@@ -1,8 +1,8 @@
 """`render`'s options, checked against each other and turned into a payload."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from nodepw_agent import sealing
+from nodepw_agent import moved_names, sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
@@ -19,7 +19,7 @@ from nodepw_agent.seeds.seed import Seed
 _WEB = ("https", "http")
 
 
-class Request(NamedTuple):
+class RenderOptions(NamedTuple):
     format: str
     variant: str = "fcos"
     bundle: str | None = None
@@ -47,7 +47,7 @@ class Prepared(NamedTuple):
     generation: int
 
 
-def prepare(request: Request) -> Prepared:
+def prepare(request: RenderOptions) -> Prepared:
     _check_options(request)
     files: dict[str, str] = {}
     seed = None
@@ -78,7 +78,7 @@ def prepare(request: Request) -> Prepared:
     )
 
 
-def _check_options(request: Request) -> None:
+def _check_options(request: RenderOptions) -> None:
     for name, value in request._asdict().items():
         if value == "":
             raise usage(f"--{name.replace('_', '-')} is empty.", "Check the variable behind it.")
@@ -107,7 +107,7 @@ def _check_options(request: Request) -> None:
         raise usage("--program must be an absolute path.", "Start it with /.")
 
 
-def _seed_path(request: Request, seed: Seed | None) -> str:
+def _seed_path(request: RenderOptions, seed: Seed | None) -> str:
     if seed is None:
         return SEED_FILE
     paths = [source.path for source in seed.sources if isinstance(source, FileSource)]
@@ -127,3 +127,7 @@ def _embeddable(path: str) -> str:
     if seal and (seal.truncated or not data.removeprefix(b"\xef\xbb\xbf").isascii()):
         raise invalid_seed(path, f"it was sealed by {seal.tool}, but is truncated or damaged")
     return "".join(decode(data).split()) if seal else format_seed(parse_seed(data, path)).decode()
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -1,8 +1,8 @@
 """What a seed's source is asked, and what it answers."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from nodepw_agent import sealing
+from nodepw_agent import moved_names, sealing
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
@@ -14,7 +14,7 @@ from nodepw_agent.seeds.encoding import SEED_LIMIT, invalid_seed, parse_seed
 CREDENTIAL_NAME = "nodepw-agent.seed"
 
 
-class Request(NamedTuple):
+class SeedQuery(NamedTuple):
     root: Root
     deadline: Deadline
     machine: str
@@ -39,7 +39,7 @@ class Source(Protocol):
     def present(self, root: Root) -> bool:
         """Whether there is anything to fetch. Starts no process and never waits."""
 
-    def fetch(self, request: Request) -> Secret:
+    def fetch(self, request: SeedQuery) -> Secret:
         """Raises a Problem: seed-unavailable or seed-invalid."""
 
 
@@ -51,7 +51,7 @@ def unavailable(message: str, fix: str) -> Problem:
     return Problem("seed-unavailable", message, fix, TRY_LATER)
 
 
-def need_name(request: Request) -> str:
+def need_name(request: SeedQuery) -> str:
     if not request.base_name:
         raise unavailable(
             "The seed depends on the node's name, which is not known.",
@@ -74,7 +74,7 @@ def open_secret(root: Root, data: bytes, kind: str, origin: str, deadline: Deadl
     return Secret(parse_seed(data, origin), kind, origin, seal)
 
 
-def read_secret(request: Request, path: str, kind: str) -> Secret:
+def read_secret(request: SeedQuery, path: str, kind: str) -> Secret:
     root, shown = request.root, request.root.shown(path)
     try:
         data = root.guarded(path, request.deadline, lambda: root.read(path, SEED_LIMIT))
@@ -87,3 +87,7 @@ def read_secret(request: Request, path: str, kind: str) -> Secret:
         fix = "Put the seed there, or mount what holds it."
         raise unavailable(f"Cannot read the seed in {shown}: {cause}.", fix)
     return open_secret(root, data, kind, shown, request.deadline)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

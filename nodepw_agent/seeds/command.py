@@ -2,7 +2,7 @@
 
 from nodepw_agent.host import process
 from nodepw_agent.host.root import Root
-from nodepw_agent.seeds.base import Request, Secret, need_name, open_secret, unavailable
+from nodepw_agent.seeds.base import Secret, SeedQuery, need_name, open_secret, unavailable
 from nodepw_agent.seeds.encoding import SEED_LIMIT, invalid_seed
 
 _NAME = "{node}"
@@ -18,7 +18,7 @@ class CommandSource:
     def present(self, root: Root) -> bool:
         return True
 
-    def fetch(self, request: Request) -> Secret:
+    def fetch(self, request: SeedQuery) -> Secret:
         argv = [w.replace(_NAME, need_name(request)) if _NAME in w else w for w in self._argv]
         origin, fix = f"the output of {argv[0]}", "Run `seed.argv` by hand to see why."
         try:

@@ -4,7 +4,7 @@ It is read here and not through the unit, where one that does not decrypt would 
 """
 
 from nodepw_agent.host.root import Root
-from nodepw_agent.seeds.base import CREDENTIAL_NAME, Request, Secret, read_secret, unavailable
+from nodepw_agent.seeds.base import CREDENTIAL_NAME, Secret, SeedQuery, read_secret, unavailable
 
 _DIRECTORIES = (
     "/run/credentials/@system",
@@ -21,7 +21,7 @@ class CredentialSource:
     def present(self, root: Root) -> bool:
         return self._find(root) is not None
 
-    def fetch(self, request: Request) -> Secret:
+    def fetch(self, request: SeedQuery) -> Secret:
         if path := self._find(request.root):
             return read_secret(request, path, "credential")
         raise unavailable(

@@ -2,7 +2,7 @@
 
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.root import Root
-from nodepw_agent.seeds.base import Request, Secret, read_secret
+from nodepw_agent.seeds.base import Secret, SeedQuery, read_secret
 
 SEED_FILE = f"{CONFIG_DIRECTORY}/seed"
 
@@ -15,5 +15,5 @@ class FileSource:
         # A dangling symlink counts: its target may be on a disk that is yet to be mounted.
         return root.has_entry(self.path)
 
-    def fetch(self, request: Request) -> Secret:
+    def fetch(self, request: SeedQuery) -> Secret:
         return read_secret(request, self.path, "file")

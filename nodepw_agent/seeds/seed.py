@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nodepw_agent.config import Section
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import HIGHEST_GENERATION, derive_node_seed
-from nodepw_agent.seeds.base import Request, Secret, Source, need_name
+from nodepw_agent.seeds.base import Secret, SeedQuery, Source, need_name
 from nodepw_agent.seeds.command import CommandSource
 from nodepw_agent.seeds.credential import CredentialSource
 from nodepw_agent.seeds.file import SEED_FILE, FileSource
@@ -41,7 +41,7 @@ class Seed(NamedTuple):
         fallback = self.sources[-1] if self.scope == "fleet" else None
         return next((source for source in self.sources if source.present(root)), fallback)
 
-    def fetch(self, request: Request) -> Secret | None:
+    def fetch(self, request: SeedQuery) -> Secret | None:
         """The node seed, or None where there is none. Raises a Problem, or Skipped."""
         source = self.source(request.root)
         if source is None:

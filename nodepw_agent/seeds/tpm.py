@@ -4,7 +4,7 @@ from nodepw_agent.findings import TRY_LATER
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import TpmError, TpmUnusable, find_tpm, require_tpm, tpm_announced
 from nodepw_agent.identity import SEED_SIZE, tpm_label
-from nodepw_agent.seeds.base import Request, Secret, Skipped, unavailable
+from nodepw_agent.seeds.base import Secret, SeedQuery, Skipped, unavailable
 
 # A device that appears at the last moment still gets the time to answer.
 _LEAST_SECONDS = 2.0
@@ -17,7 +17,7 @@ class TpmSource:
     def present(self, root: Root) -> bool:
         return find_tpm(root) is not None or tpm_announced(root)
 
-    def fetch(self, request: Request) -> Secret:
+    def fetch(self, request: SeedQuery) -> Secret:
         root, deadline = request.root, request.deadline
         try:
             if not self._required and not find_tpm(root):
@@ -38,7 +38,7 @@ class TpmSource:
             raise unavailable(f"The TPM gave no seed: {failure}.", fix) from None
         return Secret(seed, "tpm", "the TPM")
 
-    def _await_device(self, request: Request) -> None:
+    def _await_device(self, request: SeedQuery) -> None:
         while True:
             try:
                 require_tpm(request.root)

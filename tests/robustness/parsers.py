@@ -7,7 +7,6 @@ from nodepw_agent import sealing
 from nodepw_agent.agent import certificate, flags, go_values, inventory, names, unit_syntax
 from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.cluster.secret_hash import parse_hash
-from nodepw_agent.cluster.token import parse_token
 from nodepw_agent.config import parse_settings
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import mounts, yaml_flat, yamltree
@@ -18,6 +17,7 @@ from nodepw_agent.provision.ignition import render_butane, render_ignition
 from nodepw_agent.provision.payload import Payload
 from nodepw_agent.seeds.encoding import format_seed, parse_seed
 from nodepw_agent.stores import nv_record, record
+from nodepw_agent.supervisor.token import parse_token
 from tests.support.node import SEED_TEXT, vectors
 from tests.support.pki import kubelet_certificate
 

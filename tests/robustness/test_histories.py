@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from nodepw_agent.boot.ensure import ensure
-from nodepw_agent.boot.rotation import stage_standby
-from nodepw_agent.boot.status import assess
 from nodepw_agent.cluster import check
-from nodepw_agent.cluster.supervisor import Answer
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import derive_identity
+from nodepw_agent.node.rotation import stage_standby
+from nodepw_agent.node.status import assess
+from nodepw_agent.supervisor.client import Answer
 from tests.support.node import (
     CERTIFICATE,
     MACHINE_B,

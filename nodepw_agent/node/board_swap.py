@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 
-from nodepw_agent.boot.decide import Plan
-from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
+from nodepw_agent.boot.observe import COMMAND_SECONDS
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import Plan
 from nodepw_agent.stores.base import StoreError
 from nodepw_agent.stores.directory import DirectoryStore
 

@@ -4,14 +4,15 @@ import os
 from typing import NamedTuple
 
 from nodepw_agent.agent.unit import Unit
-from nodepw_agent.boot.board_swap import claim_command
-from nodepw_agent.boot.decide import Plan, decide, name_in_use
-from nodepw_agent.boot.observe import Observation, observe_node
+from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.boot.save import store_findings
-from nodepw_agent.boot.survival import SeedState, Survival, examine_seed, judge
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.durability import why_path_volatile
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.board_swap import claim_command
+from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import Plan, current_plan, name_in_use
 
 
 class Status(NamedTuple):
@@ -29,7 +30,7 @@ class Status(NamedTuple):
 
 def assess(root: Root, unit: str | None) -> Status:
     observation = observe_node(root, unit)
-    plan = decide(observation, None)
+    plan = current_plan(observation)
     seed = examine_seed(root, observation, plan)
     flaws = _hook_flaws(root, observation.agent.unit)
     survival = judge(root, observation, plan, seed, all(each.severity == "info" for each in flaws))

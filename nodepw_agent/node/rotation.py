@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nodepw_agent.boot.apply import switch_identity
-from nodepw_agent.boot.current import current_record
-from nodepw_agent.boot.decide import decide, name_in_use
 from nodepw_agent.boot.derive import fetch_seed
-from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
+from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import Saved, save
 from nodepw_agent.boot.volatility import where_to_store
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, derive_identity, random_identity
+from nodepw_agent.node.current import current_record
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import current_plan, name_in_use
 from nodepw_agent.seeds.base import Skipped
 
 
@@ -63,7 +64,7 @@ def which_password(
     root: Root, observation: Observation, fits: Callable[[str], bool]
 ) -> tuple[str | None, list[Finding]]:
     """The label of the first known password that fits."""
-    record, name = current_record(root, observation), decide(observation, None).naming.chosen
+    record, name = current_record(root, observation), current_plan(observation).naming.chosen
     candidates, findings = known_passwords(root, observation, record, name)
     return next((each.label for each in candidates if fits(each.password)), None), findings
 
@@ -79,7 +80,7 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
     """Repeating it stages the same password."""
     with changing_node(root, unit) as observation:
         record = current_record(root, observation)
-        plan = decide(observation, None)
+        plan = current_plan(observation)
         name, generation = plan.naming.chosen, observation.setup.seed.generation
         _refuse_risks(root, observation, record, name, force)
         from_seed = _seed_password(root, observation, name, generation)

@@ -3,17 +3,18 @@
 from nodepw_agent.agent import names
 from nodepw_agent.agent.live import NAME_FILE
 from nodepw_agent.agent.unit_syntax import parse_environment
-from nodepw_agent.boot.board_swap import claim_command
-from nodepw_agent.boot.current import current_record
-from nodepw_agent.boot.decide import decide
-from nodepw_agent.boot.observe import Observation, observe_node
-from nodepw_agent.boot.rotation import known_passwords, promote
+from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.boot.save import unavailable_finding
-from nodepw_agent.cluster import advice
-from nodepw_agent.cluster.supervisor import Supervisor
-from nodepw_agent.cluster.verdict import Verdict, interpret, is_ready
 from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.board_swap import claim_command
+from nodepw_agent.node.current import current_record
+from nodepw_agent.node.rotation import known_passwords, promote
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.supervisor import advice
+from nodepw_agent.supervisor.client import Supervisor
+from nodepw_agent.supervisor.verdict import Verdict, interpret, is_ready
 
 
 def check(root: Root, unit: str | None, heal: bool) -> Verdict:
@@ -64,7 +65,7 @@ def _heal(
     tried = f"None of the {len(others)} other passwords known here fits."
     tried = tried if others else "No other password is known here."
     fix = f"If no other machine has this name, {advice.stop_and_repair(name)}"
-    if claim := claim_command(root, observation, decide(observation, None)):
+    if claim := claim_command(root, observation, current_plan(observation)):
         fix = f"Only if this is that node, on a new board: {claim}\nOtherwise rename this one."
     mismatch = refusal.findings[0]
     mismatch = mismatch._replace(message=f"{mismatch.message} {tried}", fix=fix)
@@ -79,7 +80,7 @@ def _healed(label: str) -> Finding:
 
 def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
     """The base name and the full one, as the agent sends them. Raises rather than guess."""
-    agent, plan = observation.agent, decide(observation, None)
+    agent, plan = observation.agent, current_plan(observation)
     if not observation.live.password:
         fix = root.command("ensure") if agent.profile.has_password else "Check --unit."
         raise Problem("no-password", f"{agent.unit.name} has no password to ask about.", fix)

@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nodepw_agent.agent.settings import Agent
-from nodepw_agent.cluster import https, trust
-from nodepw_agent.cluster.endpoint import join_token, server_url
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import to_bytes
+from nodepw_agent.supervisor import https, trust
+from nodepw_agent.supervisor.endpoint import join_token, server_url
 
 _LONGEST_MESSAGE = 400
 

@@ -1,8 +1,8 @@
 """What the stores know, taken together. Pure."""
 
 from nodepw_agent.agent import names
-from nodepw_agent.boot.observe import Observation
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.observation import Observation
 
 _MOST_DISOWNED = 8
 

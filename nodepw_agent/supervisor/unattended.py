@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.boot.decide import decide
 from nodepw_agent.boot.observe import observe_node
-from nodepw_agent.boot.rotation import knows_several
 from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.findings import Finding
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.rotation import knows_several
+from nodepw_agent.policy.plan import current_plan
 
 if TYPE_CHECKING:
-    from nodepw_agent.cluster.verdict import Verdict
+    from nodepw_agent.supervisor.verdict import Verdict
 
 _HOOK_IS_OVER = ("start", "start-post", "running", "reload", "exited")
 _MAY_PASS = ("seed-unavailable", "store-unavailable", "rejected-cause-unknown")
@@ -33,7 +33,7 @@ def needs_healing_unit(root: Root, unit: str | None) -> bool:
         time.sleep(pause)
         pause = min(1.5 * pause, 2.0)
     observation = observe_node(root, unit)
-    record = decide(observation, None).record
+    record = current_plan(observation).record
     if observation.setup.problem or not record or not observation.live.password:
         return False
     # A store that is late may hold the password that the server knows.
@@ -48,7 +48,7 @@ def heal_until_verdict(
     root: Root, unit: str | None, report: Callable[[list[Finding]], None]
 ) -> "Verdict":
     # Imported here: most starts have nothing to heal with, and need no HTTP library.
-    from nodepw_agent.cluster.check import check
+    from nodepw_agent.supervisor.check import check
 
     pause, reported = _FIRST_PAUSE, set[Finding]()
     while True:

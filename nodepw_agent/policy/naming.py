@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from nodepw_agent.agent import names
-from nodepw_agent.boot.merge import (
+from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.identity import Record
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.records import (
     awaits_store,
     doubts_certificate,
     existing_id,
     trusted_certificate,
 )
-from nodepw_agent.boot.observe import Observation
-from nodepw_agent.findings import Finding, info, warning
-from nodepw_agent.identity import Record
 
 
 class Naming(NamedTuple):

@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from nodepw_agent.cluster import advice
-from nodepw_agent.cluster.server_errors import blames_stored_hash
-from nodepw_agent.cluster.supervisor import Answer
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, error, warning
+from nodepw_agent.supervisor import advice
+from nodepw_agent.supervisor.client import Answer
+from nodepw_agent.supervisor.server_errors import blames_stored_hash
 
 _STATUSES = {"accepted": FINE, "rejected": NEEDS_PERSON, "unknown": TRY_LATER}
 

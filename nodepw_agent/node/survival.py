@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from nodepw_agent.boot.decide import Plan
 from nodepw_agent.boot.derive import fetch_seed
-from nodepw_agent.boot.naming import is_real
-from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation
+from nodepw_agent.boot.observe import COMMAND_SECONDS
 from nodepw_agent.boot.volatility import can_save_durably, not_durable, why_live_volatile
 from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, Problem, info
@@ -14,6 +12,9 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import find_tpm
 from nodepw_agent.identity import Seal, derive_identity
+from nodepw_agent.policy.naming import is_real
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import Plan
 from nodepw_agent.sealing.base import pcr_finding
 from nodepw_agent.sealing.creds import HOST_KEY_FILE
 from nodepw_agent.seeds.base import Skipped

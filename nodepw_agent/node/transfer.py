@@ -5,16 +5,17 @@ import os
 from nodepw_agent import sealing
 from nodepw_agent.agent import names
 from nodepw_agent.boot.apply import switch_identity
-from nodepw_agent.boot.current import current_record
-from nodepw_agent.boot.decide import decide
-from nodepw_agent.boot.merge import stored_record
-from nodepw_agent.boot.naming import is_real
-from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node, observe_node
+from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node, observe_node
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import read_argument, write_argument
 from nodepw_agent.identity import Record
+from nodepw_agent.node.current import current_record
+from nodepw_agent.policy.naming import is_real
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.policy.records import stored_record
 from nodepw_agent.stores import nv_record
 from nodepw_agent.stores import record as codec
 
@@ -42,7 +43,7 @@ def import_identity(
             raise Problem("no-password", "A kubelet has no password to import.", "Check --unit.")
         if not force:
             _refuse_surprises(observation, incoming, path)
-        plan = decide(observation, None)
+        plan = current_plan(observation)
         present = plan.record or stored_record(observation)
         record = incoming._replace(
             id=incoming.id or plan.node_id,
@@ -54,12 +55,12 @@ def import_identity(
         # Older copies of the same identity must not push out the passwords in use here.
         record = record.with_earlier(*present.identities(), *incoming.earlier)
         findings = switch_identity(root, observation, record)
-        findings += decide(observe_node(root, unit), None).naming.findings
+        findings += current_plan(observe_node(root, unit)).naming.findings
     return record, [finding for finding in findings if finding.code != "foreign-identity"]
 
 
 def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> None:
-    here, there = decide(observation, None).naming.chosen, incoming.name
+    here, there = current_plan(observation).naming.chosen, incoming.name
     machines = {observation.machine, incoming.machine}
     fix = "If this machine is to be that node, and the other is gone for good, add --force."
     if observation.setup.settings.bind_to_machine and len(machines - {""}) > 1:

@@ -4,10 +4,7 @@ import os
 import shlex
 
 from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_file
-from nodepw_agent.boot.decide import decide
-from nodepw_agent.boot.merge import doubts_certificate
-from nodepw_agent.boot.naming import is_real, renamed
-from nodepw_agent.boot.observe import COMMAND_SECONDS, Observation, changing_node
+from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
 from nodepw_agent.boot.setup import retired_stores
 from nodepw_agent.findings import Finding, Problem, info, warning
@@ -15,6 +12,10 @@ from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.naming import is_real, renamed
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.policy.records import doubts_certificate
 from nodepw_agent.stores.base import Store, StoreError
 from nodepw_agent.stores.directory import DirectoryStore
 from nodepw_agent.stores.record import FORMAT
@@ -54,7 +55,7 @@ def forget_store(root: Root, unit: str | None, place: str) -> list[str]:
 def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
     """Accept the present name as the node's own. Returns it."""
     with changing_node(root, unit) as observation:
-        plan = decide(observation, None)
+        plan = current_plan(observation)
         name, agent = plan.naming.present, observation.agent
         if not is_real(name):
             raise Problem(

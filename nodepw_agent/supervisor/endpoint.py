@@ -3,11 +3,11 @@
 from urllib.parse import urlsplit
 
 from nodepw_agent.agent.settings import Agent
-from nodepw_agent.cluster.token import Token, parse_token
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes, trim
+from nodepw_agent.supervisor.token import Token, parse_token
 
 _TOKEN_LIMIT = 64 << 10
 

@@ -3,11 +3,11 @@
 from typing import Literal, NamedTuple
 
 from nodepw_agent.agent.live import too_large
-from nodepw_agent.boot.merge import doubts_certificate, existing_id, stored_record
-from nodepw_agent.boot.naming import Naming, choose_name, is_real
-from nodepw_agent.boot.observe import Observation
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.identity import Identity, Record
+from nodepw_agent.policy.naming import Naming, choose_name, is_real
+from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.records import doubts_certificate, existing_id, stored_record
 
 Action = Literal["unchanged", "adopted", "restored", "derived", "generated", "failed"]
 
@@ -65,6 +65,11 @@ def decide(observation: Observation, fresh: Fresh | None) -> Plan:
         derived=fresh.derived, made_under=_made_under(observation, plan, record, is_new=True)
     )
     return plan._replace(action="derived" if fresh.derived else "generated", record=record)
+
+
+def current_plan(observation: Observation) -> Plan:
+    """The identity and name as they stand, for commands that run while no agent is starting."""
+    return decide(observation, None)
 
 
 def name_in_use(observation: Observation, plan: Plan) -> str | None:

@@ -1,0 +1,1 @@
+"""What the next start does, and what the node would survive. Pure: no disk, clock or process."""

@@ -1,0 +1,1 @@
+"""The node's side of the cluster: reaching the server, checking, healing and reporting."""
