@@ -7,6 +7,7 @@ with `__getattr__ = moved_names(__name__)`.
 import importlib
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 
 from nodepw_agent import moved_names
@@ -46,13 +47,22 @@ RENAMED: dict[str, str] = {
     "seeds.base.Request": "seeds.base.SeedQuery",
 }
 
+# Names that have lost their last caller live on in these files, by the package that had them.
+_WRAPPERS = {
+    "agent": ("provision",),
+    "cluster": ("supervisor", "cluster"),
+    "diagnose": ("diagnose",),
+    "provision": ("provision",),
+}
+
 
 def find_name(module: str, name: str) -> object:
     old = module.removeprefix(f"{_PACKAGE}.")
     if renamed := RENAMED.get(f"{old}.{name}"):
         home, _, new_name = renamed.rpartition(".")
         return getattr(importlib.import_module(f"{_PACKAGE}.{home}"), new_name)
-    for home in HOMES.get(old, ()):
+    wrappers = (f"released.{area}" for area in _WRAPPERS.get(old.partition(".")[0], ()))
+    for home in (*HOMES.get(old, ()), *(w for w in wrappers if find_spec(f"{_PACKAGE}.{w}"))):
         found = vars(importlib.import_module(f"{_PACKAGE}.{home}"))
         if name in found:
             return found[name]
