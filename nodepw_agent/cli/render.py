@@ -74,6 +74,13 @@ def render(
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Where the inventory's files go.")
     ] = None,
+    keep_in_firmware: Annotated[
+        bool,
+        typer.Option(
+            "--keep-in-firmware",
+            help="Also keep the password in the TPM or a UEFI variable, which outlast a re-image.",
+        ),
+    ] = False,
 ) -> None:
     """Print provisioning for a node, or write it for an inventory.
 
@@ -99,6 +106,7 @@ def render(
             seed_file=seed_file,
             inventory=inventory,
             out=out,
+            keep_in_firmware=keep_in_firmware,
         )
         if inventory and out:
             return Report(f"Wrote {render_inventory(request, log)} files to {out}.")

@@ -17,6 +17,7 @@ from nodepw_agent.seeds.file import SEED_FILE, FileSource
 from nodepw_agent.seeds.seed import Seed
 
 _WEB = ("https", "http")
+_FIRMWARE_FILE = f"{CONFIG_FILE}.d/50-keep-in-firmware.yaml"
 
 
 class RenderOptions(NamedTuple):
@@ -35,6 +36,7 @@ class RenderOptions(NamedTuple):
     seed_file: str | None = None
     inventory: str | None = None
     out: str | None = None
+    keep_in_firmware: bool = False
 
     @property
     def is_per_node(self) -> bool:
@@ -63,9 +65,11 @@ def prepare(request: RenderOptions) -> Prepared:
     path = _seed_path(request, seed) if embedded or request.is_per_node else SEED_FILE
     if seed is None and (request.share_fleet_key or request.format == "capi"):
         shared = f"  type: file\n  scope: fleet\n  generation: {generation}\n"
-        by_tpm = "  type: tpm\n" + (f"  generation: {generation}\n" if generation else "")
+        by_tpm = "  type: auto\n" + (f"  generation: {generation}\n" if generation else "")
         place = f"{CONFIG_FILE}.d/50-seed.yaml" if files else CONFIG_FILE
         files[place] = "seed:\n" + (shared if request.share_fleet_key else by_tpm)
+    if request.keep_in_firmware:
+        files[_FIRMWARE_FILE] = "keep-in-firmware: true\n"
     if embedded:
         files[path] = _embeddable(embedded)
     bundle = None

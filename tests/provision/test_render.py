@@ -201,7 +201,7 @@ def test_a_base_unit_gains_our_drop_in(format_, inputs):
     assert ("/opt/bin/nodepw-agent" in text) is (format_ == "butane")
 
 
-def test_capi_uses_the_tpm_and_leaves_other_resources_alone(inputs):
+def test_capi_demands_no_tpm_and_leaves_other_resources_alone(inputs):
     cluster = {"kind": "Cluster", "metadata": {"name": "${CLUSTER_NAME}"}}
     template = {
         "kind": "RKE2ConfigTemplate",
@@ -211,7 +211,7 @@ def test_capi_uses_the_tpm_and_leaves_other_resources_alone(inputs):
     first, second = yaml.safe_load_all(render("capi", "--base", "base"))
     spec = second["spec"]["template"]["spec"]
     assert first == cluster and spec["preRKE2Commands"][-1] == "theirs"
-    assert yaml.safe_load(written(spec["files"])[CONFIG]) == {"seed": {"type": "tpm"}}
+    assert yaml.safe_load(written(spec["files"])[CONFIG]) == {"seed": {"type": "auto"}}
     assert SEED not in written(spec["files"])
 
 
@@ -319,3 +319,10 @@ def test_a_package_is_not_taken_for_the_bundle(tmp_path):
         "render", "ignition", "--bundle", package, "--bundle-url", "https://boot.example/x"
     )
     assert result.status == 2 and "Name the .run file" in result.stderr
+
+
+@pytest.mark.parametrize("format_", [*FORMATS, "capi"])
+def test_keep_in_firmware_goes_beside_the_users_configuration(format_):
+    text = unquote(render(format_, "--keep-in-firmware", "--config", "config"))
+    assert f"{CONFIG}.d/50-keep-in-firmware.yaml" in text and "keep-in-firmware: true" in text
+    assert f"{CONFIG}\n" in text or f'{CONFIG}"' in text
