@@ -1,6 +1,10 @@
-"""A real kube-apiserver and etcd on loopback. No controller runs, and no RKE2 or K3s server."""
+"""A real kube-apiserver and etcd on loopback. No controller runs, and no RKE2 or K3s server.
+
+It authorizes as RKE2 does: Node and RBAC, with the NodeRestriction admission plugin.
+"""
 
 import base64
+import ipaddress
 import json
 import os
 import secrets
@@ -13,6 +17,7 @@ from ssl import PROTOCOL_TLS_SERVER, SSLContext
 
 import requests
 
+from tests.support import pki
 from tests.support.node import run
 from tests.support.parts import background, free_port, need_programs, part, sh, wait_until
 
@@ -31,6 +36,8 @@ class Kubernetes:
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self.tokens = {user: secrets.token_hex(16) for user in ("admin", "reader")}
+        self.client_ca = pki.issue("client-ca", ca=True)
+        self.client_ca_file = self.directory / "client-ca.crt"
         self._threads = threading.local()
 
     def request(self, method, path, body=None):
@@ -95,7 +102,7 @@ class Kubernetes:
             "rules": [{**rule, "operations": operations}],
             "clientConfig": {
                 "url": f"https://127.0.0.1:{port}/",
-                "caBundle": base64.b64encode(self.certificate.read_bytes()).decode(),
+                "caBundle": _base64(self.certificate.read_bytes()),
             },
         }
         self.call("POST", WEBHOOKS, {"metadata": {"name": name}, "webhooks": [hook]})
@@ -154,6 +161,43 @@ class Kubernetes:
         (self.directory / name).write_text(json.dumps(config))
         return str(self.directory / name)
 
+    def node_identity(self, name):
+        """The key and certificate that this node's kubelet would have."""
+        return pki.kubelet_certificate(name, self.client_ca)
+
+    def user_identity(self, user, group=None):
+        """A key and certificate with no rights, unless the user or group has some."""
+        return pki.issue(user, self.client_ca, group=group)
+
+    def node_kubeconfig(self, name, url=None):
+        return self.kubeconfig_for(self.node_identity(name), url)
+
+    def user_kubeconfig(self, user, group=None, url=None):
+        return self.kubeconfig_for(self.user_identity(user, group), url)
+
+    def kubeconfig_for(self, identity, url=None):
+        """The path of a new kubeconfig. It names no other file, so it can be copied to a guest."""
+        cluster = {
+            "server": url or self.url,
+            "certificate-authority-data": _base64(self.certificate.read_bytes()),
+        }
+        user = {
+            "client-certificate-data": _base64(identity.pem),
+            "client-key-data": _base64(identity.key_pem),
+        }
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "default",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": "user", "user": user}],
+            "contexts": [{"name": "default", "context": {"cluster": "lab", "user": "user"}}],
+        }
+        path = self.directory / f"kubeconfig-{secrets.token_hex(4)}"
+        path.touch(0o600)
+        path.write_text(json.dumps(config))
+        return str(path)
+
     def environment(self):
         return {
             "KUBECONFIG": str(self.directory / "kubeconfig"),
@@ -181,13 +225,27 @@ def reply(handler, status, body, content_type="application/json"):
     handler.wfile.write(body)
 
 
+def _base64(data):
+    return base64.b64encode(data).decode()
+
+
+def _alternative_name(name):
+    try:
+        return f"IP:{ipaddress.ip_address(name)}"
+    except ValueError:
+        return f"DNS:{name}"
+
+
 @contextmanager
-def running_kubernetes(directory):
+def running_kubernetes(directory, flags=(), names=()):
+    """`flags` are added to the API server's, and `names` (DNS or IP) to its certificate."""
     need_programs("openssl")
     cluster = Kubernetes(directory)
+    cluster.client_ca_file.write_bytes(cluster.client_ca.pem)
+    alternatives = ",".join(map(_alternative_name, ["127.0.0.1", *names]))
     sh(
         *["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=lab"],
-        *["-addext", "subjectAltName=IP:127.0.0.1"],
+        *["-addext", f"subjectAltName={alternatives}"],
         *["-keyout", cluster.key, "-out", cluster.certificate],
     )
     tokens = cluster.directory / "tokens.csv"
@@ -217,7 +275,11 @@ def running_kubernetes(directory):
         f"--service-account-signing-key-file={cluster.key}",
         f"--service-account-issuer={cluster.url}",
         "--service-cluster-ip-range=10.43.0.0/24",
-        "--authorization-mode=RBAC",
+        f"--client-ca-file={cluster.client_ca_file}",
+        "--authorization-mode=Node,RBAC",
+        "--enable-admission-plugins=NodeRestriction",
+        "--allow-privileged",
+        *flags,
     ]
     with (
         background(cluster.programs / "etcd", *etcd),
