@@ -7,14 +7,14 @@ from pathlib import Path
 
 from builder import conda
 from builder.architectures import ARCHITECTURES
-from builder.cache import Cache
+from builder.cache import Cache, default_directory
 from builder.release import FORMATS, Release
-from builder.tools import REPOSITORY, BuildError
+from builder.tools import BuildError
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m builder")
-    parser.add_argument("--cache", type=Path, default=REPOSITORY / "build")
+    parser.add_argument("--cache", type=Path, default=default_directory())
     commands = parser.add_subparsers(dest="command", required=True)
     dist = commands.add_parser("dist", help="build every file of a release into a directory")
     dist.add_argument("out", type=Path)

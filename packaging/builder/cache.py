@@ -1,10 +1,13 @@
 """Results of build steps, kept under the digest of their inputs and shared between processes."""
 
+import ast
 import fcntl
 import hashlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from builder.tools import EPOCH, PACKAGING, files_below, remove
@@ -23,26 +26,46 @@ def digest(paths: Iterable[Path]) -> str:
     return total.hexdigest()[:16]
 
 
+def default_directory() -> Path:
+    """Outside the checkout, so that all of a user's clones and worktrees share it."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nodepw-agent-build")
+
+
+def _sources(module: str) -> list[Path]:
+    """The file of one of the builder's modules, and of those that it imports, at any depth."""
+    found, waiting = set(), [module]
+    while waiting:
+        path = PACKAGING / f"{waiting.pop().replace('.', '/')}.py"
+        if path in found or not path.is_file():
+            continue
+        found.add(path)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                waiting += [str(node.module), *(f"{node.module}.{n.name}" for n in node.names)]
+    return sorted(found)
+
+
 class Cache:
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self.directory.mkdir(parents=True, exist_ok=True)
-        self._recipe = f"{digest(sorted(PACKAGING.glob('builder/*.py')))} {EPOCH}"
 
     def step(self, name: str, inputs: Iterable[str], fill: Callable[[Path], object]) -> Path:
-        """The directory that `fill` makes from these inputs. Its name identifies them."""
-        key = hashlib.sha256(" ".join([self._recipe, *inputs]).encode()).hexdigest()[:16]
+        """The directory that `fill` makes. It is made again when `inputs` or fill's code change."""
+        function = fill.func if isinstance(fill, partial) else fill
+        recipe = [digest(_sources(function.__module__)), str(EPOCH), *inputs]
+        key = hashlib.sha256(" ".join(recipe).encode()).hexdigest()[:16]
         result = self.directory / f"{name}.{key}"
         with open(self.directory / f"{name}-lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not result.exists():
                 print(f"Building {name}", file=sys.stderr)
                 self._drop_unused(name)
-                partial = self.directory / f"{name}-partial"
-                remove(partial)
-                partial.mkdir()
-                fill(partial)
-                partial.rename(result)
+                unfinished = self.directory / f"{name}-partial"
+                remove(unfinished)
+                unfinished.mkdir()
+                fill(unfinished)
+                unfinished.rename(result)
             result.touch()
         return result
 

@@ -19,9 +19,10 @@ def copy_of_checkout(target):
     return target
 
 
-def builder_of(checkout, cache=REPOSITORY / "build"):
+def builder_of(checkout, cache=None):
     """The command line that builds from a copy of the checkout."""
-    return ("env", f"PYTHONPATH={checkout}/packaging:{checkout}", *BUILDER, "--cache", cache)
+    options = ("--cache", cache) if cache else ()
+    return ("env", f"PYTHONPATH={checkout}/packaging:{checkout}", *BUILDER, *options)
 
 
 @pytest.fixture(scope="session")

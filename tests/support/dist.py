@@ -1,4 +1,4 @@
-"""The release files of the present working tree, built on first use and cached in build/."""
+"""The release files of the present working tree, built on first use and cached."""
 
 import os
 import sys
