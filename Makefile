@@ -32,7 +32,7 @@ bench: $(VENV) parts
 # Needs uv. The lock files name no registry: mirrors come from the machine's settings.
 lock:
 	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
-		pyproject.toml -o requirements/runtime.lock
+		pyproject.toml -c requirements/constraints.txt -o requirements/runtime.lock
 	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
 		pyproject.toml --group dev -c requirements/runtime.lock -o requirements/dev.lock
 
