@@ -1,6 +1,8 @@
 #!/bin/sh
 # Protect a node that has joined already. Nothing here restarts a unit or fails the package.
 
+# The caller's PATH may lack the system's own directories.
+PATH=${PATH:+$PATH:}/usr/bin:/bin
 # With DPKG_ROOT, dpkg runs this on the build host instead of inside the image.
 [ -z "${DPKG_ROOT:-}" ] || exit 0
 if [ -d /run/systemd/system ]; then

@@ -2,15 +2,20 @@
 # shellcheck shell=dash disable=SC2094,SC2329
 # nodepw-agent with its own Python: this script, then a tar.gz that it unpacks once.
 #
-# A tree gets its name only when it is whole and on disk, and loses its interpreter before the rest.
-# Whoever changes a place holds its lock. Whoever runs a tree holds a shared lock on its start.py.
-# The program inherits this shell's environment, so outside subshells only nodepw_* is assigned.
+# A "tree" is one version's unpacked files, and a "place" is a directory that holds trees.
+# - A tree is unpacked under a temporary name, and renamed once it is on disk. Deleting one starts
+#   with its interpreter. So a tree that has its name and its interpreter is complete.
+# - A start that changes a place holds the place's lock. A running program holds a shared lock on
+#   its tree's start.py, so that an upgrade does not delete the tree under it.
+# - The program inherits this shell's environment. So outside subshells, only variables named
+#   nodepw_* are assigned.
 
 nodepw_tree=@TREE@
 nodepw_architecture=@ARCHITECTURE@
 nodepw_loader=@LOADER@
 nodepw_kib_needed=@KIB_NEEDED@
 nodepw_payload_start=@PAYLOAD_START@
+# A unit's PATH may lack these directories, or be nonsense.
 nodepw_path=/usr/bin:/bin${PATH:+:$PATH}
 nodepw_complaints=
 nodepw_newline='
@@ -23,7 +28,7 @@ each_place() {
     if [ -n "${NODEPW_AGENT_UNPACK_DIR:-}" ]; then
         "$nodepw_command" "$NODEPW_AGENT_UNPACK_DIR/nodepw-agent-bundle" "$@"
     elif [ -O / ]; then
-        # Never inside a store, which may be a small disk or a mount that does not answer.
+        # None is inside a store's directory, which may be a small disk or a mount that hangs.
         "$nodepw_command" /var/lib/nodepw-agent-bundle "$@" ||
             "$nodepw_command" /usr/local/lib/nodepw-agent-bundle "$@" ||
             "$nodepw_command" /opt/nodepw-agent-bundle "$@" ||
@@ -64,6 +69,28 @@ trusted() {
     printf '%s\n' "$PWD"
 }
 
+# Refuses at the top of a path: "." is no directory to a user who may not search it.
+parent_of() {
+    [ "$1" != . ] && [ "$1" != / ] || refuse "the working directory cannot be read"
+    dirname -- "$1"
+}
+
+# Whether the path, or the nearest directory above it that exists, is known to be on a local disk.
+# An overlay or a loop device is not: on live and immutable hosts, they usually lie in RAM.
+is_on_disk() {
+    path=$1
+    while [ ! -d "$path" ]; do path=$(parent_of "$path") || return 1; done
+    case $(stat -f -c %T -- "$path") in
+    ext* | xfs | btrfs | f2fs | zfs) ;;
+    *) return 1 ;;
+    esac
+    device=$(stat -L -c %d -- "$path") || return 1
+    major=$((device >> 8 & 0xfff)) minor=$((device & 0xff | device >> 12 & 0xfff00))
+    case $(readlink "/sys/dev/block/$major:$minor") in
+    */block/loop* | */block/ram* | */block/zram*) return 1 ;;
+    esac
+}
+
 # Also false on a mount that forbids execution.
 is_runnable() {
     [ -x "$1/bin/python" ] && [ -s "$1/start.py" ]
@@ -82,8 +109,7 @@ run_from() {
 
 make_directory() (
     [ ! -d "$1" ] || exit 0
-    parent=$(dirname -- "$1")
-    make_directory "$parent" && parent=$(trusted "$parent") || exit 1
+    parent=$(parent_of "$1") && make_directory "$parent" && parent=$(trusted "$parent") || exit 1
     # Another start may have made it just now.
     complaint=$(mkdir -- "$parent/${1##*/}" 2>&1) || [ -d "$1" ] || refuse "$complaint"
 )
@@ -177,6 +203,14 @@ unpack_and_run() {
     return 1
 }
 
+unpack_on_disk() {
+    step is_on_disk "$1" && unpack_and_run "$@"
+}
+
+unpack_elsewhere() {
+    ! step is_on_disk "$1" && unpack_and_run "$@"
+}
+
 check_host() {
     [ -e "$nodepw_loader" ] || refuse "this file is for $nodepw_architecture Linux with glibc, and \
 this $(uname -m) host has no $nodepw_loader. Use the file for this host, or the wheel."
@@ -193,7 +227,9 @@ check_payload() {
 
 each_place run_from "$@"
 step check_host || refuse "nodepw-agent: $nodepw_said"
-each_place unpack_and_run "$@"
+# A tree in RAM takes memory, and has to be unpacked again at each boot.
+each_place unpack_on_disk "$@"
+each_place unpack_elsewhere "$@"
 step check_payload || refuse "nodepw-agent: $nodepw_said"
 refuse "nodepw-agent: found no place to unpack into.$nodepw_complaints
-Mend one of these, or name another directory in NODEPW_AGENT_UNPACK_DIR."
+Fix one of these, or name another directory in NODEPW_AGENT_UNPACK_DIR."

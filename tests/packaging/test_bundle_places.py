@@ -5,6 +5,7 @@ import pytest
 from nodepw_agent.provision.units import HEAL_UNIT, unit_files
 from tests.packaging.unpacked import VERSION_LINE, tree_name
 from tests.support.dist import bundle
+from tests.support.parts import need_programs
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +45,7 @@ def test_it_makes_a_private_place_and_leaves_the_stores_alone(guest):
     ("setup", "place"),
     [
         pytest.param(mount(FIRST, "noexec"), 1, id="noexec"),
-        pytest.param(mount(FIRST, "size=70m"), 1, id="nearly full"),
+        pytest.param(mount(FIRST, "size=50m"), 1, id="nearly full"),
         pytest.param(mount(FIRST, "nr_inodes=200"), 1, id="out of inodes"),
         pytest.param(mount("/var", "ro") + mount("/usr/local/lib", "ro"), 2, id="read-only"),
         pytest.param("chmod 777 /var; chown 1000 /usr/local; chmod g+w /opt", 3, id="untrusted"),
@@ -53,6 +54,44 @@ def test_it_makes_a_private_place_and_leaves_the_stores_alone(guest):
 )
 def test_it_takes_the_first_place_that_serves(guest, setup, place):
     assert_runs_from(PLACES[place], guest, setup)
+
+
+@pytest.mark.parametrize("path", ["PATH='$PATH:/x'", "-i"])
+def test_it_needs_nothing_from_path(guest, path):
+    assert_runs_from(FIRST, guest, "", f"env {path}")
+
+
+@pytest.mark.parametrize(
+    ("var_lib", "local_options", "place"),
+    [
+        pytest.param("mount -t tmpfs -o mode=755 tmpfs", "exec", 1, id="tmpfs"),
+        pytest.param("true", "exec", 1, id="overlay"),
+        pytest.param("mount -o loop $ROOT/run/disk", "exec", 1, id="loop device in RAM"),
+        pytest.param("mount --bind $TOP/var-lib", "exec", 0, id="both on disk"),
+        pytest.param("true", "noexec", 0, id="the disk does not serve"),
+    ],
+)
+def test_it_prefers_a_place_that_outlives_a_reboot(guest, var_lib, local_options, place):
+    # As on Elemental, where /usr/local is on the disk and most of /var is an overlay in RAM.
+    need_programs("mkfs.ext4")
+    done = guest.beside(f"""
+        mkdir -p $TOP/local/bin $TOP/var-lib && cp "$ROOT{PROGRAM}" $TOP/local/bin
+        mount --bind -o {local_options} $TOP/local $ROOT/usr/local
+        mount --bind /sys $ROOT/sys
+        truncate -s 100M $ROOT/run/disk && mkfs.ext4 -q $ROOT/run/disk
+        {var_lib} $ROOT/var/lib
+        chroot $ROOT sh {PROGRAM} --version
+        chroot $ROOT {LIST_TREES}
+        chroot $ROOT find /var/lib -maxdepth 1 -name '*nodepw*'
+    """)
+    in_var_lib = [FIRST] if place == 0 else []
+    trees = [f"{PLACES[place]}/{tree_name()}", *in_var_lib]
+    assert (done.stdout.splitlines(), done.stderr) == ([VERSION_LINE.strip(), *trees], "")
+
+
+def test_a_relative_place_below_an_unreadable_directory_is_refused(guest):
+    script = f"mkdir -m 700 /shut; cd /shut; {AS_USER} NODEPW_AGENT_UNPACK_DIR=here {PROGRAM}"
+    assert "the working directory cannot be read" in guest.inside(script, 1).stderr
 
 
 def test_it_follows_the_symlinks_of_an_ostree_host(guest):
