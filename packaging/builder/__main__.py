@@ -19,6 +19,8 @@ def _parser() -> argparse.ArgumentParser:
     dist = commands.add_parser("dist", help="build every file of a release into a directory")
     dist.add_argument("out", type=Path)
     dist.add_argument("architectures", nargs="+", choices=ARCHITECTURES)
+    files = commands.add_parser("files", help="build the same, and print its path in the cache")
+    files.add_argument("architectures", nargs="+", choices=ARCHITECTURES)
     file = commands.add_parser("file", help="build one file, and print its path in the cache")
     file.add_argument("architecture", choices=ARCHITECTURES)
     file.add_argument("extension", choices=FORMATS)
@@ -37,8 +39,12 @@ def main() -> int:
         release = Release(Cache(options.cache))
         if options.command == "file":
             print(release.file(ARCHITECTURES[options.architecture], options.extension))
+            return 0
+        architectures = [ARCHITECTURES[name] for name in options.architectures]
+        if options.command == "files":
+            print(release.files(architectures))
         else:
-            release.publish([ARCHITECTURES[name] for name in options.architectures], options.out)
+            release.publish(architectures, options.out)
     except (BuildError, OSError) as failure:
         print(failure, file=sys.stderr)
         return 1

@@ -13,10 +13,10 @@ from builder.cache import digest
 from builder.tools import EPOCH, BuildError, kib_on_disk, run, template, write
 from nodepw_agent import __version__
 
-MAX_BUNDLE_BYTES = 30_000_000
+MAX_BUNDLE_BYTES = 18_000_000
 _KIB_LEFT_FREE = 16 * 1024
 _RELEASE_FILE = "usr/lib/extension-release.d/extension-release.nodepw-agent"
-# A merged directory shows the image's label, so an unlabelled /usr would break other services.
+# Once the image is merged, /usr has the image's SELinux label. With none, other services break.
 _SELINUX_TYPES = (
     ("usr/bin", "bin_t"),
     ("usr/lib/systemd/system", "systemd_unit_file_t"),
@@ -27,7 +27,8 @@ _SELINUX_TYPES = (
 
 
 def bundle(architecture: Architecture, tree: Path, target: Path) -> None:
-    # The payload carries the name, so a file replaced in mid-start cannot unpack under the old one.
+    # The payload's top directory has the version in its name. So if an upgrade replaces the file
+    # during a start, the old script cannot mistake the new payload for its own.
     name = f"nodepw-agent-{__version__}-{digest([tree])}"
     settings = {
         "tree": name,
@@ -35,19 +36,23 @@ def bundle(architecture: Architecture, tree: Path, target: Path) -> None:
         "loader": architecture.loader,
         "kib_needed": kib_on_disk(tree) + _KIB_LEFT_FREE,
     }
+    # The script holds its own length, so it is filled in again until that stops changing.
     header = b""
     while header != (
         longer := template("bundle.sh", **settings, payload_start=len(header) + 1).encode()
     ):
         header = longer
-    content = header + _gzip(_tar(tree, name))
+    content = header + gzipped(_tar(tree, name))
     if len(content) > MAX_BUNDLE_BYTES:
-        raise BuildError(f"The bundle has {len(content)} bytes, over 30 MB. Prune in runtime.py.")
+        raise BuildError(
+            f"The bundle has {len(content):,} bytes, and the limit is {MAX_BUNDLE_BYTES:,}. "
+            "Leave more out in runtime.py."
+        )
     write(target, content, 0o755)
 
 
 def tarball(_architecture: Architecture, root: Path, target: Path) -> None:
-    write(target, _gzip(_tar(root / "usr", "usr")))
+    write(target, gzipped(_tar(root / "usr", "usr")))
 
 
 def sysext(architecture: Architecture, root: Path, target: Path) -> None:
@@ -79,5 +84,5 @@ def _label(path: str) -> str:
     return f"system_u:object_r:{kind}:s0"
 
 
-def _gzip(content: bytes) -> bytes:
+def gzipped(content: bytes) -> bytes:
     return gzip.compress(content, compresslevel=6, mtime=0)

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from builder.architectures import Architecture
-from builder.tools import files_below, kib_on_disk, run, template, write
+from builder.tools import LICENCE, files_below, kib_on_disk, run, template, write
 from nodepw_agent import __version__
 
 
@@ -34,6 +34,7 @@ def rpm(architecture: Architecture, root: Path, target: Path) -> None:
     spec = template(
         "nodepw-agent.spec",
         version=__version__,
+        licence=LICENCE,
         after_install=template("after-install.sh"),
         after_remove=template("after-remove.sh"),
     )

@@ -1,9 +1,10 @@
 """Which step needs which, and the files of a release."""
 
 import hashlib
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from builder.cache import Cache, digest
 from builder.tools import PACKAGING, write
 from nodepw_agent import __version__
 
+_STEM = f"nodepw-agent-{__version__}"
 FORMATS: dict[str, Callable[[Architecture, Path, Path], None]] = {
     "run": archives.bundle,
     "deb": packages.deb,
@@ -33,7 +35,7 @@ class Release:
 
     def file(self, architecture: Architecture, extension: str) -> Path:
         source = self._tree(architecture) if extension == "run" else self._root(architecture)
-        name = f"nodepw-agent-{__version__}-{architecture.name}.{extension}"
+        name = f"{_STEM}-{architecture.name}.{extension}"
         directory = self._cache.step(
             f"{extension.replace('.', '-')}-{architecture.name}",
             [source.name],
@@ -41,22 +43,27 @@ class Release:
         )
         return directory / name
 
-    def publish(self, architectures: Sequence[Architecture], out: Path) -> None:
-        """Put every file in `out`, in place of an earlier release's."""
+    def files(self, architectures: Sequence[Architecture]) -> Path:
+        """A directory in the cache with every file of the release, and their checksums."""
         files = {self.wheel.name: self.wheel}
         for architecture in architectures:
             built = [self.file(architecture, extension) for extension in FORMATS]
             files.update({path.name: path for path in built})
-            listing = f"nodepw-agent-{__version__}-{architecture.name}.components.tsv"
-            files[listing] = self._tree(architecture) / components.LIST
+            source, stem = self._tree(architecture), f"{_STEM}-{architecture.name}"
+            files[f"{stem}.components.tsv"] = source / components.LIST
+            files[f"{stem}.cdx.json"] = source / tree.SBOM
+        inputs = [str(path.relative_to(self._cache.directory)) for path in files.values()]
+        return self._cache.step("release", inputs, partial(_gather, files))
+
+    def publish(self, architectures: Sequence[Architecture], out: Path) -> None:
+        """Put every file in `out`, in place of an earlier release and its signatures."""
+        source = self.files(architectures)
         out.mkdir(parents=True, exist_ok=True)
-        for earlier in out.glob("nodepw[-_]agent-*"):
-            earlier.unlink()
-        sums = ""
-        for name, path in sorted(files.items()):
-            shutil.copy(path, out / name)
-            sums += f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {name}\n"
-        write(out / "SHA256SUMS", sums)
+        for pattern in ("nodepw[-_]agent-*", "SHA256SUMS*"):
+            for earlier in out.glob(pattern):
+                earlier.unlink()
+        for path in source.iterdir():
+            shutil.copy(path, out)
 
     def _conda(self, architecture: Architecture) -> Path:
         inputs = [digest([conda.lock_file(architecture)])]
@@ -81,3 +88,11 @@ class Release:
         source = self._tree(architecture)
         inputs = [source.name, digest([tree.MAN_PAGE])]
         return self._cache.step(f"root-{architecture.name}", inputs, partial(tree.stage, source))
+
+
+def _gather(files: Mapping[str, Path], target: Path) -> None:
+    sums = ""
+    for name, path in sorted(files.items()):
+        os.link(path, target / name)
+        sums += f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {name}\n"
+    write(target / "SHA256SUMS", sums)

@@ -8,10 +8,13 @@ from pathlib import Path
 
 PACKAGING = Path(__file__).resolve().parents[1]
 REPOSITORY = PACKAGING.parent
+LICENCE = "Apache-2.0"
 # Compiled into OpenSSL as the home of its configuration, so only root may be able to create it.
 PREFIX = "/usr/lib/nodepw-agent"
 # The date of every file that we ship, so that the same inputs give the same bytes.
 EPOCH = int(os.environ.get("SOURCE_DATE_EPOCH", "1767225600"))
+# Where `make parts` puts helm, for a machine that has none of its own.
+_PARTS = Path(os.environ.get("NODEPW_TEST_PARTS", "/var/cache/nodepw-agent-parts"))
 
 
 class BuildError(Exception):
@@ -19,10 +22,11 @@ class BuildError(Exception):
 
 
 def run(*argv: str | Path, cwd: Path | None = None, stdin: bytes = b"", **env: str) -> str:
-    if not shutil.which(argv[0]):
+    program = shutil.which(argv[0]) or shutil.which(argv[0], path=_PARTS / "fleet/bin")
+    if not program:
         raise BuildError(f"{argv[0]} is not installed. docs/packaging.md lists the build's tools.")
     done = subprocess.run(
-        argv,
+        [program, *argv[1:]],
         cwd=cwd,
         env={**os.environ, "LC_ALL": "C.UTF-8", "SOURCE_DATE_EPOCH": str(EPOCH), **env},
         input=stdin,

@@ -7,11 +7,13 @@ import sys
 import zipfile
 from pathlib import Path
 
-from builder import runtime
+from builder import components, runtime, sbom
 from builder.tools import EPOCH, PREFIX, REPOSITORY, BuildError, run, template, write
 from nodepw_agent.provision.units import PACKAGED_PROGRAM, unit_files
 
 MAN_PAGE = REPOSITORY / "docs/nodepw-agent.1"
+SBOM = "sbom.cdx.json"
+_OUR_LICENCE = "licenses/nodepw-agent/LICENSE"
 
 
 def build_wheel(directory: Path) -> Path:
@@ -26,6 +28,8 @@ def assemble(dependencies: Path, wheel: Path, python: Path, tree: Path) -> None:
         archive.extractall(tree / "site-packages")
     runtime.compile_bytecode(python, tree, tree / "site-packages/nodepw_agent")
     write(tree / "start.py", template("start.py"))
+    write(tree / _OUR_LICENCE, (REPOSITORY / "LICENSE").read_bytes())
+    write(tree / SBOM, sbom.document(components.read_table(tree / components.LIST)))
     _normalise(tree)
 
 
@@ -35,6 +39,11 @@ def stage(tree: Path, root: Path) -> None:
     write(root / PACKAGED_PROGRAM.lstrip("/"), template("launcher.sh"), 0o755)
     for name, text in unit_files(PACKAGED_PROGRAM).items():
         write(root / "usr/lib/systemd/system" / name, text)
+    # Debian's tools look for the first, and RPM's for the second.
+    licence = (tree / _OUR_LICENCE).read_text()
+    notice = template("copyright", prefix=PREFIX, licence_text=licence.rstrip())
+    write(root / "usr/share/doc/nodepw-agent/copyright", notice)
+    write(root / "usr/share" / _OUR_LICENCE, licence)
     page = gzip.compress(MAN_PAGE.read_bytes(), mtime=0)
     write(root / f"usr/share/man/man1/{MAN_PAGE.name}.gz", page)
     completion = run(sys.executable, "-m", "nodepw_agent", _NODEPW_AGENT_COMPLETE="source_bash")

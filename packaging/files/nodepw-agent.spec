@@ -9,14 +9,15 @@ Name: nodepw-agent
 Version: @VERSION@
 Release: 1
 Summary: Keeps an RKE2 or K3s node's password, id and name the same
-License: See /usr/lib/nodepw-agent/COMPONENTS.tsv
+License: @LICENCE@
 AutoReqProv: no
 Requires: libc.so.6(GLIBC_2.17)(64bit), libgcc_s.so.1()(64bit)
 Requires(posttrans): coreutils
 
 %description
 A hook that runs before the agent and carries the node's identity through
-reboots and re-imaging. It brings its own Python.
+reboots and re-imaging. It brings its own Python and libraries, whose
+licences are listed in /usr/lib/nodepw-agent/COMPONENTS.tsv.
 
 %install
 cp -a "%{staged}/usr" "%{buildroot}/"
@@ -34,4 +35,6 @@ cp -a "%{staged}/usr" "%{buildroot}/"
 /usr/lib/nodepw-agent
 /usr/lib/systemd/system/*
 /usr/share/bash-completion/completions/nodepw-agent
+%doc /usr/share/doc/nodepw-agent
+%license /usr/share/licenses/nodepw-agent
 /usr/share/man/man1/nodepw-agent.1.gz

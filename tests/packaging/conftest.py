@@ -1,20 +1,22 @@
 import shutil
+import subprocess
 from functools import cache
 
 import pytest
 
 from tests.packaging.guest import Guest
 from tests.packaging.unpacked import Place
-from tests.support.dist import BUILDER, bundle
-from tests.support.parts import REPOSITORY, sh
+from tests.support.dist import BUILDER, cache_directory
+from tests.support.parts import REPOSITORY, missing, need_programs, sh
 
-OLD_VERSION = "0.0.1"
+OLD_VERSION = "0.1.0"
+OLD_COMMIT = "81718cddf4eebddfb7a4820bf9506df7a5446600"
 
 
 def copy_of_checkout(target):
     for name in ("nodepw_agent", "systemd", "packaging", "requirements", "docs"):
         shutil.copytree(REPOSITORY / name, target / name, ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(REPOSITORY / name, target)
     return target
 
@@ -27,13 +29,17 @@ def builder_of(checkout, cache=None):
 
 @pytest.fixture(scope="session")
 def old_release(tmp_path_factory):
-    """Gives an earlier version's file, by its extension. That version has one more module."""
-    bundle()
-    checkout = copy_of_checkout(tmp_path_factory.mktemp("old-release"))
-    (checkout / "nodepw_agent/__init__.py").write_text(f'__version__ = "{OLD_VERSION}"\n')
-    (checkout / "nodepw_agent/since_removed.py").touch()
-    command = (*builder_of(checkout), "file", "x86_64")
-    return cache(lambda extension: sh(*command, extension, cwd=checkout).strip())
+    """Gives a file of the first release, by its extension, as that release's builder makes it."""
+    need_programs("git", "micromamba")
+    git = ("git", "-C", REPOSITORY)
+    if subprocess.run([*git, "cat-file", "-e", OLD_COMMIT], capture_output=True).returncode:
+        missing(f"commit {OLD_COMMIT}, which `git fetch --unshallow` brings")
+    checkout = tmp_path_factory.mktemp("old-release")
+    sh(*git, "archive", "--output", checkout / "source.tar", OLD_COMMIT)
+    sh("tar", "-xf", "source.tar", cwd=checkout)
+    # A cache of its own, as each builder clears out results that it does not know.
+    command = (*builder_of(checkout, cache_directory() / OLD_VERSION), "file", "x86_64")
+    return cache(lambda extension: sh(*command, extension, cwd=checkout, timeout=900).strip())
 
 
 @pytest.fixture

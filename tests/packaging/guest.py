@@ -7,6 +7,21 @@ from contextlib import ExitStack
 from tests.support.guest import scratch_cgroups
 from tests.support.parts import need_programs, need_root, part
 
+# The guest has no RPM database to meet the dependencies from.
+_RPM = 'rpm --root "$ROOT" --dbpath /var/lib/rpm --nodeps'
+PACKAGE_COMMANDS = {
+    "deb": {
+        # The guest is set up to leave out /usr/share/doc.
+        "install": 'chroot "$ROOT" dpkg --path-include="/usr/share/doc/*" -i /package',
+        "verify": 'chroot "$ROOT" dpkg --verify nodepw-agent',
+        "remove": 'chroot "$ROOT" dpkg --purge nodepw-agent',
+    },
+    "rpm": {
+        "install": f'{_RPM} -U --oldpackage "$ROOT/package"',
+        "verify": f"{_RPM} -V nodepw-agent",
+        "remove": f"{_RPM} -e nodepw-agent",
+    },
+}
 _MOUNT_ROOT = """
 mount -t overlay overlay -o "lowerdir=$LOWER,upperdir=$TOP/upper,workdir=$TOP/work" "$ROOT"
 """

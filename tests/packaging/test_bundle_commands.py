@@ -4,7 +4,9 @@ import gzip
 import json
 
 import pytest
+from typer.main import get_command
 
+from nodepw_agent.cli.app import app
 from tests.support.dist import bundle
 from tests.support.node import PASSWORD, run, vectors
 
@@ -28,12 +30,31 @@ def test_the_laptop_commands_print_what_the_checkout_prints(place, tmp_path):
         ("render", "capi"),
         ("doctor", "--json", "--log", log),
         ("cluster", "audit", "--json"),
-        ("--help",),
     ):
         done = place.run(bundle(), *command, stdin=FLEET_KEY, env=no_kubectl)
         expected = run(*command, stdin=FLEET_KEY, env=no_kubectl)
         assert expected.stdout
         assert (done.returncode, done.stdout) == (expected.status, expected.stdout), done.stderr
+
+
+def command_lines(command, words=()):
+    yield words
+    for name, below in getattr(command, "commands", {}).items():
+        yield from command_lines(below, (*words, name))
+
+
+def test_each_command_has_its_help_and_its_usage_errors(place):
+    # typer would load rich for these, which the bundle leaves out.
+    commands = list(command_lines(get_command(app)))
+    assert ("cluster", "repair") in commands
+    for words in commands:
+        usage = " ".join(("Usage: nodepw-agent", *words))
+        assert place.output(bundle(), *words, "--help").startswith(usage)
+    for words in ((), ("cluster",), ("statsu",), ("seed", "derive"), ("status", "--no-such-flag")):
+        done = place.run(bundle(), *words)
+        assert (done.returncode, done.stderr[:19]) == (2, "Usage: nodepw-agent"), done.stderr
+    completing = {"_NODEPW_AGENT_COMPLETE": "complete_zsh", "_TYPER_COMPLETE_ARGS": "x ens"}
+    assert '"ensure":' in place.output(bundle(), env=completing)
 
 
 def test_the_node_commands_take_a_node_through_its_life(place, node, supervisor, tmp_path):

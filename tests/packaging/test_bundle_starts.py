@@ -1,7 +1,6 @@
 """Starts of the bundle: together, across versions, and under any name or shell."""
 
 import re
-import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -77,13 +76,18 @@ def test_an_upgrade_spares_a_version_that_is_running(place, old_release, node, t
     assert node.password
 
 
-def test_the_drop_in_names_the_file_as_it_was_run(place, node, tmp_path):
-    shutil.copy(bundle(), tmp_path / "-any name")
-    (tmp_path / "link").symlink_to("-any name")
+def test_the_drop_in_names_the_file_as_it_was_run(place, node):
+    # The file is in the image, so the drop-in must have its path as the booted image sees it.
+    node.write("/opt/bin/-any name", bundle().read_bytes(), 0o755)
+    programs = node.path("/opt/bin")
+    for link in ("link", "on-path"):
+        (programs / link).symlink_to("-any name")
     drop_in = "/etc/systemd/system/rke2-agent.service.d/90-nodepw-agent.conf"
-    for name in ("-any name", "link"):
-        place.output(f"./{name}", "install", "--root", node.root, cwd=tmp_path)
-        assert str(tmp_path / name) in node.read(drop_in)
+    env = {"PATH": str(programs)}
+    for typed in ("./-any name", "../bin/link", "on-path"):
+        place.output(typed, "install", "--root", node.root, cwd=programs, env=env)
+        assert f"/opt/bin/{Path(typed).name}" in node.read(drop_in)
+        assert str(node.root) not in node.read(drop_in)
 
 
 @pytest.mark.parametrize("shell", [("dash",), ("bash", "--posix"), ("busybox", "sh")], ids=str)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nodepw_agent.provision.units import DROP_IN, HEAL_UNIT, PACKAGED_PROGRAM, unit_files
-from tests.packaging.conftest import OLD_VERSION
+from tests.packaging.guest import PACKAGE_COMMANDS
 from tests.packaging.unpacked import VERSION_LINE
 from tests.support.dist import release_file
 from tests.support.node import CONFIG, PASSWORD, RECORDS, STORES
@@ -17,51 +17,29 @@ pytestmark = pytest.mark.slow
 
 UNITS = "/usr/lib/systemd/system"
 JOINED = "0123456789abcdef0123456789abcdef"
-# The guest has no RPM database to meet the dependencies from.
-RPM = 'rpm --root "$ROOT" --dbpath /var/lib/rpm --nodeps'
-COMMANDS = {
-    "deb": {
-        "install": 'chroot "$ROOT" dpkg -i /package',
-        "verify": 'chroot "$ROOT" dpkg --verify nodepw-agent',
-        "remove": 'chroot "$ROOT" dpkg --purge nodepw-agent',
-    },
-    "rpm": {
-        "install": f'{RPM} -U "$ROOT/package"',
-        "verify": f"{RPM} -V nodepw-agent",
-        "remove": f"{RPM} -e nodepw-agent",
-    },
-}
 AGENT = "[Service]\nExecStart=/bin/sleep infinity\n"
 
 
-@pytest.fixture(params=COMMANDS)
+@pytest.fixture(params=PACKAGE_COMMANDS)
 def kind(request):
     return request.param
 
 
-def install(guest, kind, file=None):
-    guest.add(file or release_file(kind), "/package")
-    return guest.beside(COMMANDS[kind]["install"])
+def install(guest, kind):
+    guest.add(release_file(kind), "/package")
+    return guest.beside(PACKAGE_COMMANDS[kind]["install"])
 
 
 def stored_passwords(guest):
     return [json.loads(guest.path(path).read_text())["identity"]["password"] for path in RECORDS]
 
 
-def test_a_joined_node_is_saved_on_install_and_stays_so_through_upgrade_and_removal(
-    guest, kind, old_release
-):
+def test_a_joined_node_is_saved_on_install_and_stays_so_after_removal(guest, kind):
     guest.write(PASSWORD, f"{JOINED}\n", 0o600)
-    install(guest, kind, old_release(kind))
-    assert guest.inside("nodepw-agent --version").stdout == f"nodepw-agent {OLD_VERSION}\n"
+    install(guest, kind)
     assert stored_passwords(guest) == [JOINED] * 2
 
-    install(guest, kind)
-    assert guest.inside("nodepw-agent --version").stdout == VERSION_LINE
-    assert guest.beside(COMMANDS[kind]["verify"]).stdout == ""
-    assert not list(guest.path("/usr").rglob("since_removed*"))
-
-    guest.beside(COMMANDS[kind]["remove"])
+    guest.beside(PACKAGE_COMMANDS[kind]["remove"])
     assert guest.inside("find /usr /etc -name '*nodepw*'").stdout == ""
     assert stored_passwords(guest) == [JOINED] * 2
     assert guest.path(PASSWORD).read_text() == f"{JOINED}\n"
@@ -81,6 +59,22 @@ def test_a_failure_to_save_is_reported_and_does_not_fail_the_package(guest, kind
     guest.write(PASSWORD, f"{JOINED}\n", 0o600)
     guest.write(CONFIG, "no-such-key: 1\n")
     assert "the identity is not saved yet" in install(guest, kind).stderr
+
+
+@pytest.mark.parametrize("path", ["PATH='$PATH:/x'", "PATH="])
+def test_the_scripts_and_the_launcher_need_nothing_from_path(guest, path):
+    install(guest, "deb")
+    guest.write(PASSWORD, f"{JOINED}\n", 0o600)
+    guest.write("/usr/bin/systemctl", '#!/bin/sh\necho "$@"\n', 0o755)
+    done = guest.inside(f"""
+        mkdir -p /run/systemd/system
+        {path} /var/lib/dpkg/info/nodepw-agent.postrm upgrade
+        {path} /var/lib/dpkg/info/nodepw-agent.postinst configure
+        rm {PASSWORD}
+        {path} {PACKAGED_PROGRAM} ensure
+    """)
+    assert done.stdout.startswith("daemon-reload\n" * 2)
+    assert guest.path(PASSWORD).read_text().strip() == JOINED
 
 
 def test_under_systemd_a_running_agent_is_hooked_and_never_restarted(guest):
@@ -112,12 +106,13 @@ def test_under_systemd_a_running_agent_is_hooked_and_never_restarted(guest):
 
 def test_the_tarball_unpacks_over_a_root_and_systemd_finds_no_fault_in_its_units(guest):
     guest.add(release_file("tar.gz"), "/package")
-    agents = [name.split(".d/")[0] for name in unit_files(PACKAGED_PROGRAM) if ".d/" in name]
+    names = list(unit_files(PACKAGED_PROGRAM))
+    agents = [name.split(".d/")[0] for name in names if ".service.d/" in name]
     for agent in agents:
         guest.write(f"/etc/systemd/system/{agent}", AGENT)
     assert guest.inside("tar -xf /package -C /; nodepw-agent --version").stdout == VERSION_LINE
-    healing = HEAL_UNIT.replace("@", "@rke2-agent")
-    done = guest.inside(f"systemd-analyze verify --man=no {' '.join(agents)} {healing}")
+    ours = [name.replace("@", "@rke2-agent") for name in names if "/" not in name]
+    done = guest.inside(f"systemd-analyze verify --man=no {' '.join(agents + ours)}")
     assert done.stdout + done.stderr == ""
 
 

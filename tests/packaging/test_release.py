@@ -41,12 +41,12 @@ def test_a_release_has_every_file_with_its_checksum(tmp_path):
     names = {f"nodepw_agent-{__version__}-py3-none-any.whl"} | {
         f"nodepw-agent-{__version__}-{architecture}.{extension}"
         for architecture in ("x86_64", "aarch64")
-        for extension in (*FORMATS, "components.tsv")
+        for extension in (*FORMATS, "components.tsv", "cdx.json")
     }
     assert {path.name for path in out.iterdir()} == {*names, "SHA256SUMS"}
     checked = sh("sha256sum", "--check", "SHA256SUMS", cwd=out, env={"LC_ALL": "C"})
     assert set(checked.splitlines()) == {f"{name}: OK" for name in names}
-    assert max(path.stat().st_size for path in out.glob("*.run")) <= 30_000_000
+    assert max(path.stat().st_size for path in out.glob("*.run")) <= 18_000_000
     arm = out / f"nodepw-agent-{__version__}-aarch64"
     assert sh("dpkg-deb", "--field", f"{arm}.deb", "Architecture") == "arm64\n"
     assert sh("rpm", "--dbpath", out, "-qp", "--qf", "%{ARCH}", f"{arm}.rpm") == "aarch64"

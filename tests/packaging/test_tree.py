@@ -53,7 +53,7 @@ def imported_anywhere():
 def test_every_module_that_any_command_needs_loads(python):
     command, _ = python
     report = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
-    modules = sorted({*imported_anywhere(), "pydantic.main", "rich.console", "yaml.cyaml"})
+    modules = sorted({*imported_anywhere(), "yaml.cyaml"})
     assert sh(*command, "-c", IMPORT_ALL + report, *modules) == "glibc 2.17\n"
 
 
@@ -71,12 +71,3 @@ def test_openssl_looks_for_its_configuration_where_only_root_can_write(python):
     command, _ = python
     script = "import ssl; print(ssl.get_default_verify_paths().openssl_cafile)"
     assert sh(*command, "-c", script) == "/usr/lib/nodepw-agent/ssl/cert.pem\n"
-
-
-def test_every_component_has_a_licence_and_its_text(python):
-    _, tree = python
-    rows = [line.split("\t") for line in (tree / "COMPONENTS.tsv").read_text().splitlines()[1:]]
-    assert not [row for row in rows if row[2] in ("", "not stated")]
-    packages = {name for name, _, _, source in rows if not source.startswith("inside ")}
-    assert {"python", "openssl", "cryptography", "pyyaml", "requests", "typer"} < packages
-    assert packages == {text.parent.name for text in tree.glob("licenses/*/*")}

@@ -26,13 +26,15 @@ def from_git(checkout):
     return f"git+file://{checkout}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_a_fresh_environment_installs_the_hook_and_runs_it(source, node, tmp_path):
+# The lock file holds typer back for the bundle's sake, but pip gives users a later one.
+@pytest.mark.parametrize(("source", "typer"), [(from_wheel, None), (from_git, "typer==0.29.1")])
+def test_a_fresh_environment_installs_the_hook_and_runs_it(source, typer, node, tmp_path):
     checkout = copy_of_checkout(tmp_path / "checkout")
     sh(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     # The dependencies are resolved from the package's own list, at the versions that are locked.
     lock = (REPOSITORY / "requirements/runtime.lock").read_text().splitlines()
     pins = [line.rstrip("\\") for line in lock if "==" in line and not line.startswith(" ")]
+    pins = [typer if typer and pin.startswith("typer==") else pin for pin in pins]
     (tmp_path / "pins").write_text("\n".join(pins))
     pip = (sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python")
     sh(*pip, "install", "--no-compile", "--constraint", tmp_path / "pins", source(checkout))

@@ -19,6 +19,18 @@ def release_file(extension: str, architecture: str = "x86_64") -> Path:
     return Path(sh(*BUILDER, "file", architecture, extension, env=BUILDER_ENV, timeout=900).strip())
 
 
+def cache_directory() -> Path:
+    return bundle().parents[1]
+
+
+@cache
+def release_directory() -> Path:
+    """What `make dist ARCHITECTURES=x86_64` gives. Shared, as release_file's are."""
+    for extension in _PROGRAMS:
+        release_file(extension)
+    return Path(sh(*BUILDER, "files", "x86_64", env=BUILDER_ENV, timeout=900).strip())
+
+
 def bundle() -> Path:
     """The x86-64 bundle. Outside a guest, run it with NODEPW_AGENT_UNPACK_DIR set."""
     return release_file("run")
