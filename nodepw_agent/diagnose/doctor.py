@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from nodepw_agent.diagnose.clues import read_clues
 from nodepw_agent.diagnose.node import NodeState, examine_node
+from nodepw_agent.diagnose.recovery import mark_accepted
 from nodepw_agent.diagnose.scan import Scanner
 from nodepw_agent.diagnose.sources import file_chunks, journal_chunks
 from nodepw_agent.diagnose.tally import Tallies
-from nodepw_agent.diagnose.verdicts import SEVERITY_ORDER, Conclusion, verdicts
+from nodepw_agent.diagnose.verdicts import SEVERITY_ORDER, Conclusion, summed_up, verdicts
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.root import Root
 
@@ -16,7 +17,7 @@ from nodepw_agent.host.root import Root
 class Diagnosis(NamedTuple):
     node: NodeState | None
     lines_read: dict[str, int]
-    verdicts: list[Conclusion]
+    verdicts: list[Conclusion]  # One for each cause and node.
     findings: list[Finding]
 
 
@@ -26,7 +27,7 @@ def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
         raise Problem(
             "no-node",
             f"There is no RKE2 or K3s node in {root.shown('/')}, and no log was named.",
-            "Run it on the node, name its unit with --unit, or give a log with --log FILE.",
+            "Run it on the node, give its --unit, or name a log: nodepw-agent doctor FILE",
         )
     troubles: list[Finding] = []
     sources: dict[str, Iterator[bytes]] = {
@@ -41,11 +42,15 @@ def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
     for number, (name, chunks) in enumerate(sources.items()):
         scanner = Scanner()
         tallies.add(number, read_clues(scanner.messages(chunks), own_name))
+        tallies.note_ends(number, scanner.edge_stamps)
         lines_read[name] = scanner.lines
-    # Last, and with no time: what the files show now is not ended by anything in a log.
+    # The node's files go last, so that no success in a log counts as later than what they show.
     tallies.add(len(sources), ((clue, 0, b"", 1) for clue in (node.clues if node else ())))
 
-    found = verdicts(tallies.failures(), list(sources))
-    findings = [*(each.finding for each in found), *troubles, *(node.findings if node else ())]
+    failures = tallies.failures()
+    if node and node.acceptance:
+        mark_accepted(failures, node.acceptance)
+    found = verdicts(failures, list(sources))
+    findings = list(dict.fromkeys([*summed_up(found), *troubles, *(node.findings if node else ())]))
     findings.sort(key=lambda finding: SEVERITY_ORDER.index(finding.severity))
     return Diagnosis(node, lines_read, found, findings)

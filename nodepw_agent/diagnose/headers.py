@@ -1,4 +1,8 @@
-"""What loggers put before a message: syslog, logrus, klog, the journal's JSON, event tables."""
+"""Splitting a message from the host, program and time that a logger puts in front of it.
+
+The loggers are syslog, logrus (the agent), klog (the kubelet), the journal's JSON, and kubectl's
+tables of events.
+"""
 
 import json
 import re
@@ -9,18 +13,18 @@ _SYSLOG = rb"[^\s\d]{3,6} +\d\d? \d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _HOST = rb"(?!(?i:error|warn|warning|info|debug|fatal) )(?P<host>[\w.-]{1,253})"
 # What grep and a syslog relay put first.
 _PREFIX = rb"(?:[\w./-]{1,200}:(?:\d{1,12}:)?)??(?:<\d{1,3}>(?:1 )?)?"
-_PROGRAM = rb"[\w.@/()-]+(?:(?:\[\d+\])?:| (?:\d+|-) [\w-]+ (?:-|(?:\[[^]]*\])+))"
+_PROGRAM = rb"(?P<program>[\w.@/()-]+)(?:(?:\[\d+\])?:| (?:\d+|-) [\w-]+ (?:-|(?:\[[^]]*\])+))"
 _AGE = rb"(?:\d{1,4}[smhdy]){1,2}"
 _REPEATS = rb"(?: \(x(?P<repeats>\d{1,9}) over \w+\))?"
 
 _HEADER = re.compile(
-    # The stamp that comes last is the program's own, and usually has a year and a zone.
+    # A line can have two stamps: syslog's, then the program's own, which has a year and a zone.
     rb"(?=\S)(?:%s" % _PREFIX
     + rb"(?P<outer>%s|%s|\[ *\d+\.\d{6}\]|\w{3} %s \w+)" % (_SYSLOG, _ISO, _ISO)
     + rb"(?: +%s +%s)?(?:\s+|$))?" % (_HOST, _PROGRAM)
     + rb'(?:time="(?P<logrus>%s)"' % _ISO
     + rb"|[IWEF](?P<klog>\d{4} \d\d:\d\d:\d\d\.\d{6})"
-    + rb"|(?:INFO|WARN|ERRO|FATA|DEBU)\[(?P<terminal>%s|\d+)\])?" % _ISO
+    + rb"|(?P<level>INFO|WARN|ERRO|FATA|DEBU)\[(?P<terminal>%s|\d+)\])?" % _ISO
 )
 _JSON_START = re.compile(rb'\s*\{\s*(?:"\w+" ?:|$)')
 _EVENT_ROW = re.compile(
@@ -31,6 +35,8 @@ _EVENT_SUBJECT = re.compile(
     rb'(?:\s[Nn]ode/|object="|[Kk]ind"?: ?"Node",\s*(?:Namespace:"", )?"?[Nn]ame"?: ?")'
     rb'([\w.-]{1,253})["\s]'
 )
+# On a terminal, logrus writes FATA[0003] where it otherwise writes level=fatal.
+_LEVELS = {b"FATA": b"level=fatal msg=", b"ERRO": b"level=error msg="}
 _DESCRIBED = re.compile(rb"Name: {2,}([\w.-]{1,253})\s*")
 
 
@@ -38,7 +44,8 @@ class Header(NamedTuple):
     host: bytes
     stamp: bytes
     message: bytes
-    repeats: int = 1
+    repeats: int = 1  # From an event's "(x3 over 2m)".
+    program: bytes = b""
 
 
 def starts_message(line: bytes) -> bool:
@@ -52,15 +59,17 @@ def starts_message(line: bytes) -> bool:
 
 
 def split_plain_header(line: bytes) -> Header | None:
-    """For the loggers whose header comes first and whole."""
+    """For a line that starts with a whole syslog, logrus or klog header; otherwise None."""
     found = _HEADER.match(line)
     if not (found and found.lastgroup):
         return None
-    outer, host, logrus, klog, terminal = found.groups(b"")
-    return Header(host, logrus or terminal or outer or klog, line[found.end() :])
+    outer, host, program, logrus, klog, level, terminal = found.groups(b"")
+    message = _LEVELS.get(level, b"") + line[found.end() :]
+    return Header(host, logrus or terminal or outer or klog, message, 1, program)
 
 
 def split_header(lines: list[bytes]) -> Header:
+    """For any message, given as the lines that it was wrapped into."""
     # A terminal wraps anywhere and drops nothing; an editor wraps at a blank and drops it.
     joined, spaced = b"".join(lines), b" ".join(lines)
     if _JSON_START.match(joined) and (entry := _journal_entry(joined)):
@@ -82,7 +91,7 @@ def event_subject(message: bytes) -> bytes:
 
 
 def described_name(line: bytes) -> bytes | None:
-    """In `kubectl describe` output, this line says whom the events below it are about."""
+    """The name in a `Name:` line of `kubectl describe`. The events below it are that object's."""
     found = _DESCRIBED.fullmatch(line)
     return found[1] if found else None
 
@@ -102,4 +111,5 @@ def _journal_entry(line: bytes) -> Header | None:
         host[0].encode() if host else b"",
         microseconds[0].encode() if microseconds else inner.stamp,
         inner.message,
+        program=str(entry.get("SYSLOG_IDENTIFIER", "")).encode(errors="replace"),
     )

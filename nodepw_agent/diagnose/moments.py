@@ -1,9 +1,9 @@
-"""Which of two log lines came later. Logs can be reversed, unsorted or given in any order."""
+"""Comparing time stamps. Line numbers will not do: logs come reversed, or in any order."""
 
 import re
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "y": 365 * 86400}
@@ -13,13 +13,16 @@ _YEARLESS_REACH = 90 * 86400
 
 
 class Place(NamedTuple):
+    """Where a message is: in which log, by its number, and on which line."""
+
     source: int
     line: int
     stamp: bytes
 
 
 class _Moment(NamedTuple):
-    clock: str
+    # Only moments on the same clock can be compared.
+    clock: Literal["utc", "local", "yearless", "age"]
     seconds: float
 
 
@@ -35,7 +38,41 @@ def is_later(one: Place, other: Place) -> bool:
     return one > other
 
 
+def seconds_between(earlier: bytes, later: bytes) -> float | None:
+    """None if the stamps cannot be compared."""
+    first, second = _moment(earlier), _moment(later)
+    if not (first and second and first.clock == second.clock):
+        return None
+    gap = second.seconds - first.seconds
+    return gap if first.clock != "yearless" or abs(gap) < _YEARLESS_REACH else None
+
+
+def is_surely_before(stamp: bytes, time: datetime) -> bool:
+    """Whether the latest time that the stamp can mean is no later than `time`, to the second.
+
+    A stamp without a zone is taken to be in this machine's.
+    """
+    moment, now = _moment(stamp), datetime.now()
+    if not moment:
+        return False
+    seconds = moment.seconds
+    if moment.clock == "age":  # The listing cannot have been made later than now.
+        seconds += now.timestamp()
+    elif moment.clock != "utc":
+        try:
+            local = datetime.fromtimestamp(seconds, timezone.utc).replace(tzinfo=None)
+            if moment.clock == "yearless":
+                local = local.replace(year=now.year)
+                if local > now + timedelta(days=1):
+                    local = local.replace(year=now.year - 1)
+            seconds = local.timestamp()
+        except (ValueError, OverflowError):  # Such as 29 February, in a year without one.
+            return False
+    return int(seconds) <= time.timestamp()
+
+
 def is_age(stamp: bytes) -> bool:
+    """Whether it is an event's age, such as 2m6s."""
     return stamp.endswith((b"s", b"m", b"h", b"d", b"y"))
 
 
@@ -58,7 +95,7 @@ def _moment(stamp: bytes) -> _Moment | None:
     if re.fullmatch(r"(\d+[smhdy])+", text):
         parts = re.findall(r"(\d+)(\w)", text)
         return _Moment("age", -sum(int(number) * _UNITS[unit] for number, unit in parts))
-    with suppress(ValueError):  # A month or a day that there is not.
+    with suppress(ValueError):  # Such as month 13.
         if found := re.fullmatch(rf"(\d+)-(\d+)-(\d+)[T ]{_CLOCK}(Z|[+-]\d\d:?\d\d)?", text):
             *parts_of_time, zone = found.groups("")
             return _Moment("utc" if zone else "local", _seconds(*parts_of_time) - _offset(zone))

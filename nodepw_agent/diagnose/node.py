@@ -1,4 +1,4 @@
-"""What the node's own files show."""
+"""What the node's own files show: its status, the server's last verdict, and damaged keys."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +14,7 @@ from nodepw_agent.diagnose.clues import Clue
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.last_verdict import LastVerdict, last_verdict
 from nodepw_agent.node.status import assess
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
 
@@ -24,13 +25,15 @@ _OUR_PLACES = (CONFIG_DIRECTORY, *DEFAULT_DIRECTORIES)
 class NodeState(NamedTuple):
     name: str
     unit: str
-    # What a log can show too, and so joins what the logs say in one finding.
+    # Faults that a log can show too. As clues, they share one finding with the log's lines.
     clues: list[Clue]
     findings: list[Finding]
+    # Set if the server's last verdict was to accept the password that the node has now.
+    acceptance: LastVerdict | None = None
 
 
 def examine_node(root: Root, unit: str | None) -> NodeState | None:
-    """None where there is no node. One that cannot be read must not keep logs from being judged."""
+    """None if there is no node here. An unreadable one gives a finding, so logs are still read."""
     try:
         agent = read_agent(root, unit_name(root, unit))
         return _examine(root, agent) if _is_node(root, agent) else None
@@ -53,17 +56,22 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     try:
         status = assess(root, agent.unit.name)
         name, findings = status.node_name or "", status.findings
+        verdict = last_verdict(root, status.observation)
     except Problem as problem:  # The keys and the logs may still say why it does not join.
-        name, findings = "", [problem.finding]
-    damaged = [Clue(causes.DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]
-    empty = [
+        name, findings, verdict = "", [problem.finding], None
+    clues = [Clue(causes.DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]
+    clues += [
         Clue(causes.EMPTY_PASSWORD, finding.message, name)
         for finding in findings
         if finding.code == causes.EMPTY_PASSWORD.code
     ]
-    covered = {clue.cause.code for clue in (*damaged, *empty)}
+    if verdict and verdict.refusal:
+        evidence = f"The server refused this node when it was asked at {verdict.time_text}."
+        clues.append(Clue(verdict.refusal, evidence, verdict.node_name))
+    covered = {clue.cause.code for clue in clues}
     others = [finding for finding in findings if finding.code not in covered]
-    return NodeState(name, agent.unit.name, damaged + empty, others)
+    acceptance = verdict if verdict and verdict.accepted else None
+    return NodeState(name, agent.unit.name, clues, others, acceptance)
 
 
 def _data_directories(agent: Agent) -> list[str]:
@@ -77,7 +85,7 @@ def _data_directories(agent: Agent) -> list[str]:
 def _damaged_files(root: Root, agent: Agent) -> Iterator[str]:
     for directory in _data_directories(agent):
         names: list[str] = []
-        # Without the right to read them, the node's status has already said to be root.
+        # If we may not read them, the node's status already has a finding that says so.
         with suppress(OSError):
             names = root.names_in(f"{directory}/agent")
         for path in (f"{directory}/agent/{name}" for name in names):

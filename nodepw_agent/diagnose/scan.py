@@ -1,7 +1,8 @@
 """Finding the few messages that matter in a stream of any size.
 
-Whole blocks are searched for the anchors, with everything but letters removed, so that a word
-broken over two lines is found too. Only the lines that hold an anchor are looked at one by one.
+Whole blocks are searched for the anchors: short runs of letters, one of which is in every message
+that doctor knows. Everything but letters is removed first, so that a word broken over two lines is
+found too. Only the lines that hold an anchor are looked at one by one.
 """
 
 import re
@@ -9,22 +10,30 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from nodepw_agent.diagnose.headers import Header, starts_message
+from nodepw_agent.diagnose.headers import Header, split_header, starts_message
 from nodepw_agent.diagnose.signatures import ANCHORS
 from nodepw_agent.diagnose.unwrap import MOST_LINES, messages_at
 
 _BLOCK = 256 << 10
 _RECOUNT_EVERY = 16
 _LOWER = bytes(range(256)).lower()
-_NOT_LETTERS = bytes(byte for byte in range(256) if byte != 10 and not bytes([byte]).isalpha())
+_NOT_LETTERS = bytes(
+    byte for byte in range(256) if byte not in b"\n[" and not bytes([byte]).isalpha()
+)
 _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,20}[mK]")
-# Lines that matter without an anchor: `kubectl describe`'s heading, and journal messages in bytes.
-_MARKS = (re.compile(rb"Name:  "), re.compile(rb'"MESSAGE" ?: ?\['))
+# Besides the signatures' anchors: errors as a terminal shows them, a Go panic, and a message that
+# the journal's JSON gives as a list of bytes. For these, "[" is kept along with the letters.
+_ANCHORS = (*ANCHORS, b"erro[", b"fata[", b"panic", b"message[")
+# `kubectl describe` says in these lines whose events follow.
+_HEADING = re.compile(rb"Name(?:space)?:  ")
+_EDGE_BYTES = 8 << 10
 
 
 class Scanner:
     def __init__(self) -> None:
         self.lines = 0
+        # The time stamps near the log's start and end, once it has been read.
+        self.edge_stamps: list[bytes] = []
 
     def messages(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, Header]]:
         """Each message that may match a signature, unwrapped, with its line number."""
@@ -32,17 +41,25 @@ class Scanner:
         for number, block in enumerate(_blocks(chunks)):
             if b"\x1b" in block or b"\r" in block:
                 block = _COLOUR.sub(b"", block.replace(b"\r", b""))
-            count = block.count(b"\n")
-            # A refused agent logs little else, and a search that spares no line only costs time.
+            if not number:
+                self.edge_stamps += _stamps(block[:_EDGE_BYTES])[:1]
+            lines = block.split(b"\n")
+            count = len(lines) - 1
+            # When nearly every line is a failure, searching saves no work, so mostly skip it.
             if crowded and number % _RECOUNT_EVERY:
                 hits = set(range(count + 1))
             else:
-                hits = _anchored_lines(block).union(_marked_lines(block))
+                hits = _anchored_lines(block).union(_heading_lines(block))
                 crowded = len(hits) > count * 3 / 4 > 0
             if hits:
-                yield from messages_at(block.split(b"\n"), hits, self.lines + 1)
+                yield from messages_at(lines, hits, self.lines + 1)
             self.lines += count
         self.lines += block[-1:] not in (b"", b"\n")
+        self.edge_stamps += _stamps(block[-_EDGE_BYTES:])[-1:]
+
+
+def _stamps(text: bytes) -> list[bytes]:
+    return [stamp for line in text.split(b"\n") if (stamp := split_header([line]).stamp)]
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -70,7 +87,7 @@ def _boundary(window: bytes) -> int:
     for end in range(len(window) - 1024, len(window) // 2, -8192):
         end = window.rfind(b"\n", end - 1024, end) + 1 or end
         near = window[end - 1024 : end + 1024].translate(_LOWER, _NOT_LETTERS + b"\n")
-        if not any(anchor in near for anchor in ANCHORS):
+        if not any(anchor in near for anchor in _ANCHORS):
             return end
     return window.rfind(b"\n") + 1 or len(window)
 
@@ -79,7 +96,7 @@ def _anchored_lines(block: bytes) -> set[int]:
     letters = block.translate(_LOWER, _NOT_LETTERS).split(b"\n")
     stream = b"".join(letters)
     places = []
-    for anchor in ANCHORS:
+    for anchor in _ANCHORS:
         place = stream.find(anchor)
         while place >= 0:
             places.append(place)
@@ -88,10 +105,9 @@ def _anchored_lines(block: bytes) -> set[int]:
     return {bisect_right(ends, place) for place in places}
 
 
-def _marked_lines(block: bytes) -> Iterator[int]:
-    for pattern in _MARKS:
-        line = counted = 0
-        for mark in pattern.finditer(block):
-            line += block.count(b"\n", counted, mark.start())
-            counted = mark.start()
-            yield line
+def _heading_lines(block: bytes) -> Iterator[int]:
+    line = counted = 0
+    for heading in _HEADING.finditer(block):
+        line += block.count(b"\n", counted, heading.start())
+        counted = heading.start()
+        yield line

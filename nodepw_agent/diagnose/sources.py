@@ -24,7 +24,7 @@ _UNPACKERS = {
 
 
 def file_chunks(path: str, troubles: list[Finding]) -> Iterator[bytes]:
-    """Whatever can be read. Why the rest cannot is added to `troubles`."""
+    """Yield as much of the log as can be read, as UTF-8. Any failure is added to `troubles`."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as stream:
             start, chunks = _peek(iter(lambda: stream.read(_CHUNK), b""))
@@ -36,7 +36,7 @@ def file_chunks(path: str, troubles: list[Finding]) -> Iterator[bytes]:
                 chunks = chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
             for magic, unpacker in _UNPACKERS.items():
                 if start.startswith(magic):
-                    fix = f"Run: {unpacker} | nodepw-agent doctor --log -"
+                    fix = f"Run: {unpacker} | nodepw-agent doctor -"
                     troubles.append(error("log-unreadable", f"{path} is not text or gzip.", fix))
                     return
             yield from chunks
@@ -49,12 +49,12 @@ def file_chunks(path: str, troubles: list[Finding]) -> Iterator[bytes]:
 
 
 def journal_chunks(unit: str, troubles: list[Finding]) -> Iterator[bytes]:
-    """Since this boot: what went wrong before it is no longer why the node does not join."""
+    """The unit's journal since boot. Failures in earlier boots do not keep the node out now."""
     argv = ["journalctl", f"--unit={unit}", "--boot", "--output=short-iso", "--all", "--no-pager"]
     try:
         child = Child(argv, Deadline(_JOURNAL_SECONDS), env={"LC_ALL": "C", "SYSTEMD_COLORS": "0"})
         yield from child.output()
-        # A journal that it may not read looks empty, but for a hint on stderr.
+        # Without the right to read the journal, journalctl exits 0 and only hints at it on stderr.
         if not child.status and not re.search(b"not seeing|No journal files", child.stderr):
             return
         why = Result(child.status, b"", child.stderr).complaint()
@@ -64,7 +64,7 @@ def journal_chunks(unit: str, troubles: list[Finding]) -> Iterator[bytes]:
         warning(
             "log-incomplete",
             f"The journal of {unit} could not be read: {why}.",
-            "Run it as root, or name the agent's log with --log FILE.",
+            "Run it as root, or name a log: nodepw-agent doctor FILE",
         )
     )
 
@@ -75,7 +75,7 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Unlike the gzip module, this gives all that precedes a cut, and needs no file."""
+    """Not the gzip module, which needs a file, and loses the last part of a file that is cut."""
     member = zlib.decompressobj(wbits=31)
     for data in chunks:
         while data := data.lstrip(b"\0") if member.eof else data:

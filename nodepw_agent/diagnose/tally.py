@@ -1,15 +1,19 @@
-"""Counting clues, and telling which failures are over."""
+"""Counting equal clues, and noting where each was last seen. Memory stays bounded."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from nodepw_agent.agent.names import split_id
-from nodepw_agent.diagnose import causes
+from nodepw_agent import moved_names
+from nodepw_agent.diagnose import causes, recovery
 from nodepw_agent.diagnose.clues import Clue
 from nodepw_agent.diagnose.moments import Place, is_age, is_later
 
-# Bounds memory. Beyond it, new nodes are counted together, without their names.
-_MOST_TALLIES = 10_000
+_MOST_TALLIES = 10_000  # In each of the three tables.
+# The agent retries every few seconds, so a lasting error gets here within a minute.
+_LEAST_REPEATS = 5
+# A server that has put one client off this often has been starting for about ten minutes.
+_LEAST_FOR_STUCK_START = 100
 
 
 @dataclass(eq=False)
@@ -17,19 +21,31 @@ class Tally:
     clue: Clue
     latest: Place
     count: int = 0
-    # Why it is over; empty while it is not.
+    # Why the failure is over; empty while it is not.
     resolution: str = ""
 
 
 class Tallies:
     def __init__(self) -> None:
-        self._by_clue: dict[Clue, Tally] = {}
+        # Kept apart, so that a flood of one sort cannot crowd out another.
+        self._failures: dict[Clue, Tally] = {}
+        self._successes: dict[Clue, Tally] = {}
+        self._unexplained: dict[Clue, Tally] = {}
+        self._log_ends: dict[int, Sequence[bytes]] = {}
 
     def add(self, source: int, sightings: Iterable[tuple[Clue, int, bytes, int]]) -> None:
-        # A log runs forwards or backwards, so only its ends compete to be the latest.
+        """Count what read_clues found in log number `source`."""
+        # A log runs forwards or backwards, so the latest sighting is the first or the last one.
+        # Comparing only those saves parsing every time stamp.
         last_seen: dict[Tally, tuple[int, bytes]] = {}
         for clue, line, stamp, repeats in sightings:
-            tally = self._by_clue.get(clue) or self._start(clue, Place(source, line, stamp))
+            table = self._table(clue)
+            tally = table.get(clue)
+            if not tally:
+                if table is self._unexplained and len(table) >= _MOST_TALLIES:
+                    for dropped in self._drop_rare_errors():
+                        last_seen.pop(dropped, None)
+                tally = _start(table, clue, Place(source, line, stamp))
             tally.count += repeats
             if tally not in last_seen or is_age(stamp):  # Tables of events are in no order.
                 _advance(tally, Place(source, line, stamp))
@@ -37,35 +53,49 @@ class Tallies:
         for tally, (line, stamp) in last_seen.items():
             _advance(tally, Place(source, line, stamp))
 
+    def note_ends(self, source: int, stamps: Sequence[bytes]) -> None:
+        """Take the time stamps of a log's first and last lines, to tell if an error has stopped."""
+        self._log_ends[source] = stamps
+
     def failures(self) -> list[Tally]:
-        failures = [tally for tally in self._by_clue.values() if tally.clue.cause.code]
-        by_host: dict[str, list[Tally]] = {}
-        for tally in failures:
-            for name in {host_part(tally.clue.node), host_part(tally.clue.witness)}:
-                by_host.setdefault(name, []).append(tally)
-        for success in self._by_clue.values():
-            if success.clue.cause in (causes.VALIDATED, causes.KUBELET_STARTED):
-                for tally in _concerned(success, by_host.get(host_part(success.clue.node), [])):
-                    if is_later(success.latest, tally.latest):
-                        tally.resolution = success.clue.cause.message
+        """Those that a later line shows to be over have their `resolution` set."""
+        failures = [*self._failures.values(), *filter(_is_serious, self._unexplained.values())]
+        failures += map(_stuck_start, filter(_is_endless_start, self._failures.values()))
+        recovery.mark_recovered(failures, self._successes.values(), self._log_ends)
         return failures
 
-    def _start(self, clue: Clue, place: Place) -> Tally:
-        if len(self._by_clue) >= _MOST_TALLIES:
-            clue = Clue(clue.cause, "one of too many different messages to list", kind="server")
-        return self._by_clue.setdefault(clue, Tally(clue, place))
+    def _table(self, clue: Clue) -> dict[Clue, Tally]:
+        if clue.cause is causes.FATAL_ERROR or clue.cause in causes.RETRIED:
+            return self._unexplained
+        return self._failures if clue.cause.code else self._successes
+
+    def _drop_rare_errors(self) -> list[Tally]:
+        """Make room by forgetting the half that is least likely to matter."""
+        ranked = sorted(self._unexplained.values(), key=lambda t: (_is_serious(t), t.count))
+        return [self._unexplained.pop(tally.clue) for tally in ranked[: _MOST_TALLIES // 2]]
 
 
-def host_part(name: str) -> str:
-    """What a node's name and its host name have in common."""
-    base = split_id(name)[0]
-    return base if base.replace(".", "").isdigit() else base.partition(".")[0]
+def _start(table: dict[Clue, Tally], clue: Clue, place: Place) -> Tally:
+    if len(table) >= _MOST_TALLIES:  # Further nodes are counted together, without their names.
+        evidence = "one of too many different messages to list"
+        # A success without a name could be taken for that of a node which is still failing.
+        clue = Clue(clue.cause if clue.cause.code else causes.ROUTINE, evidence, kind="server")
+    return table.setdefault(clue, Tally(clue, place))
 
 
-def same_machine(one: str, other: str) -> bool:
-    """One may be the host name in a log's header, without the other's domain or id."""
-    short, long = sorted((one, other), key=len)
-    return bool(short) and short in (long, split_id(long)[0], host_part(long))
+def _is_serious(error: Tally) -> bool:
+    return error.clue.cause is causes.FATAL_ERROR or error.count >= _LEAST_REPEATS
+
+
+def _is_endless_start(tally: Tally) -> bool:
+    return tally.clue.cause == causes.STARTING and tally.count >= _LEAST_FOR_STUCK_START
+
+
+def _stuck_start(tally: Tally) -> Tally:
+    """The same lines as an error of the server itself."""
+    server = tally.clue.witness
+    clue = Clue(causes.REPEATED_ERROR, tally.clue.evidence, server, "", server, "node", True)
+    return Tally(clue, tally.latest, tally.count)
 
 
 def _advance(tally: Tally, place: Place) -> None:
@@ -73,35 +103,5 @@ def _advance(tally: Tally, place: Place) -> None:
         tally.latest = place
 
 
-def _concerned(success: Tally, failures: Sequence[Tally]) -> list[Tally]:
-    """The failures that this success would end, if it came after them."""
-    proof = success.clue
-    answered = [tally for tally in failures if _answers(proof, tally.clue)]
-    same_log = [
-        tally
-        for tally in answered
-        if tally.clue.witness == proof.witness
-        and (proof.witness or tally.latest.source == success.latest.source)
-        and (tally.clue.kind == proof.kind or (tally.clue.cause is causes.WEBHOOK))
-    ]
-    # A success that names no node says nothing where several have failed.
-    if len({tally.clue.node for tally in same_log} - {"", proof.node}) > 1:
-        same_log = []
-    elsewhere = [tally for tally in answered if _same_node(proof, tally.clue)]
-    # The kubelet that started may be that of the name's owner, with a twin still refused.
-    if proof.cause is causes.KUBELET_STARTED and not same_log:
-        elsewhere = [tally for tally in elsewhere if tally.clue.kind == "node"]
-    return same_log + elsewhere
-
-
-def _same_node(one: Clue, other: Clue) -> bool:
-    if one.is_host_name or other.is_host_name:
-        return same_machine(one.node, other.node)
-    return bool(one.node) and one.node == other.node
-
-
-def _answers(proof: Clue, failure: Clue) -> bool:
-    if proof.cause is causes.VALIDATED:
-        return failure.cause.code not in ("name-mismatch", "damaged-agent-files")
-    # A server starts its kubelet whatever its own validation will say.
-    return failure.kind != "event" and failure.cause is not causes.WEBHOOK
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

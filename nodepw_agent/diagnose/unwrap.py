@@ -12,15 +12,18 @@ from nodepw_agent.diagnose.headers import (
 )
 from nodepw_agent.diagnose.matching import match_message, squeeze
 
-MOST_LINES = 24  # That one message may take.
-_OPENING_LINES = 5  # That it may take to say which message it is.
+MOST_LINES = 24  # The most lines that one wrapped message may take.
+_OPENING_LINES = 5  # A message must be recognisable within this many lines.
 _SENTENCE = re.compile(rb"\s*(?:[A-Z]|unable to |nodes? [\"']|can only )")
 
 
 def messages_at(lines: list[bytes], hits: set[int], base: int) -> Iterator[tuple[int, Header]]:
-    """The messages that these lines are part of. `base` is the number of the first line."""
+    """The whole message around each line whose index is in `hits`, with its line number.
+
+    `base` is the line number of lines[0].
+    """
     lines = [*lines, b""]
-    # Without a stamp to set them apart, a log repeats its lines, and they are slow to judge.
+    # Lines without a time stamp are slow to split, but they repeat exactly, so they are cached.
     standing_alone: dict[tuple[bytes, ...], Header] = {}
     end = 0
     for index in sorted(hits):
@@ -62,12 +65,14 @@ def _continues(lines: list[bytes], index: int) -> bool:
         return False
     if previous.endswith(b">"):  # A pager has cut the line.
         return False
+    if line.startswith(b"level=") and b"msg=" in previous:  # logrus, with its stamp cut off.
+        return False
     # After syslog's own header, the program's header is still the same message.
     return previous.endswith(b"]:") or not starts_message(line)
 
 
 def _is_another_message(before: bytes, lines: list[bytes], index: int) -> bool:
-    """For messages pasted without their headers, where only the words tell."""
+    """Whether lines[index] starts a new message. With no headers, only the wording can tell."""
     if b'msg="' in before and not before.endswith(b'"'):
         return False
     if not (first := match_message(squeeze(before))):
@@ -77,6 +82,9 @@ def _is_another_message(before: bytes, lines: list[bytes], index: int) -> bool:
         if end == index + _OPENING_LINES or not _continues(lines, end):
             return False
         end += 1
+    without = match_message(squeeze(b"".join(lines[index + 1 : end])))
+    if without and without.signature is second.signature:  # It starts on a later line.
+        return False
     if first.signature is second.signature:
         return True
     return not before.endswith(b":") and (first.is_final or bool(_SENTENCE.match(lines[index])))

@@ -1,72 +1,192 @@
-"""From tallies to one finding for each cause and node."""
+"""Wording the tallies as findings: one for each cause and node, then one for many nodes."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_valid
 from nodepw_agent.diagnose import causes
+from nodepw_agent.diagnose.clues import Clue
+from nodepw_agent.diagnose.host_names import ByMachine, same_machine
 from nodepw_agent.diagnose.moments import when
-from nodepw_agent.diagnose.tally import Tally, host_part, same_machine
+from nodepw_agent.diagnose.tally import Tally
 from nodepw_agent.findings import Finding, Severity
-from nodepw_agent.supervisor.advice import NOTHING_TO_DO
 
 SEVERITY_ORDER = ("error", "warning", "info")
+EVIDENCE = "\nevidence: "  # In a finding's message, this starts each piece of evidence.
+
 _REASONS_FOR_403 = ("password-mismatch", "corrupt-hash", "webhook-blocks-secret")
 _MOST_EVIDENCE = 5
+_MOST_SEPARATE_NODES = 3
+_MOST_NAMES_LISTED = 10
+_PLACEHOLDER = re.compile(r"\b(?:NODE|SECRET|OLD|NEW)\b")
 
 
 class Conclusion(NamedTuple):
+    """What is wrong with one node, for one finding code."""
+
     finding: Finding
     node: str | None
     times: int
     evidence: list[str]
+    # The tally whose cause the finding words.
+    lead: Tally | None = None
 
 
 def verdicts(tallies: Sequence[Tally], source_names: Sequence[str]) -> list[Conclusion]:
+    """One for each finding code and node, the worst first."""
     groups: dict[tuple[str, str], list[Tally]] = {}
-    for tally in sorted(tallies, key=lambda tally: SEVERITY_ORDER.index(_severity(tally))):
+    for tally in sorted(_worth_reporting(tallies), key=_rank):
         clue = tally.clue
         groups.setdefault((clue.cause.code, clue.node or clue.address), []).append(tally)
-    reasons: dict[str, list[list[Tally]]] = {}
-    for (code, _), group in groups.items():
-        if code in _REASONS_FOR_403:
-            reasons.setdefault(host_part(group[0].clue.node), []).append(group)
-    for key, group in list(groups.items()):
-        if group[0].clue.cause is causes.REJECTED and (reason := _reason_for(group[0], reasons)):
-            reason += groups.pop(key)
-    return [_verdict(group, source_names) for group in groups.values()]
+    _explain_rejections(groups)
+    return [_conclusion(group, source_names) for group in groups.values()]
 
 
-def _reason_for(rejection: Tally, reasons: dict[str, list[list[Tally]]]) -> list[Tally] | None:
-    """The server's side of an agent's "rejected", if the logs hold it."""
-    node = rejection.clue.node
-    fitting = [g for g in reasons.get(host_part(node), []) if same_machine(node, g[0].clue.node)]
-    if not fitting and len(reasons) == 1:
-        [(name, only)] = reasons.items()
-        # A mismatch whose name was cut off may be another node's. A webhook refuses them all.
-        is_for_all = not name and only[0][0].clue.cause is causes.WEBHOOK
-        fitting = only if len(only) == 1 and (is_for_all or not node) else []
-    return next((g for g in fitting if rejection.resolution or not g[0].resolution), None)
+def summed_up(conclusions: Sequence[Conclusion]) -> list[Finding]:
+    """Their findings, with a single one in place of many that differ only in the node."""
+    alike: dict[tuple[object, ...], list[Conclusion]] = {}
+    for each in conclusions:
+        lead = each.lead
+        is_named = lead and (lead.clue.node or lead.clue.address)
+        key = (lead.clue.cause, lead.resolution) if lead and is_named else (each.finding,)
+        alike.setdefault(key, []).append(each)
+    return [
+        finding
+        for group in alike.values()
+        for finding in (
+            [_summary(group)] if len(group) > _MOST_SEPARATE_NODES else [c.finding for c in group]
+        )
+    ]
 
 
-def _verdict(group: Sequence[Tally], source_names: Sequence[str]) -> Conclusion:
-    worst = group[0]
-    cause, node, address = worst.clue.cause, worst.clue.node, worst.clue.address
-    count = sum(tally.count for tally in group if tally.clue.cause.code == cause.code)
-    who = f"{node}: " if node else f"The client at {address}: " if address else ""
-    evidence = [_evidence(tally, source_names) for tally in group[:_MOST_EVIDENCE]]
-    summary = [cause.message, worst.resolution, f"Seen {count} time{'s' * (count != 1)}."]
-    message = "\nevidence: ".join([who + " ".join(filter(None, summary)), *evidence])
-    fix = cause.fix.replace(" NODE ", f" {node} ") if is_valid(node) else cause.fix
-    finding = Finding(
-        cause.code, _severity(worst), message, NOTHING_TO_DO if worst.resolution else fix
-    )
-    return Conclusion(finding, node or None, count, evidence)
+def _worth_reporting(tallies: Sequence[Tally]) -> list[Tally]:
+    """Leave out unknown errors that are over, or that a known cause on the same host explains."""
+    standing = [each.clue for each in tallies if _severity(each) != "info"]
+    known = [clue for clue in standing if clue.cause not in causes.UNEXPLAINED]
+    fatal = [clue for clue in standing if clue.cause is causes.FATAL_ERROR]
+    # A mild cause, or another node's, does not explain why this agent died.
+    grave = [clue for clue in known if clue.kind == "node" and clue.cause.severity == "error"]
+    explained = {
+        causes.FATAL_ERROR: {clue.witness or clue.node for clue in grave},
+        causes.REPEATED_ERROR: {clue.witness or clue.node for clue in (*known, *fatal)},
+    }
+    return [
+        each
+        for each in tallies
+        if each.clue.cause not in explained
+        or not (each.resolution or each.clue.witness in explained[each.clue.cause])
+    ]
+
+
+def _rank(tally: Tally) -> int:
+    return SEVERITY_ORDER.index(_severity(tally))
 
 
 def _severity(tally: Tally) -> Severity:
     return "info" if tally.resolution else tally.clue.cause.severity
+
+
+def _explain_rejections(groups: dict[tuple[str, str], list[Tally]]) -> None:
+    """Move each agent's "rejected" into the group that has the server's reason for it, if any."""
+    reasons = [group for (code, _), group in groups.items() if code in _REASONS_FOR_403]
+    by_node: ByMachine[list[Tally]] = ByMachine()
+    for group in reasons:
+        by_node.add(group[0].clue.node, group)
+    for key, (rejection, *_) in list(groups.items()):
+        if rejection.clue.cause is not causes.REJECTED:
+            continue
+        fitting = by_node.find(rejection.clue.node)
+        if not fitting and len(reasons) == 1:
+            # A webhook refuses every node. A mismatch whose name was cut off may be another's.
+            only = reasons[0][0].clue
+            if not rejection.clue.node or (only.cause == causes.WEBHOOK and not only.node):
+                fitting = reasons
+        # A reason that is over does not explain a rejection that goes on.
+        if reason := next((g for g in fitting if rejection.resolution or not g[0].resolution), []):
+            reason += groups.pop(key)
+
+
+def _conclusion(group: Sequence[Tally], source_names: Sequence[str]) -> Conclusion:
+    own = [tally for tally in group if tally.clue.cause.code == group[0].clue.cause.code]
+    lead = _lead(own)
+    clue = lead.clue._replace(distro=next((t.clue.distro for t in group if t.clue.distro), ""))
+    count = sum(tally.count for tally in own)
+    evidence = [_evidence(tally, source_names) for tally in group[:_MOST_EVIDENCE]]
+    subject = clue.node or (clue.address and f"The client at {clue.address}")
+    message = f"{subject}: " * bool(subject) + _describe(lead, count)
+    finding = Finding(
+        clue.cause.code,
+        _severity(lead),
+        EVIDENCE.join([message, *evidence]),
+        "" if lead.resolution else _fix(clue),
+    )
+    return Conclusion(finding, clue.node or None, count, evidence, lead)
+
+
+def _lead(group: Sequence[Tally]) -> Tally:
+    """Of the tallies for one code and node, the one with the safest and most exact advice."""
+    lead = min(
+        group,
+        key=lambda each: (
+            _rank(each),
+            each.clue.cause is not causes.CLOUD_NAME,
+            not each.clue.new_name,
+            each.clue.cause is causes.PROBABLE_MISMATCH,
+        ),
+    )
+    # Stopping a server to delete its Secret can take away the API that the repair needs.
+    if lead.clue.cause not in (causes.MISMATCH, causes.PROBABLE_MISMATCH):
+        return lead
+    clues = [tally.clue for tally in group]
+    if any(clue.cause is causes.SERVER_MISMATCH for clue in clues):
+        return replace(lead, clue=lead.clue._replace(cause=causes.SERVER_MISMATCH))
+    if any(clue.kind == "server" and same_machine(clue.node, clue.witness) for clue in clues):
+        return replace(lead, clue=lead.clue._replace(cause=causes.MISMATCH_OF_ITSELF))
+    return lead
+
+
+def _describe(lead: Tally, count: int) -> str:
+    seen = f"Seen {count} time{'s' * (count != 1)}."
+    return " ".join(filter(None, [lead.clue.cause.message, lead.resolution, seen]))
+
+
+def _fix(clue: Clue) -> str:
+    """The cause's fix, with the names filled in. Only a valid name may enter a command line."""
+    names = {"NODE": clue.node, "OLD": clue.old_name, "NEW": clue.new_name}
+    words = {word: name if is_valid(name) else word for word, name in names.items()}
+    secret = f"{words['NODE']}.node-password"
+    words["SECRET"] = f"{secret}.{clue.distro}"
+    if not clue.distro:
+        words["SECRET"] = f"{secret}.rke2 {secret}.k3s --ignore-not-found"
+    fix = _PLACEHOLDER.sub(lambda found: words[found[0]], clue.cause.fix)
+    if clue.is_host_name and "NODE" in clue.cause.fix:
+        fix += f"\n{clue.node} is the host name in the log. If the Node's name differs, use that."
+    return fix
+
+
+def _summary(group: Sequence[Conclusion]) -> Finding:
+    leads = [each.lead for each in group if each.lead]
+    clues = [lead.clue for lead in leads]
+    names = sorted(clue.node or clue.address for clue in clues)
+    listed = ", ".join(names[:_MOST_NAMES_LISTED])
+    if unlisted := len(names[_MOST_NAMES_LISTED:]):
+        listed += f" and {unlisted} more (--json lists them all)"
+    count = sum(each.times for each in group)
+    message = f"{len(group)} nodes, for one cause: {listed}. {_describe(leads[0], count)}"
+    evidence = [each.evidence[0] for each in group[:_MOST_SEPARATE_NODES]]
+    fix = ""
+    if group[0].finding.fix:
+        distros = {clue.distro for clue in clues}
+        fix = _fix(Clue(clues[0].cause, "", distro=distros.pop() if len(distros) == 1 else ""))
+    if "NODE" in fix:
+        fix = (
+            "To see them all at once: nodepw-agent cluster audit\n"
+            f"Then for each node, with its name as NODE:\n{fix}"
+        )
+    return group[0].finding._replace(message=EVIDENCE.join([message, *evidence]), fix=fix)
 
 
 def _evidence(tally: Tally, source_names: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from nodepw_agent.diagnose.verdicts import verdicts
 from tests.support.node import vectors
 
 VECTORS = [(case["line"], case["finding"]) for case in vectors("log-lines")]
+CASES = [(case["line"], case["finding"]) for case in vectors("log-cases")]
 
 WAITING = "Waiting to retrieve agent configuration; server is not ready: "
 CERTIFICATE = WAITING + "/var/lib/rancher/rke2/agent/serving-kubelet.crt: "
@@ -21,6 +22,14 @@ DEAD_HOOK = (
     'Internal error occurred: failed calling webhook "policy.example": failed to call webhook'
 )
 KUBELET = "Running kubelet --address=0.0.0.0 --tls-cert-file=/agent/serving-kubelet.crt"
+CACERTS = 'Get "https://127.0.0.1:6444/cacerts": '
+NO_CA = "failed to get CA certs: "
+BAD_CA = "CA cert validation failed: " + CACERTS
+CONNECTING = "Failed to validate connection to cluster at https://192.0.2.1:6443: "
+PREPARING = "starting kubernetes: preparing server: "
+NAME_TAKEN = "duplicate node name found, please use a unique name for this node"
+OTHER_NAME = "x509: certificate is valid for oak, localhost, not elm"
+UP = "rke2 agent is up and running"
 NOISE = 'I0708 22:24:21.000001 1273 reconciler.go:258] "Volume attached" pod="kube-system/dns"'
 
 
@@ -38,7 +47,7 @@ MESSAGES = [
     (CERTIFICATE + "400 Bad Request", "empty-password"),
     (CERTIFICATE + "503 Service Unavailable", "apiserver-transient"),
     (WAITING + "https://127.0.0.1:6444/v1-rke2/config: 401 Unauthorized", "bad-token"),
-    (WAITING + "failed to get CA certs: read: connection reset by peer", "agent-waiting"),
+    (WAITING + "failed to get CA certs: read: connection reset by peer", "server-unreachable"),
     (
         "Node authorization rejected, retrying without client certificate authentication",
         "node-deleted",
@@ -93,6 +102,37 @@ MESSAGES = [
     ('nodes "b" is forbidden: node "a" cannot modify node "b"', "name-mismatch"),
     ("node 'a' cannot read 'b', only its own Node object", "name-mismatch"),
     ("can only access CSINode with the same name as the requesting node", "name-mismatch"),
+    (NO_CA + CACERTS + "context deadline exceeded", "server-unreachable"),
+    (NO_CA + "https://192.0.2.1:6443/cacerts: 401 Unauthorized", "server-unreachable"),
+    (NO_CA + CACERTS + "http: server gave HTTP response to HTTPS client", "server-unreachable"),
+    (BAD_CA + "EOF", "server-unreachable"),
+    (WAITING + 'Get "https://cp:9345/v1-rke2/config": no route to host', "server-unreachable"),
+    (CONNECTING + "only https:// URLs are supported", "server-unreachable"),
+    (BAD_CA + "x509: certificate has expired or is not yet valid", "server-certificate"),
+    (BAD_CA + "tls: x509: certificate signed by unknown authority", "server-certificate"),
+    (CONNECTING + "invalid token CA hash length", "bad-token"),
+    (PREPARING + "failed to normalize server token; must be in format", "bad-token"),
+    (PREPARING + "https://cp:9345/v1-rke2/server-bootstrap: 403 Forbidden", "bad-token"),
+    (WAITING + "https://127.0.0.1:6444/v1-k3s/config: 403 Forbidden", "bad-token"),
+    ("etcd cluster join failed: " + NAME_TAKEN, "etcd-member"),
+    ("ETCD join failed: etcdserver: unhealthy cluster", "etcd-member"),
+    ("this server is not a member of the etcd cluster. Found [a], expect: b", "etcd-member"),
+    ("the member has been permanently removed from the cluster", "etcd-member"),
+    (WAITING + "failed to write node key: no space left on device", "damaged-agent-files"),
+    (WAITING + "open /etc/rancher/node/password: read-only file system", "damaged-agent-files"),
+    (WAITING + "unable to find interface eth9", "agent-waiting"),
+    (answer(403, VERIFY + "EOF"), "corrupt-hash"),
+    (answer(403, VERIFY + 'strconv.ParseUint: parsing "x"'), "corrupt-hash"),
+    ('Get "https://elm:10250/logs": tls: ' + OTHER_NAME, "name-mismatch"),
+    ('nodes "b" is forbidden: node a cannot modify node b', "name-mismatch"),
+    (
+        'is forbidden: node "a" can only create pods with spec.nodeName set to itself',
+        "name-mismatch",
+    ),
+    ('Get "https://db:5432/": x509: certificate is valid for db-0, localhost, not db', None),
+    ("error dialing backend: x509: certificate is valid for 127.0.0.1, not 192.0.2.9", None),
+    ("Unable to retrieve pull secret, the image pull may not succeed", None),
+    (UP, None),
     (COMPLETE, None),
     (KUBELET, None),
     ("Password verified locally for node cp-1", None),
@@ -109,12 +149,16 @@ MESSAGES = [
 ]
 
 
-def logrus(message, second=0):
-    return f'time="2024-07-08T22:24:{second:02}Z" level=error msg={json.dumps(message)}'
+def clock(second):
+    return f"22:{24 + second // 60}:{second % 60:02}"
 
 
-def syslog(message, host="worker-a", second=0):
-    return f"Jul  8 22:24:{second:02} {host} rke2[1273]: {logrus(message, second)}"
+def logrus(message, second=0, level="error"):
+    return f'time="2024-07-08T{clock(second)}Z" level={level} msg={json.dumps(message)}'
+
+
+def syslog(message, host="worker-a", second=0, level="error", program="rke2"):
+    return f"Jul  8 {clock(second)} {host} {program}[1273]: {logrus(message, second, level)}"
 
 
 def journal(message, host="worker-a", second=0):
@@ -145,12 +189,23 @@ def judge(*logs):
     tallies = Tallies()
     for number, log in enumerate(logs):
         data = log if isinstance(log, bytes) else "\n".join(log).encode()
-        tallies.add(number, read_clues(Scanner().messages([data])))
+        scanner = Scanner()
+        tallies.add(number, read_clues(scanner.messages([data])))
+        tallies.note_ends(number, scanner.edge_stamps)
     return verdicts(tallies.failures(), ["log"] * len(logs))
 
 
 def summary(*logs):
     return [(v.finding.code, v.finding.severity, v.node, v.times) for v in judge(*logs)]
+
+
+def severities(*logs):
+    return {node: severity for _, severity, node, _ in summary(*logs)}
+
+
+def fix_for(*logs):
+    [verdict] = judge(*logs)
+    return verdict.finding.fix
 
 
 def codes(*logs):

@@ -24,7 +24,7 @@ LOG = "\n".join([NOISE, syslog(mismatch(), "cp-1"), syslog(mismatch(), "cp-1", 7
 def doctor(node, tmp_path):
     def run(data, *arguments):
         (tmp_path / "log").write_bytes(data)
-        return node.run("doctor", "--log", "log", *arguments, cwd=tmp_path)
+        return node.run("doctor", "log", *arguments, cwd=tmp_path)
 
     return run
 
@@ -33,10 +33,10 @@ def test_judges_a_log_where_there_is_no_node(doctor):
     result = doctor(LOG.encode())
     assert result.status == 1
     assert result.stdout.startswith("Read log (lines: 3).\n\nerror: worker-a: ")
-    assert "Seen 2 times.\n" in result.stdout
+    assert "Seen 2 times. [password-mismatch]\n" in result.stdout
     assert (
         "evidence: log, line 3, 2024-07-08T22:24:07Z: unable to verify password for node "
-        "worker-a: hash does not match [password-mismatch]\n  fix: 1. "
+        "worker-a: hash does not match\n  fix: "
     ) in result.stdout
 
 

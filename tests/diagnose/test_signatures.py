@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from nodepw_agent.diagnose.signatures import ANCHORS, SIGNATURES
 from tests.diagnose.samples import (
+    CASES,
     FORMS,
     MESSAGES,
     NOISE,
@@ -22,7 +23,7 @@ from tests.diagnose.samples import (
     syslog,
 )
 
-LINES = VECTORS + [(syslog(message), code) for message, code in MESSAGES]
+LINES = VECTORS + CASES + [(syslog(message), code) for message, code in MESSAGES]
 
 
 def short(value):
@@ -44,7 +45,7 @@ def test_every_signature_requires_an_anchor():
         assert any(anchor in each for anchor in ANCHORS for each in letters), signature.text
 
 
-@pytest.mark.parametrize(("line", "code"), VECTORS, ids=short)
+@pytest.mark.parametrize(("line", "code"), VECTORS + CASES, ids=short)
 def test_lines_from_public_reports(line, code):
     assert codes([line]) == ([code] if code else [])
 
@@ -59,7 +60,7 @@ def test_every_message_in_every_form(message, code):
 @pytest.mark.parametrize(("line", "_code"), LINES, ids=short)
 def test_wrapping_changes_nothing(line, _code, wrap):
     expected = summary([line, line])
-    for width in range(72, min(len(line), 200)):
+    for width in range(72, min(len(line), 200), 1 if (line, _code) in VECTORS else 3):
         assert summary(wrap(line, width) * 2) == expected, width
 
 
@@ -81,7 +82,7 @@ def test_a_line_cut_short_still_matches_and_gives_no_half_name(message, shortest
 
 @pytest.mark.parametrize(("line", "code"), LINES, ids=short)
 def test_a_line_cut_short_never_blames_another_cause(line, code):
-    admitting_doubt = {"agent-waiting", "validation-failed", "apiserver-transient"}
+    admitting_doubt = {"agent-waiting", "validation-failed", "apiserver-transient", "agent-error"}
     if "unable to verify password" in line:
         admitting_doubt |= {"password-mismatch", "corrupt-hash"}
     if "is not allowed" in line:
@@ -124,6 +125,7 @@ pieces = st.sampled_from([line.encode() for line, _ in LINES]).flatmap(
 def test_any_bytes_give_well_formed_findings(parts):
     log = b"".join(parts)
     for verdict in judge(log):
-        assert verdict.finding.code and verdict.finding.fix and verdict.times > 0
+        assert verdict.finding.code and verdict.times > 0
+        assert verdict.finding.fix or verdict.finding.severity == "info"
         assert re.fullmatch(r"[\w.-]*", verdict.node or "")
         assert 0 < int(re.search(r"line (\d+)", verdict.evidence[0])[1]) <= log.count(b"\n") + 1

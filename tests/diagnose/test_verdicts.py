@@ -3,13 +3,18 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from nodepw_agent.agent.names import split_id
+from nodepw_agent.diagnose import host_names
 from tests.diagnose.samples import (
     CERTIFICATE,
     COMPLETE,
     DEAD_HOOK,
     FAILED,
     KUBELET,
+    NAME_TAKEN,
     NOISE,
     REJECTED,
     VERIFY,
@@ -20,15 +25,12 @@ from tests.diagnose.samples import (
     judge,
     logrus,
     mismatch,
+    severities,
     summary,
     syslog,
 )
 
 TIMED_OUT = FAILED + "Internal error occurred: resource quota evaluation timed out"
-
-
-def severities(*logs):
-    return {node: severity for _, severity, node, _ in summary(*logs)}
 
 
 def test_one_finding_for_each_cause_and_node():
@@ -190,3 +192,43 @@ def test_an_event_ends_only_its_own_nodes_failure():
 def test_a_mismatch_without_a_name_does_not_swallow_a_named_rejection():
     cut = syslog(mismatch("worker-b"), "cp-1").partition("rker-b")[0]
     assert severities([cut], [syslog(REJECTED)]) == {None: "error", "worker-a": "error"}
+
+
+def test_a_server_starts_its_kubelet_before_it_joins_etcd():
+    log = [syslog(NAME_TAKEN, "cp-2"), syslog(KUBELET, "cp-2", 9)]
+    assert severities(log) == {"cp-2": "error"}
+    assert severities([*log, syslog("rke2 is up and running", "cp-2", 20)]) == {"cp-2": "info"}
+
+
+def test_the_healing_units_line_ends_a_servers_mismatch_and_leaves_no_fix():
+    failed = syslog(FAILED + VERIFY + "hash does not match", "host-1", 5)
+    healed = "Jul  8 22:24:09 {} nodepw-agent[7]: info: The server accepted it. [healed]"
+    [verdict] = judge([failed, healed.format("host-1")])
+    assert (verdict.finding.severity, verdict.finding.fix) == ("info", "")
+    assert severities([failed, healed.format("host-2")]) == {"worker-a": "error"}
+
+
+def test_a_host_name_that_fits_several_nodes_ends_no_failure():
+    log = [syslog(mismatch(f"worker-{node_id}"), "cp-1") for node_id in ("0123abcd", "4567abcd")]
+    assert set(severities([*log, syslog(COMPLETE, "worker", 9)]).values()) == {"error"}
+    assert set(severities([log[0], syslog(COMPLETE, "worker", 9)]).values()) == {"info"}
+
+
+def test_nodes_that_share_a_base_name_are_not_compared_with_each_other(monkeypatch):
+    names = [f"worker-{number:08x}" for number in range(200)]
+    log = [syslog(mismatch(name), "cp-1") for name in names]
+    log += [syslog(REJECTED, name) for name in names]
+    log += [syslog(KUBELET, name, 9) for name in names[:100]]
+    calls = []
+    monkeypatch.setattr(host_names, "split_id", lambda name: calls.append(name) or split_id(name))
+    assert list(severities(log).values()) == ["error"] * 100 + ["info"] * 100
+    assert len(names) < len(calls) < 50 * len(names)
+
+
+@given(st.lists(st.from_regex(r"[ab](\.[xy])?(-0123abc[de])?", fullmatch=True), min_size=1))
+def test_the_index_finds_exactly_the_names_of_the_same_machine(names):
+    index = host_names.ByMachine()
+    for name in names:
+        index.add(name, name)
+    expected = [name for name in names if host_names.same_machine(names[0], name)]
+    assert sorted(index.find(names[0])) == sorted(expected)
