@@ -14,7 +14,11 @@ from nodepw_agent.diagnose.matching import match_message, squeeze
 
 MOST_LINES = 24  # The most lines that one wrapped message may take.
 _OPENING_LINES = 5  # A message must be recognisable within this many lines.
-_SENTENCE = re.compile(rb"\s*(?:[A-Z]|unable to |nodes? [\"']|can only )")
+# How a message starts: with a capital, or with the words of one that has none.
+_SENTENCE = re.compile(
+    rb"\s*(?:[A-Z]|unable to |(?:nodes?|pods) [\"']|can only |failed to get CA|etcd cluster join"
+    rb"|starting kubernetes|this server is|the member has|rke2 |k3s )"
+)
 
 
 def messages_at(lines: list[bytes], hits: set[int], base: int) -> Iterator[tuple[int, Header]]:

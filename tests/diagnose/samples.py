@@ -126,7 +126,7 @@ MESSAGES = [
     ('Get "https://elm:10250/logs": tls: ' + OTHER_NAME, "name-mismatch"),
     ('nodes "b" is forbidden: node a cannot modify node b', "name-mismatch"),
     (
-        'is forbidden: node "a" can only create pods with spec.nodeName set to itself',
+        'pods "p" is forbidden: node "a" can only create pods with spec.nodeName set to itself',
         "name-mismatch",
     ),
     ('Get "https://db:5432/": x509: certificate is valid for db-0, localhost, not db', None),

@@ -46,6 +46,29 @@ def test_all_the_public_lines_on_standard_input(node):
     assert result.json["lines_read"] == {"standard input": len(VECTORS)}
 
 
+def test_logs_may_be_arguments_or_options(doctor, tmp_path):
+    (tmp_path / "second").write_text(syslog(REJECTED))
+    (tmp_path / "third").write_text("\n\n")
+    result = doctor(LOG.encode(), "second", "--json", "--log", "third")
+    assert result.json["lines_read"] == {"log": 3, "second": 1, "third": 2}
+    assert result.codes == ["password-mismatch"]
+
+
+def test_a_fatal_error_with_no_known_cause_does_not_exit_0(doctor):
+    result = doctor(syslog("no memory cgroup", level="fatal").encode())
+    assert result.status == 1 and "Found no known cause" not in result.stdout
+    assert "does not know. Seen 1 time. [agent-error]\n  evidence: log, line 1," in result.stdout
+
+
+def test_a_summary_leaves_every_node_in_the_causes(doctor):
+    log = "\n".join(syslog(mismatch(f"w{number}"), "cp-1") for number in range(30))
+    result = doctor(log.encode(), "--json")
+    assert result.codes == ["password-mismatch"]
+    assert [(each["node"], each["severity"]) for each in result.json["causes"]] == [
+        (f"w{number}", "error") for number in range(30)
+    ]
+
+
 def test_a_harmless_log_exits_0(doctor):
     race = next(line for line, code in VECTORS if code == "secret-cache-race")
     result = doctor(race.encode(), "--json")

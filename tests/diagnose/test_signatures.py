@@ -99,6 +99,8 @@ def test_what_systemctl_status_leaves_of_a_line():
 @given(st.lists(st.sampled_from(MESSAGES), max_size=6), st.sampled_from(list(FORMS.values())))
 def test_neighbouring_messages_are_told_apart(cases, form):
     cases = [case for case in cases if case[1] != "rejected-cause-unknown"]  # It can be merged.
+    if form in (str, str.upper):  # With no header, an unknown line may be a wrapped one's rest.
+        cases = [case for case in cases if case[1]]
     counted = Counter()
     for verdict in judge([form(message) for message, _ in cases]):
         counted[verdict.finding.code] += verdict.times
