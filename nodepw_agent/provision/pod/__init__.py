@@ -1,0 +1,1 @@
+"""What the Helm chart's pod does to its host."""
