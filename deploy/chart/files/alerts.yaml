@@ -1,0 +1,56 @@
+# Prometheus rules for the conditions that `nodepw-agent report` sets on each Node.
+# The series come from kube-state-metrics. `max by` folds its replicas into one alert for each node.
+groups:
+  - name: nodepw-agent
+    rules:
+      - alert: NodePasswordRejected
+        expr: max by (cluster, node) (kube_node_status_condition{condition="NodePasswordRejected",status="true"}) == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The server rejects the password of {{ $labels.node }}"
+          description: >-
+            {{ $labels.node }} keeps running, but will be locked out when its agent next starts.
+            Do not reboot it. If it is the only machine with this name, run:
+            nodepw-agent cluster repair {{ $labels.node }} --from-node
+
+      - alert: NodeIdentityLostOnReboot
+        expr: max by (cluster, node) (kube_node_status_condition{condition="IdentityLostOnReboot",status="true"}) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A reboot would lock {{ $labels.node }} out"
+          description: >-
+            {{ $labels.node }} would come back without its password or its name. Do not reboot it
+            yet. Give it a store on a disk, and put the hook into what boots it. For the cause, run:
+            nodepw-agent cluster status {{ $labels.node }}
+
+      - alert: NodeIdentityLostOnReimage
+        expr: max by (cluster, node) (kube_node_status_condition{condition="IdentityLostOnReimage",status="true"}) == 1
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: "A re-image would lock {{ $labels.node }} out"
+          description: >-
+            The password of {{ $labels.node }} is only on its system disk. If you re-image nodes
+            under the same name, set the chart's value keepInFirmware, and put the hook into the new
+            image. If you never do, silence this alert. For details, run:
+            nodepw-agent cluster status {{ $labels.node }}
+
+      # Conditions stay on a Node when its reports stop, so this finds only nodes that never sent one.
+      - alert: NodeIdentityNotReported
+        expr: >-
+          max by (cluster, node) (kube_node_status_condition{condition="Ready",status="true"}) == 1
+          unless on (cluster, node) kube_node_status_condition{condition="IdentityLostOnReboot"}
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} does not report whether it would survive a reboot"
+          description: >-
+            {{ $labels.node }} is Ready, but nodepw-agent has written no report to it, so it may have
+            no hook. See that the chart's pod ran there:
+            kubectl get pods -A -l app.kubernetes.io/name=nodepw-agent --field-selector spec.nodeName={{ $labels.node }}

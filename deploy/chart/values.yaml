@@ -1,0 +1,71 @@
+image:
+  # The name that the image gets when RKE2 or K3s imports it from agent/images.
+  # If you pushed it to a registry, name it here.
+  repository: localhost/nodepw-agent
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:..., which then decides instead of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# nodepw-agent's configuration, as in /etc/rancher/nodepw-agent/config.yaml. A key that a host's
+# own files set keeps the host's value. Put no secret here: whoever can read pods can read it.
+config: {}
+
+# Also keep the identity in a UEFI variable, which survives a re-image.
+keepInFirmware: false
+
+report:
+  # Each node writes its state to its own Node, for `nodepw-agent cluster status` and the alerts.
+  enabled: true
+
+# The systemd unit to hook. Empty means those of RKE2 and K3s. For OKD: kubelet.service
+unit: ""
+
+# The host directory for the program. Empty means the first that is writable and survives a reboot,
+# of /usr/local/bin, /opt/bin, /var/lib/rancher/nodepw-agent-bin and /var/lib/nodepw-agent-bin.
+programDirectory: ""
+
+# Take the hook, the reports, the program and the chart's configuration off each node.
+# Passwords and their saved copies stay. `helm uninstall` alone leaves the nodes as they are.
+removeHook: false
+
+prometheusRule:
+  # Needs the Prometheus operator, and kube-state-metrics.
+  enabled: false
+  # Labels that your Prometheus selects its rules by, such as `release: kube-prometheus-stack`.
+  labels: {}
+
+# Servers and tainted nodes have a password too.
+tolerations:
+  - operator: Exists
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+priorityClassName: system-node-critical
+
+# For both containers. Keep a memory limit at 256Mi or more: the first one unpacks the program.
+resources:
+  requests:
+    cpu: 1m
+    memory: 16Mi
+
+# One node at a time, so that a bad value or a broken image stops at the first.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 1
+
+# The pod makes no connection. On the host's network it needs no CNI and takes no pod address.
+hostNetwork: true
+
+serviceAccount:
+  # It is given no rights, and its token is not mounted.
+  create: true
+  name: ""
+
+podAnnotations: {}
+podLabels: {}
+nameOverride: ""
+fullnameOverride: ""
