@@ -23,8 +23,9 @@ lint: $(VENV)
 parts:
 	@sh scripts/install-parts
 
+# IMAGE=HOST/PATH names the repository that the chart pulls the image from.
 dist: $(VENV)
-	$(BUILDER) dist dist $(ARCHITECTURES)
+	$(BUILDER) $(if $(IMAGE),--image '$(IMAGE)') dist dist $(ARCHITECTURES)
 
 bench: $(VENV) parts
 	unshare --mount $(BIN)/python -m bench
@@ -36,7 +37,7 @@ lock:
 	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
 		pyproject.toml --group dev -c requirements/runtime.lock -o requirements/dev.lock
 
-# Needs micromamba. Pins the newest CPython and OpenSSL for the bundle and the packages.
+# Needs micromamba. Pins the newest CPython and OpenSSL for the bundle, and the image's glibc.
 lock-python: $(VENV)
 	$(BUILDER) lock
 

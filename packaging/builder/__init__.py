@@ -1,1 +1,1 @@
-"""Builds the bundle, the packages and the sysext image. See docs/packaging.md."""
+"""Builds the files of a release. See docs/releases.md."""

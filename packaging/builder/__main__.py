@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from builder import conda
+from builder import conda, image
 from builder.architectures import ARCHITECTURES
 from builder.cache import Cache, default_directory
 from builder.release import FORMATS, Release
@@ -15,17 +15,40 @@ from builder.tools import BuildError
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m builder")
     parser.add_argument("--cache", type=Path, default=default_directory())
+    parser.add_argument(
+        "--image",
+        default=image.DEFAULT_REPOSITORY,
+        help="the repository that the chart pulls the image from, as HOST/PATH",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     dist = commands.add_parser("dist", help="build every file of a release into a directory")
     dist.add_argument("out", type=Path)
-    dist.add_argument("architectures", nargs="+", choices=ARCHITECTURES)
     files = commands.add_parser("files", help="build the same, and print its path in the cache")
-    files.add_argument("architectures", nargs="+", choices=ARCHITECTURES)
+    images = commands.add_parser("image", help="build the image, and print its directory")
+    for command in (dist, files, images):
+        command.add_argument("architectures", nargs="+", choices=ARCHITECTURES)
+    commands.add_parser("chart", help="build the chart's files, and print their directory")
     file = commands.add_parser("file", help="build one file, and print its path in the cache")
     file.add_argument("architecture", choices=ARCHITECTURES)
     file.add_argument("extension", choices=FORMATS)
-    commands.add_parser("lock", help="pin the newest CPython and libraries")
+    commands.add_parser("lock", help="pin the newest CPython, its libraries and glibc")
     return parser
+
+
+def _build(options: argparse.Namespace) -> None:
+    release = Release(Cache(options.cache), options.image)
+    architectures = [ARCHITECTURES[name] for name in getattr(options, "architectures", [])]
+    match options.command:
+        case "dist":
+            release.publish(architectures, options.out)
+        case "files":
+            print(release.files(architectures))
+        case "image":
+            print(release.image_files(architectures))
+        case "chart":
+            print(release.chart_files())
+        case "file":
+            print(release.file(ARCHITECTURES[options.architecture], options.extension))
 
 
 def main() -> int:
@@ -35,16 +58,9 @@ def main() -> int:
         if options.command == "lock":
             for architecture in ARCHITECTURES.values():
                 conda.update_lock(architecture)
-            return 0
-        release = Release(Cache(options.cache))
-        if options.command == "file":
-            print(release.file(ARCHITECTURES[options.architecture], options.extension))
-            return 0
-        architectures = [ARCHITECTURES[name] for name in options.architectures]
-        if options.command == "files":
-            print(release.files(architectures))
+                image.update_lock(architecture)
         else:
-            release.publish(architectures, options.out)
+            _build(options)
     except (BuildError, OSError) as failure:
         print(failure, file=sys.stderr)
         return 1

@@ -1,4 +1,4 @@
-"""The formats that are a tar file at heart: the bundle, the tar.gz and the sysext image."""
+"""The formats that are made from a tar file: the bundle, the tar.gz and the sysext image."""
 
 import gzip
 import io

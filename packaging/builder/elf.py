@@ -1,4 +1,4 @@
-"""The tree's machine code: its libraries, and proof that it loads on old hosts."""
+"""The libraries that the tree's binaries need, and a check that old hosts can load them."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ from builder.architectures import Architecture
 from builder.tools import BuildError, files_below, run
 
 GLIBC_FLOOR = (2, 17)
-# glibc, and libgcc_s, which glibc itself needs to end a thread.
+# Taken from the host: glibc, and libgcc_s, which glibc itself needs to end a thread.
 _HOST_LIBRARY = re.compile(r"(lib(c|m|dl|rt|util|pthread|gcc_s)|ld-linux[\w-]*)\.so\.\d")
 
 
@@ -34,7 +34,7 @@ def check(architecture: Architecture, tree: Path) -> None:
     for binary in binaries(tree):
         headers = _headers(architecture, binary)
         for version in re.findall(r"\bGLIBC_(\S+)", headers):
-            # Versions that are no number, such as GLIBC_ABI_DT_RELR, all came later.
+            # Named versions, such as GLIBC_ABI_DT_RELR, are all newer than 2.17.
             if not version[0].isdigit() or tuple(map(int, version.split("."))) > GLIBC_FLOOR:
                 raise BuildError(f"{binary} needs glibc {version}. Pin a build for 2.17.")
         for directory in ":".join(_entries("R(?:UN)?PATH", headers)).split(":"):

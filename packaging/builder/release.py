@@ -1,4 +1,4 @@
-"""Which step needs which, and the files of a release."""
+"""The files of a release, and the cached steps that lead to each."""
 
 import hashlib
 import os
@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from builder import archives, components, conda, packages, runtime, tree
+from builder import archives, chart, components, conda, image, packages, runtime, sbom, tree
 from builder.architectures import Architecture, native
 from builder.cache import Cache, digest
-from builder.tools import PACKAGING, write
+from builder.tools import PACKAGING, REPOSITORY, files_below, write
 from nodepw_agent import __version__
 
 _STEM = f"nodepw-agent-{__version__}"
@@ -25,8 +25,9 @@ FORMATS: dict[str, Callable[[Architecture, Path, Path], None]] = {
 
 
 class Release:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, image_repository: str) -> None:
         self._cache = cache
+        self._image_repository = image_repository
         self._files = digest([PACKAGING / "files"])
         with tempfile.TemporaryDirectory() as scratch:
             wheel = tree.build_wheel(Path(scratch))
@@ -45,7 +46,13 @@ class Release:
 
     def files(self, architectures: Sequence[Architecture]) -> Path:
         """A directory in the cache with every file of the release, and their checksums."""
-        files = {self.wheel.name: self.wheel}
+        # The chart comes first, because it checks the name of the image's repository.
+        shared = [
+            self.wheel,
+            *files_below(self.chart_files()),
+            *files_below(self.image_files(architectures)),
+        ]
+        files = {path.name: path for path in shared}
         for architecture in architectures:
             built = [self.file(architecture, extension) for extension in FORMATS]
             files.update({path.name: path for path in built})
@@ -64,6 +71,33 @@ class Release:
                 earlier.unlink()
         for path in source.iterdir():
             shutil.copy(path, out)
+
+    def chart_files(self) -> Path:
+        inputs = [digest([chart.CHART, REPOSITORY / "LICENSE"]), _STEM, self._image_repository]
+        fill = partial(chart.build, repository=self._image_repository)
+        return self._cache.step("chart", inputs, fill)
+
+    def image_files(self, architectures: Sequence[Architecture]) -> Path:
+        """A directory with the image archive and its SBOM."""
+        programs = {
+            each: image.Program(self._tree(each), self.file(each, "run")) for each in architectures
+        }
+
+        def fill(target: Path) -> None:
+            archive = target / f"{_STEM}-image.tar"
+            image.build(self._cache, programs, archive, self._image_repository)
+            listed = []
+            for architecture, program in programs.items():
+                listed += components.read_table(program.tree / components.LIST)
+                listed += image.components(self._cache, architecture)
+            write(target / f"{_STEM}-image.cdx.json", sbom.document(listed, "container"))
+
+        inputs = [
+            *(program.bundle.parent.name for program in programs.values()),
+            digest([REPOSITORY / "deploy", PACKAGING / "locks"]),
+            self._image_repository,
+        ]
+        return self._cache.step("image", inputs, fill)
 
     def _conda(self, architecture: Architecture) -> Path:
         inputs = [digest([conda.lock_file(architecture)])]

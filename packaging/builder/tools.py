@@ -9,7 +9,7 @@ from pathlib import Path
 PACKAGING = Path(__file__).resolve().parents[1]
 REPOSITORY = PACKAGING.parent
 LICENCE = "Apache-2.0"
-# Compiled into OpenSSL as the home of its configuration, so only root may be able to create it.
+# OpenSSL reads its configuration from below this path, so it must be one that only root can create.
 PREFIX = "/usr/lib/nodepw-agent"
 # The date of every file that we ship, so that the same inputs give the same bytes.
 EPOCH = int(os.environ.get("SOURCE_DATE_EPOCH", "1767225600"))
@@ -24,7 +24,7 @@ class BuildError(Exception):
 def run(*argv: str | Path, cwd: Path | None = None, stdin: bytes = b"", **env: str) -> str:
     program = shutil.which(argv[0]) or shutil.which(argv[0], path=_PARTS / "fleet/bin")
     if not program:
-        raise BuildError(f"{argv[0]} is not installed. docs/packaging.md lists the build's tools.")
+        raise BuildError(f"{argv[0]} is not installed. docs/releases.md lists the build's tools.")
     done = subprocess.run(
         [program, *argv[1:]],
         cwd=cwd,

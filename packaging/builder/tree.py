@@ -1,4 +1,4 @@
-"""The one tree that every format ships, and the host's files that the packages put around it."""
+"""The tree (Python, the dependencies and our code) and the files that packages add to it."""
 
 import gzip
 import os
@@ -52,7 +52,7 @@ def stage(tree: Path, root: Path) -> None:
 
 
 def _normalise(top: Path) -> None:
-    """Modes and dates that depend on neither the builder's umask nor its clock."""
+    """Set modes and dates, so that they depend on neither the builder's umask nor its clock."""
     for path in [top, *top.rglob("*")]:
         if path.is_symlink():
             raise BuildError(f"{path} is a symlink. The tree holds only files and directories.")

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Protect a node that has joined already. Nothing here restarts a unit or fails the package.
+# Save the identity of a node that has joined already. Nothing here restarts a unit or fails the package.
 
 # The caller's PATH may lack the system's own directories.
 PATH=${PATH:+$PATH:}/usr/bin:/bin

@@ -136,7 +136,7 @@ clear_place() {
     done
 }
 
-# Always fails, so that each_place goes on to the next place.
+# Clear out a place unless it is busy. Always fails, so that each_place goes on to the next one.
 tidy() {
     [ ! -d "$1" ] || (prepare_place "$1" && { flock -n 8 && clear_place; } 8>>"$place/lock")
     return 1
@@ -149,7 +149,7 @@ check_place() {
     # shellcheck disable=SC2004
     [ $(($free)) -ge "$nodepw_kib_needed" ] ||
         refuse "less than $((nodepw_kib_needed / 1024)) MiB is free"
-    # The lock file has its execute bit for the sake of this test.
+    # prepare_place made the lock file executable, so this fails only on a noexec mount.
     [ -x "$place/lock" ] || refuse "the mount does not allow execution"
 }
 
@@ -177,7 +177,7 @@ unpack_into() {
     return 0
 }
 
-# Run a function in a subshell, apart from the caller's settings. A failure's cause is $nodepw_said.
+# Run a function in a subshell with a known PATH and umask. If it fails, $nodepw_said says why.
 step() {
     nodepw_said=$(
         export PATH="$nodepw_path"

@@ -1,4 +1,4 @@
-# The tree is finished: nothing may strip, recompile or scan it.
+# The files are final: rpmbuild must not strip or recompile them, or scan them for dependencies.
 %global __os_install_post %{nil}
 %global debug_package %{nil}
 %global _build_id_links none

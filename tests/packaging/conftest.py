@@ -14,7 +14,7 @@ OLD_COMMIT = "81718cddf4eebddfb7a4820bf9506df7a5446600"
 
 
 def copy_of_checkout(target):
-    for name in ("nodepw_agent", "systemd", "packaging", "requirements", "docs"):
+    for name in ("nodepw_agent", "systemd", "packaging", "requirements", "docs", "deploy"):
         shutil.copytree(REPOSITORY / name, target / name, ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(REPOSITORY / name, target)
