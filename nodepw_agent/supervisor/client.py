@@ -1,4 +1,4 @@
-"""The supervisor's client. A probe under a name that has no Secret registers that name."""
+"""The supervisor's client. It finds a server as the agent does, and pins its CA first."""
 
 import json
 import ssl
@@ -10,9 +10,14 @@ from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import to_bytes
 from nodepw_agent.supervisor import https, trust
-from nodepw_agent.supervisor.endpoint import join_token, server_url
+from nodepw_agent.supervisor.endpoint import asks_itself, join_token, saved_urls, server_url
+from nodepw_agent.supervisor.proxy import agent_proxy
 
 _LONGEST_MESSAGE = 400
+# None is the URL's own host. The agent connects through a load balancer of its own on loopback,
+# so it accepts a certificate for that, whether or not a VIP or DNS name is in it too.
+_CERTIFIED_NAMES = (None, "127.0.0.1", "::1")
+_BUSY = (429, 503)
 
 
 class Answer(NamedTuple):
@@ -20,76 +25,133 @@ class Answer(NamedTuple):
     message: str
 
 
+class _Server(NamedTuple):
+    """One whose CA has been pinned."""
+
+    url: str
+    route: https.Route
+    logins: list[ssl.SSLContext]  # With the kubelet's certificate if there is one, then without.
+
+
 class Supervisor:
-    """Making one pins the CA, before any secret is sent. Every failure is a Problem."""
+    """Making one chooses a server and pins its CA. Every failure is a Problem."""
 
     def __init__(self, root: Root, agent: Agent) -> None:
+        self._root, self._agent = root, agent
         self.url = server_url(agent)
-        self._token, self._distro = join_token(root, agent), agent.profile.distro
-        authorities = self._authorities(root, agent)
-        self._contexts = [trust.tls_context(authorities)]
-        # Like the agent: the kubelet's certificate logs in once a bootstrap token has expired.
-        with suppress(OSError):
-            context = trust.tls_context(authorities)
-            key = agent.certificate_file.removesuffix(".crt") + ".key"
-            context.load_cert_chain(root.path(agent.certificate_file), root.path(key), lambda: b"")
-            self._contexts.insert(0, context)
+        self._token = join_token(root, agent)
+        self._host_authorities = trust.host_authorities(root, agent)
+        self._proxy, saved = None, []
+        if not asks_itself(agent):
+            # Like the agent, choose the proxy for `server`, and use it for every address.
+            self._proxy, saved = agent_proxy(root, agent, self.url), saved_urls(root, agent)
+        self._server = self._choose(list(dict.fromkeys([self.url, *saved])))
+        self.url = self._server.url
 
     def readiness(self) -> Answer:
         """Has no side effect."""
-        return self._ask("readyz", {})
+        return self._ask_chosen("readyz", {})
 
     def probe(self, name: str, password: str) -> Answer:
+        """If the name has no Secret, this registers the password."""
         headers = {"Node-Name": to_bytes(name), "Node-Password": to_bytes(password)}
-        prefixed = {f"{self._distro}-{key}": value for key, value in headers.items()}
-        return self._ask("serving-kubelet.crt", prefixed, password)
+        prefixed = {f"{self._agent.profile.distro}-{key}": value for key, value in headers.items()}
+        return self._ask_chosen("serving-kubelet.crt", prefixed, password)
 
-    def _ask(self, path: str, headers: dict[str, bytes], password: str = "") -> Answer:
-        headers = {**headers, "Authorization": self._token.authorization}
-        for context in self._contexts:
+    def _choose(self, urls: list[str]) -> _Server:
+        """The first server that is ready, else the first that is starting."""
+        starting, failures = [], []
+        for url in urls:
             try:
-                reply = https.get(f"{self.url}/v1-{self._distro}/{path}", context, headers)
+                server = self._pin(url)
+                if len(urls) == 1 or self._ask(server, "readyz", {}).status not in _BUSY:
+                    return server
+                starting.append(server)
             except https.NoReply as failure:
-                if context is self._contexts[-1]:
-                    raise self._problem(failure) from None
+                failures.append(failure)
+        if not starting:
+            raise self._problem(failures[0], others=len(urls) - 1)
+        return starting[0]
+
+    def _pin(self, url: str) -> _Server:
+        """Sends no secret."""
+        if self._host_authorities:
+            with suppress(https.Untrusted):
+                return self._verified(url, self._host_authorities)
+        unverified, route = trust.tls_context(None), https.Route(self._proxy)
+        reply = https.get(f"{url}/cacerts", unverified, keep_200=True, route=route)
+        if reply.status != 200:
+            raise https.NoReply(f"/cacerts gave HTTP {reply.status}")
+        try:
+            ca_hash, vouched = trust.pin(reply.body)
+            trust.tls_context(vouched)
+        except (ValueError, ssl.SSLError):
+            raise https.NoReply("/cacerts is not a CA bundle") from None
+        if self._token.ca_hash not in ("", ca_hash):
+            raise https.Untrusted("its CA is not the one that the token names")
+        return self._verified(url, vouched)
+
+    def _verified(self, url: str, authorities: bytes) -> _Server:
+        context, failures = trust.tls_context(authorities), []
+        for name in _CERTIFIED_NAMES:
+            route = https.Route(self._proxy, name)
+            try:
+                https.get(f"{url}/cacerts", context, route=route)
+                return _Server(url, route, [*self._with_kubelet_certificate(authorities), context])
+            except https.WrongName as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    def _with_kubelet_certificate(self, authorities: bytes) -> list[ssl.SSLContext]:
+        """The agent logs in with this once its bootstrap token has expired."""
+        certificate = self._agent.certificate_file
+        key = certificate.removesuffix(".crt") + ".key"
+        context = trust.tls_context(authorities)
+        try:
+            context.load_cert_chain(self._root.path(certificate), self._root.path(key), lambda: b"")
+        except OSError:
+            return []
+        return [context]
+
+    def _ask_chosen(self, path: str, headers: dict[str, bytes], password: str = "") -> Answer:
+        try:
+            return self._ask(self._server, path, headers, password)
+        except https.NoReply as failure:
+            raise self._problem(failure) from None
+
+    def _ask(
+        self, server: _Server, path: str, headers: dict[str, bytes], password: str = ""
+    ) -> Answer:
+        url = f"{server.url}/v1-{self._agent.profile.distro}/{path}"
+        headers = {**headers, "Authorization": self._token.authorization}
+        for context in server.logins:
+            try:
+                reply = https.get(url, context, headers, route=server.route)
+            except https.NoReply:
+                if context is server.logins[-1]:
+                    raise
                 continue
             if reply.status != 401:
                 break
         secrets = (self._token.authorization.split()[1].decode(), self._token.secret, password)
-        return Answer(reply.status, _message(reply.body, secrets))
+        return Answer(reply.status, message_in(reply.body, secrets))
 
-    def _authorities(self, root: Root, agent: Agent) -> bytes:
-        url = f"{self.url}/cacerts"
-        try:
-            if from_host := trust.host_authorities(root, agent):
-                with suppress(https.Untrusted):
-                    https.get(url, trust.tls_context(from_host))
-                    return from_host
-            reply = https.get(url, trust.tls_context(None), keep_200=True)
-            if reply.status != 200:
-                raise https.NoReply(f"/cacerts gave HTTP {reply.status}")
-            ca_hash, vouched = trust.pin(reply.body)
-            trust.tls_context(vouched)
-        except (ValueError, ssl.SSLError):
-            raise self._problem(https.NoReply("/cacerts is not a CA bundle")) from None
-        except https.NoReply as failure:
-            raise self._problem(failure) from None
-        if self._token.ca_hash not in ("", ca_hash):
-            raise self._problem(https.Untrusted("its CA is not the one that the token names"))
-        return vouched
-
-    def _problem(self, failure: https.NoReply) -> Problem:
+    def _problem(self, failure: https.NoReply, others: int = 0) -> Problem:
+        where = f"{self.url} (through the proxy {self._proxy!r})" if self._proxy else self.url
+        also = ""
+        if others:
+            addresses = "other address" if others == 1 else f"{others} other addresses"
+            also = f" The {addresses} that the agent has saved failed too."
         if isinstance(failure, https.Untrusted):
-            message = f"{self.url} is not trusted, so no secret was sent: {failure}."
+            message = f"{where} is not trusted, so no secret was sent: {failure}.{also}"
             fix = "Check that `server` and `token` belong to one cluster, and check the clock."
             return Problem("ca-mismatch", message, fix, TRY_LATER)
-        fix = "Check that the server is running, and the way to it."
-        return Problem(
-            "server-unreachable", f"No answer from {self.url}: {failure}.", fix, TRY_LATER
-        )
+        message = f"No answer from {where}: {failure}.{also}"
+        fix = "Check that the server is running, and that this node can reach that address."
+        return Problem("server-unreachable", message, fix, TRY_LATER)
 
 
-def _message(body: bytes, secrets: tuple[str, ...]) -> str:
+def message_in(body: bytes, secrets: tuple[str, ...] = ()) -> str:
     """Servers answer with a Kubernetes Status; old ones with plain text."""
     text = body.decode(errors="replace")
     with suppress(ValueError, TypeError, KeyError, RecursionError):

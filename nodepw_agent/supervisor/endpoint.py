@@ -1,5 +1,7 @@
-"""Where the agent finds its supervisor, and the token that it logs in with."""
+"""Where the agent finds its supervisors, and the token that it logs in with."""
 
+import json
+import re
 from urllib.parse import urlsplit
 
 from nodepw_agent.agent.settings import Agent
@@ -7,15 +9,25 @@ from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes, trim
+from nodepw_agent.supervisor import advice
 from nodepw_agent.supervisor.token import Token, parse_token
 
 _TOKEN_LIMIT = 64 << 10
+_HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}")
+_MOST_ADDRESSES = 16
+
+
+def asks_itself(agent: Agent) -> bool:
+    """Every server does, except an etcd-only one that joins another."""
+    options = agent.options
+    joins_another = options.get("server") and options.get("disable-apiserver") == "true"
+    return agent.is_server and not joins_another
 
 
 def server_url(agent: Agent) -> str:
     """Scheme, host and port alone, so that it is safe to show."""
     options, url = agent.options, agent.options.get("server", "")
-    if agent.is_server and not (url and options.get("disable-apiserver") == "true"):
+    if asks_itself(agent):
         ports = (options.get(key, "0") for key in ("supervisor-port", "https-listen-port"))
         own = next((p for p in ports if p != "0" and agent.profile.distro == "k3s"), None)
         host = options.get("bind-address", "")
@@ -35,6 +47,19 @@ def server_url(agent: Agent) -> str:
         f"Set it in {agent.profile.config_file}, or name the right unit with --unit.",
         TRY_LATER,
     )
+
+
+def saved_urls(root: Root, agent: Agent) -> list[str]:
+    """The servers that the agent has learnt of. With them it joins when `server` is long gone."""
+    path = f"{agent.data_dir}/agent/etc/{agent.profile.distro}-agent-load-balancer.json"
+    try:
+        saved = json.loads(root.read_setting(path))
+        if saved["ServerURL"] != agent.options.get("server"):
+            return []  # They may be another cluster's, so the agent ignores them too.
+        addresses = [each for each in saved["ServerAddresses"] if isinstance(each, str)]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return []
+    return [f"https://{a}" for a in addresses if _HOST_AND_PORT.fullmatch(a)][:_MOST_ADDRESSES]
 
 
 def join_token(root: Root, agent: Agent) -> Token:
@@ -57,5 +82,5 @@ def join_token(root: Root, agent: Agent) -> Token:
         cause = files.reason(failure)
     except ValueError as failure:
         cause = str(failure)
-    fix = "Set `token` or `token-file` to a server's node-token."
-    raise Problem("bad-token", f"There is no usable token in {where}: {cause}.", fix, TRY_LATER)
+    message = f"There is no usable token in {where}: {cause}."
+    raise Problem("bad-token", message, advice.USE_AGENT_TOKEN, TRY_LATER)

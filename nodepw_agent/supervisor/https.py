@@ -1,4 +1,4 @@
-"""One bounded HTTPS request."""
+"""One HTTPS request, bounded in time and size, which follows no redirect."""
 
 import ssl
 import warnings
@@ -7,16 +7,38 @@ from typing import Any, NamedTuple
 
 import requests
 from requests.adapters import HTTPAdapter
+from urllib3 import PoolManager
+from urllib3.exceptions import HTTPError, InsecureRequestWarning, ProxyError
 
+from nodepw_agent import __version__
 from nodepw_agent.host.deadline import OutOfTime, watchdog
 
 REPLY_LIMIT = 1 << 20
 _SECONDS = 10  # The agent's own limit.
+_NAME_MISMATCHES = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and _IP_ADDRESS_MISMATCH.
 
 
 class Reply(NamedTuple):
     status: int
     body: bytes
+
+
+class Proxy(NamedTuple):
+    url: str  # May hold a password.
+    context: ssl.SSLContext | None = None  # Verifies an https:// proxy.
+
+    def __repr__(self) -> str:
+        scheme, _, rest = self.url.partition("://")
+        return f"{scheme}://{rest.rpartition('@')[2]}"
+
+
+class Route(NamedTuple):
+    proxy: Proxy | None = None
+    # The name that the server's certificate must have. By default, the URL's host.
+    certified_name: str | None = None
+
+
+DIRECT = Route()
 
 
 class NoReply(Exception):
@@ -27,37 +49,87 @@ class Untrusted(NoReply):
     pass
 
 
-class _Adapter(HTTPAdapter):
-    def __init__(self, context: ssl.SSLContext) -> None:
-        self._context = context
-        super().__init__()
-
-    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
-        super().init_poolmanager(*arguments, **options, ssl_context=self._context)
-
-    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        """Left alone, requests would add its own public CAs to the pinned one."""
+class WrongName(Untrusted):
+    """The certificate is not for the name that was expected."""
 
 
 def get(
-    url: str, context: ssl.SSLContext, headers: Mapping[str, bytes] = {}, *, keep_200: bool = False
+    url: str,
+    context: ssl.SSLContext,
+    headers: Mapping[str, bytes] = {},
+    *,
+    keep_200: bool = False,
+    route: Route = DIRECT,
 ) -> Reply:
+    """A 200's body is read only on request: the supervisor's may hold a private key."""
+    return _send(requests.Request("GET", url, dict(headers)), context, route, keep_200)
+
+
+def patch(
+    url: str, context: ssl.SSLContext, content_type: str, body: bytes, route: Route = DIRECT
+) -> Reply:
+    request = requests.Request("PATCH", url, {"Content-Type": content_type}, data=body)
+    return _send(request, context, route, keep_200=False)
+
+
+class _Adapter(HTTPAdapter):
+    def __init__(self, context: ssl.SSLContext, route: Route) -> None:
+        self._route = route
+        self._tls: dict[str, Any] = {"ssl_context": context}
+        self._tls["server_hostname"] = route.certified_name
+        super().__init__()
+
+    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
+        super().init_poolmanager(*arguments, **(options | self._tls))
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> PoolManager:
+        if self._route.proxy and self._route.proxy.context:
+            options["proxy_ssl_context"] = _AlwaysVerifying(self._route.proxy.context)
+        manager: PoolManager = super().proxy_manager_for(proxy, **options, **self._tls)
+        return manager
+
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        """Does nothing, because requests would add its own public CAs to the pinned one."""
+
+
+class _AlwaysVerifying:
+    """A TLS context that ignores changes.
+
+    urllib3 stops verifying the proxy whenever it does not verify the server, as when the CA is
+    fetched. The proxy's password would then go to anyone who answers at its address.
+    """
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        vars(self)["_context"] = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        pass
+
+
+def _send(
+    request: requests.Request, context: ssl.SSLContext, route: Route, keep_200: bool
+) -> Reply:
+    request.headers["User-Agent"] = f"nodepw-agent/{__version__}"
+    adapter, verify = _Adapter(context, route), context.verify_mode != ssl.CERT_NONE
+    # The agent leaves name resolution to a SOCKS proxy, which requests spells socks5h.
+    proxies = {"https": route.proxy.url.replace("socks5:", "socks5h:", 1)} if route.proxy else {}
     try:
-        with watchdog(_SECONDS), requests.Session() as session, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            session.trust_env = False  # No proxy and no .netrc from whoever runs us.
-            session.mount("https://", _Adapter(context))
-            verify = context.verify_mode != ssl.CERT_NONE
-            request = session.prepare_request(requests.Request("GET", url, headers=dict(headers)))
-            # Straight to the adapter, which knows nothing of redirects.
-            with session.get_adapter(url).send(request, stream=True, verify=verify) as response:
-                # A 200 from the validating endpoints may carry a private key.
+        with watchdog(_SECONDS), warnings.catch_warnings():
+            warnings.simplefilter("ignore", InsecureRequestWarning)
+            # No Session: it would follow redirects, and read the caller's proxy and .netrc.
+            sent = adapter.send(request.prepare(), stream=True, verify=verify, proxies=proxies)
+            with sent as response:
                 wanted = keep_200 or response.status_code >= 400
                 return Reply(response.status_code, _body(response) if wanted else b"")
     except OutOfTime:
         raise NoReply(f"it did not answer within {_SECONDS} s") from None
-    except (requests.RequestException, OSError, ValueError) as failure:
+    except (requests.RequestException, HTTPError, OSError, ValueError) as failure:
         raise _explained(failure) from None
+    finally:
+        adapter.close()
 
 
 def _body(response: requests.Response) -> bytes:
@@ -70,12 +142,18 @@ def _body(response: requests.Response) -> bytes:
 
 def _explained(failure: BaseException) -> NoReply:
     cause: BaseException | None = failure
+    at_proxy = False
     while cause:
+        at_proxy = at_proxy or isinstance(cause, ProxyError)
         if isinstance(cause, ssl.SSLCertVerificationError):
-            return Untrusted(cause.verify_message.rstrip("."))
+            why = cause.verify_message.rstrip(".")
+            if at_proxy:
+                return NoReply(f"the proxy is not trusted ({why})")
+            return WrongName(why) if cause.verify_code in _NAME_MISMATCHES else Untrusted(why)
         if isinstance(cause, ssl.SSLError):
             return NoReply(f"TLS failed ({cause.reason})")
         if isinstance(cause, OSError) and cause.strerror and cause.errno:
             return NoReply(str(cause.strerror))
-        cause = cause.__cause__ or cause.__context__
-    return NoReply("the connection failed")
+        wrapped = (each for each in cause.args if isinstance(each, BaseException))
+        cause = cause.__cause__ or cause.__context__ or next(wrapped, None)
+    return NoReply("the proxy opened no tunnel" if at_proxy else "the connection failed")

@@ -1,17 +1,15 @@
 """Which certificates the supervisor may be trusted by."""
 
+import base64
 import hashlib
+import re
 import ssl
-from datetime import datetime, timezone
-
-from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import Encoding
 
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.host.root import Root
+from nodepw_agent.supervisor.ca_chain import chain_from_root
 
-# The self-contained build has no CAs of its own, and the agent goes by the host's.
+# Where the agent looks for the host's CAs. The self-contained build has none of its own.
 _HOST_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -19,10 +17,11 @@ _HOST_BUNDLES = (
     "/etc/ssl/cert.pem",
 )
 _MOST_CERTIFICATES = 64
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END CERTIFICATE-----")
 
 
 def tls_context(authorities: bytes | None) -> ssl.SSLContext:
-    """With None, one that verifies nothing: only for fetching the CA, with no secret sent."""
+    """With None it verifies nothing. That is only for fetching the CA, which sends no secret."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if authorities is None:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -46,35 +45,12 @@ def host_authorities(root: Root, agent: Agent) -> bytes | None:
 
 def pin(bundle: bytes) -> tuple[str, bytes]:
     """The hash that a token would have for this bundle, and the part that the hash vouches for."""
-    certificates = x509.load_pem_x509_certificates(bundle)
-    if len(certificates) > _MOST_CERTIFICATES:
-        raise ValueError("it has too many certificates")
-    for root in filter(_is_root, certificates[1:]):
-        chain = [root]
-        for issuer in chain:  # It grows as it is walked.
-            chain += [c for c in certificates if c not in chain and _issued_by(c, issuer)]
-        if certificates[0] in chain:
-            # Anyone could append a CA of their own and leave the root's hash as it is.
-            vouched = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in chain)
-            return hashlib.sha256(root.public_bytes(Encoding.DER)).hexdigest(), vouched
+    encoded = [base64.b64decode(text) for text in _CERTIFICATE.findall(bundle)]
+    if not 0 < len(encoded) <= _MOST_CERTIFICATES:
+        raise ValueError("it has no certificate, or too many")
+    # Usually there is one, and the hash is that of the file. Then nothing needs to be parsed.
+    if len(encoded) > 1 and (chain := chain_from_root(encoded)):
+        # Only the chain is trusted: anyone could append a CA and leave the root's hash as it is.
+        vouched = "".join(map(ssl.DER_cert_to_PEM_cert, chain)).encode()
+        return hashlib.sha256(chain[0]).hexdigest(), vouched
     return hashlib.sha256(bundle).hexdigest(), bundle
-
-
-def _is_root(certificate: x509.Certificate) -> bool:
-    values = [extension.value for extension in certificate.extensions]
-    authority = [v.key_identifier for v in values if isinstance(v, x509.AuthorityKeyIdentifier)]
-    subject = [v.digest for v in values if isinstance(v, x509.SubjectKeyIdentifier)]
-    return not any(authority) or authority == subject
-
-
-def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(issuer)
-        is_authority = issuer.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
-    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.ExtensionNotFound):
-        return False
-    now = datetime.now(timezone.utc)
-    both = (certificate, issuer)
-    return is_authority and all(
-        c.not_valid_before_utc <= now <= c.not_valid_after_utc for c in both
-    )

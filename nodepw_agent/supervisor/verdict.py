@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, error, warning
+from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, warning
 from nodepw_agent.supervisor import advice
 from nodepw_agent.supervisor.client import Answer
-from nodepw_agent.supervisor.server_errors import blames_stored_hash
+from nodepw_agent.supervisor.server_errors import error_in_reply
 
 _STATUSES = {"accepted": FINE, "rejected": NEEDS_PERSON, "unknown": TRY_LATER}
 
@@ -14,6 +14,8 @@ class Verdict(NamedTuple):
     word: Literal["accepted", "rejected", "unknown"]
     findings: tuple[Finding, ...] = ()
     healed_with: str | None = None
+    # Why it was rejected, without the server's own words, so that it is safe to keep on disk.
+    cause: Finding | None = None
 
     @property
     def status(self) -> int:
@@ -33,38 +35,16 @@ def interpret(answer: Answer, name: str, ready: bool) -> Verdict:
     if answer.status == 200:
         message = "The server is still starting, and lets nodes in without checking them."
         return Verdict("unknown", (warning("server-not-ready", message, "Try again shortly."),))
-    said = f"HTTP {answer.status}: {answer.message or 'no message'}"
-    if answer.status == 403 and answer.message.lower() != "forbidden":
-        return Verdict("rejected", (_refusal(answer.message.lower(), said, name),))
-    return Verdict("unknown", (_no_verdict(answer, said),))
-
-
-def _refusal(text: str, said: str, name: str) -> Finding:
-    message = f"The server refuses {name} ({said})."
-    repair = advice.stop_and_repair(name)
-    if "local node password" in text:
-        return error("duplicate-name", message, "The server itself has this name. Rename one.")
-    if "hash does not match" in text:
-        fix = f"Try `nodepw-agent check --heal`. Else, if no other machine has this name, {repair}"
-        return error("password-mismatch", message, fix)
-    if "webhook" in text:
-        return error("webhook-blocks-secret", message, "Mend or remove that admission webhook.")
-    if blames_stored_hash(text):
-        return error("corrupt-hash", message, f"The Secret is damaged: {repair}")
-    return error("rejected-cause-unknown", message, "On a server, run: nodepw-agent doctor")
-
-
-def _no_verdict(answer: Answer, said: str) -> Finding:
-    text, message = answer.message.lower(), f"The server did not judge the password ({said})."
-    if "unable to verify node identity" in text:
-        return error("node-deleted", message, "Give the agent a valid token, and restart it.")
-    if answer.status in (401, 403):
-        return error("bad-token", message, "Set `token` to a server's node-token.")
-    if "does not match auth node name" in text:
-        fix = (
-            "The kubelet's certificate is for another name. Restore that name, or renew the token."
-        )
-        return error("name-mismatch", message, fix)
-    if answer.status in (429, 503):
-        return warning("server-not-ready", message, "Try again shortly.")
-    return warning("server-error", message, "Check that `server` is the supervisor, and its log.")
+    known = error_in_reply(answer.status, answer.message)
+    cause = known.finding(name)._replace(code=known.code_in_check or known.code)
+    if cause.code == "password-mismatch":
+        # Whoever reads this has a shell on the node, so the agent need not be stopped.
+        cause = cause._replace(fix=advice.replace_secret(name, try_healing=True))
+    said = f"(HTTP {answer.status}: {answer.message or 'no message'}). {cause.message}"
+    if answer.status == 403 and known.refuses:
+        finding = cause._replace(message=f"The server refuses {name} {said}")
+        return Verdict("rejected", (finding,), cause=cause)
+    # What is routine in a server's log is more than that here, where it leaves no verdict.
+    severity = "warning" if cause.severity == "info" else cause.severity
+    message = f"The server did not judge the password {said}"
+    return Verdict("unknown", (Finding(cause.code, severity, message, cause.fix),))

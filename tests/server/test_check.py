@@ -2,19 +2,11 @@ import hashlib
 
 import pytest
 
+from tests.server.commands import check
 from tests.support.node import AGENT_CONFIG, CERTIFICATE, PASSWORD
 from tests.support.parts import free_port
 from tests.support.pki import issue, kubelet_certificate
-from tests.support.supervisor import BOOTSTRAP_TOKEN, PRIVATE_BODY, TOKEN_SECRET, Supervisor
-
-STATUSES = {"accepted": 0, "rejected": 1, "unknown": 75}
-
-
-def check(node, verdict, *options):
-    result = node.run("check", "--json", *options)
-    assert (result.json["verdict"], result.status) == (verdict, STATUSES[verdict]), result
-    assert PRIVATE_BODY not in result.stdout + result.stderr
-    return result
+from tests.support.supervisor import BOOTSTRAP_TOKEN, TOKEN_SECRET, Supervisor
 
 
 def use(node, url, token):
@@ -30,7 +22,8 @@ def sent_a_secret(supervisor):
 def test_it_sends_what_the_agent_would(joined, supervisor):
     joined.write(f"{AGENT_CONFIG}.d/id.yaml", "with-node-id: true\nnode-name: Worker")
     before = joined.disk()
-    check(joined, "accepted")
+    result = joined.ok("check", env={"PYTHONWARNINGS": "error"})
+    assert (result.stdout, result.stderr) == ("The server accepts this node.\n", "")
     assert supervisor.probes == [("worker-0a1b2c3d", "the-joined-password", 200)]
     assert joined.disk() == before
 
@@ -90,6 +83,13 @@ def test_the_kubelets_certificate_logs_in_once_a_bootstrap_token_has_expired(joi
     [
         ((401, "not authorized"), "unknown", "bad-token"),
         ((403, "forbidden"), "unknown", "bad-token"),
+        ((403, "unable to verify password for node n: EOF"), "rejected", "corrupt-hash"),
+        ((403, "secrets is forbidden: exceeded quota"), "rejected", "secret-create-refused"),
+        (
+            (403, "unable to verify password for node n: etcdserver: request timed out"),
+            "unknown",
+            "apiserver-transient",
+        ),
         ((429, "too many requests"), "unknown", "server-not-ready"),
         ((400, "node name not set"), "unknown", "server-error"),
         ((400, "header node name does not match auth node name"), "unknown", "name-mismatch"),
@@ -156,9 +156,11 @@ def test_no_secret_goes_to_a_server_that_only_shows_the_right_bundle(joined, tmp
 
 @pytest.mark.parametrize("honest", [True, False])
 def test_a_chain_is_pinned_by_its_root_which_vouches_for_nothing_appended(joined, tmp_path, honest):
-    root = issue("root", ca=True)
-    middle = issue("intermediate", root, ca=True)
-    signer, stranger = issue("server-ca", middle, ca=True), issue("stranger", ca=True)
+    root = issue("root", ca=True, serial_zero=True)
+    middle = issue("intermediate", root, ca=True, serial_zero=True)
+    # The stranger names the root as its issuer, but another key signed it.
+    signer = issue("server-ca", middle, ca=True)
+    stranger = issue("stranger", issue("root", ca=True), ca=True)
     bundle = signer.pem + middle.pem + root.pem + stranger.pem
     with Supervisor(tmp_path, signer if honest else stranger, bundle).serving() as server:
         use(joined, server.url, f"K10{hashlib.sha256(root.der).hexdigest()}::server:{TOKEN_SECRET}")
@@ -211,3 +213,25 @@ def test_a_name_that_cannot_be_seen_is_not_replaced_by_the_host_name(joined, sup
         joined.ensure(env={"RKE2_NODE_NAME": "real"})
     assert check(joined, "unknown").codes == ["name-unknown"]
     assert supervisor.requests == []
+
+
+def test_the_empty_403_of_v1_22_is_a_wrong_token_and_the_agent_token_is_advised(joined, supervisor):
+    use(joined, supervisor.url, "wrong")
+    issued = kubelet_certificate("node-1", supervisor.client_ca)
+    joined.write(CERTIFICATE, issued.pem)
+    joined.write(CERTIFICATE.replace(".crt", ".key"), issued.key_pem)
+    supervisor.is_v1_22 = True
+    refused = check(joined, "unknown").finding("bad-token")
+    use(joined, supervisor.url, "")
+    for finding in (refused, check(joined, "unknown").finding("bad-token")):
+        assert "server/agent-token" in finding["fix"] and "node-token" not in finding["fix"]
+
+
+def test_a_mismatch_names_both_causes_and_its_fix_stops_nothing(joined, supervisor):
+    supervisor.secrets["node-1"] = "another"
+    for options in ((), ("--heal",)):
+        finding = check(joined, "rejected", *options).finding("password-mismatch")
+        assert "another machine has taken its name" in finding["message"]
+        assert finding["fix"].startswith("1. Make sure that no other machine uses the name")
+        assert "cluster repair node-1 --hash" in finding["fix"] and "stop" not in finding["fix"]
+        assert ("--heal" in finding["fix"]) is not bool(options)

@@ -1,6 +1,7 @@
 """Throwaway certificates."""
 
 import ipaddress
+import ssl
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
@@ -13,15 +14,12 @@ from cryptography.x509.oid import NameOID
 @dataclass
 class Issued:
     key: ec.EllipticCurvePrivateKey
-    certificate: x509.Certificate
+    subject: x509.Name
+    der: bytes
 
     @property
     def pem(self):
-        return self.certificate.public_bytes(serialization.Encoding.PEM)
-
-    @property
-    def der(self):
-        return self.certificate.public_bytes(serialization.Encoding.DER)
+        return ssl.DER_cert_to_PEM_cert(self.der).encode()
 
     @property
     def key_pem(self):
@@ -31,7 +29,7 @@ class Issued:
         )
 
 
-def issue(common_name, issuer=None, ca=False, address=None, group=None):
+def issue(common_name, issuer=None, ca=False, address=None, group=None, serial_zero=False):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
     parts = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group)] if group else []
     subject = x509.Name([*parts, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
@@ -42,20 +40,38 @@ def issue(common_name, issuer=None, ca=False, address=None, group=None):
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
     ]
     if address:
-        extensions.append(
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
-        )
+        extensions.append(x509.SubjectAlternativeName([_alternative_name(address)]))
     builder = x509.CertificateBuilder(
-        issuer.certificate.subject if issuer else subject,
+        issuer.subject if issuer else subject,
         subject,
         key.public_key(),
-        x509.random_serial_number(),
+        1 if serial_zero else x509.random_serial_number(),
         now - timedelta(days=1),
         now + timedelta(days=1),
     )
     for extension in extensions:
         builder = builder.add_extension(extension, critical=False)
-    return Issued(key, builder.sign(signer, hashes.SHA256()))
+    certificate = builder.sign(signer, hashes.SHA256())
+    if serial_zero:
+        return Issued(key, subject, _with_serial_zero(certificate, signer))
+    return Issued(key, subject, certificate.public_bytes(serialization.Encoding.DER))
+
+
+def _alternative_name(address):
+    try:
+        return x509.IPAddress(ipaddress.ip_address(address))
+    except ValueError:
+        return x509.DNSName(address)
+
+
+def _with_serial_zero(certificate, signer):
+    """cryptography will not make such a certificate, so the serial is changed and signed again."""
+    version = bytes.fromhex("a003020102")
+    body = certificate.tbs_certificate_bytes.replace(version + b"\2\1\1", version + b"\2\1\0", 1)
+    signature = b"\0" + signer.sign(body, ec.ECDSA(hashes.SHA256()))
+    ecdsa_with_sha256 = bytes.fromhex("300a06082a8648ce3d040302")
+    content = body + ecdsa_with_sha256 + bytes([3, len(signature)]) + signature
+    return b"\x30\x82" + len(content).to_bytes(2, "big") + content
 
 
 def kubelet_certificate(name, issuer=None):

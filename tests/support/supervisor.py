@@ -17,8 +17,10 @@ PRIVATE_BODY = "private-key-marker"
 
 
 class Supervisor:
-    def __init__(self, directory, ca=None, bundle=None):
-        self.ca, self.client_ca = ca or issue("server-ca", ca=True), issue("client-ca", ca=True)
+    def __init__(self, directory, ca=None, bundle=None, certified_for="127.0.0.1"):
+        """As on a default cluster, the CA's serial is 0, and no VIP is in the certificate."""
+        self.ca = ca or issue("server-ca", ca=True, serial_zero=True)
+        self.client_ca = issue("client-ca", ca=True)
         self.bundle = bundle or self.ca.pem
         self.token = f"K10{hashlib.sha256(self.bundle).hexdigest()}::server:{TOKEN_SECRET}"
         self.secrets = {}  # By node name: a password, or a hash in the Secret's format.
@@ -27,8 +29,9 @@ class Supervisor:
         self.probes = []  # Name, password and status.
         self.starting = False
         self.bootstrap_valid = True
+        self.is_v1_22 = False
         self.script = []  # Answers to give before judging again: status, message and headers.
-        server = issue("supervisor", self.ca, address="127.0.0.1")
+        server = issue("supervisor", self.ca, address=certified_for)
         (directory / "supervisor.pem").write_bytes(server.pem + server.key_pem)
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._tls.load_cert_chain(directory / "supervisor.pem")
@@ -36,7 +39,7 @@ class Supervisor:
         self._tls.verify_mode = ssl.CERT_OPTIONAL
 
     @contextmanager
-    def serving(self, unix_socket=None):
+    def serving(self, unix_socket=None, host="127.0.0.1"):
         supervisor = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -68,9 +71,9 @@ class Supervisor:
                 with suppress(OSError), supervisor._tls.wrap_socket(request, True) as connection:
                     Handler(connection, address, self)
 
-        with Server(str(unix_socket) if unix_socket else ("127.0.0.1", 0), Handler) as server:
+        with Server(str(unix_socket) if unix_socket else (host, 0), Handler) as server:
             self.port = 9345 if unix_socket else server.server_address[1]
-            self.url = f"https://127.0.0.1:{self.port}"
+            self.url = f"https://{host}:{self.port}"
             threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
             try:
                 yield self
@@ -85,6 +88,8 @@ class Supervisor:
         by_token = login == "Basic " + base64.b64encode(f"node:{TOKEN_SECRET}".encode()).decode()
         certified = "" if by_token else certified.removeprefix("system:node:")
         by_token = by_token or (self.bootstrap_valid and login == f"Bearer {BOOTSTRAP_TOKEN}")
+        if not by_token and certified and self.is_v1_22:
+            return 403, b""
         if not by_token and not certified:
             return (401, "not authorized") if login else (403, "forbidden")
         product, _, endpoint = path.removeprefix("/v1-").partition("/")
