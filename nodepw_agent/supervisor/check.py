@@ -5,10 +5,12 @@ from nodepw_agent.agent.live import NAME_FILE
 from nodepw_agent.agent.unit_syntax import parse_environment
 from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.boot.save import unavailable_finding
-from nodepw_agent.findings import Finding, Problem, info
+from nodepw_agent.findings import Finding, Problem, info, warning
+from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.board_swap import claim_command
 from nodepw_agent.node.current import current_record
+from nodepw_agent.node.last_verdict import remember_verdict
 from nodepw_agent.node.rotation import known_passwords, promote
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.plan import current_plan
@@ -17,13 +19,20 @@ from nodepw_agent.supervisor.client import Supervisor
 from nodepw_agent.supervisor.verdict import Verdict, interpret, is_ready
 
 
-def check(root: Root, unit: str | None, heal: bool) -> Verdict:
-    """One attempt. The live password goes first, since a probe may register what it is sent."""
+def check(root: Root, unit: str | None, heal: bool, only_as: str | None = None) -> Verdict:
+    """One attempt, whose verdict is remembered. With `only_as`, no other name is asked about.
+
+    The live password goes first: a server with no Secret for the name registers what it is sent.
+    """
     try:
         observation = observe_node(root, unit)
         base_name, name = _names_in_use(root, observation)
+        if only_as not in (None, name):
+            message = f"The Node is {only_as}, but the agent's settings now say {name}."
+            raise Problem("name-unknown", message, f"See why: {root.command('status')}")
         supervisor = Supervisor(root, observation.agent)
         verdict = _ask(supervisor, name, observation.live.password)
+        verdict = _remember(root, observation, name, verdict)
         if heal and verdict.has("password-mismatch"):
             return _heal(root, observation, supervisor, base_name, name, verdict)
     except Problem as problem:
@@ -36,6 +45,21 @@ def _ask(supervisor: Supervisor, name: str, password: str) -> Verdict:
     return interpret(supervisor.probe(name, password), name, ready)
 
 
+def _remember(root: Root, observation: Observation, name: str, verdict: Verdict) -> Verdict:
+    """An unknown verdict says nothing about the password, so the last one stands."""
+    if verdict.word == "unknown":
+        return verdict
+    try:
+        remember_verdict(root, observation, name, verdict.cause)
+    except OSError as failure:
+        message = (
+            f"`status` will not show this verdict, as it cannot be saved: {files.reason(failure)}."
+        )
+        unsaved = warning("io-error", message, f"Make room in {root.shown('/run')}, and repeat.")
+        return verdict._replace(findings=(*verdict.findings, unsaved))
+    return verdict
+
+
 def _heal(
     root: Root,
     observation: Observation,
@@ -44,10 +68,16 @@ def _heal(
     name: str,
     refusal: Verdict,
 ) -> Verdict:
-    if problem := observation.setup.problem:  # With nowhere to save it, none may be registered.
+    # With an invalid configuration the stores are unknown, so a switch could not be saved.
+    if problem := observation.setup.problem:
         return refusal._replace(findings=(*refusal.findings, problem.finding))
     unit, record = observation.agent.unit.name, current_record(root, observation)
     (live, *others), findings = known_passwords(root, observation, record, base_name)
+
+    def remember(password: str, verdict: Verdict) -> Verdict:
+        now = observe_node(root, unit)
+        return _remember(root, now, name, verdict) if now.live.password == password else verdict
+
     for candidate in others:
         if not is_ready(supervisor.readiness()):
             raise Problem("server-not-ready", "The server is still starting.", "Try again shortly.")
@@ -56,30 +86,35 @@ def _heal(
             findings += promote(root, unit, live.password, candidate)
             verdict = _ask(supervisor, name, candidate.password)
             if verdict.word != "rejected":
+                verdict = remember(candidate.password, verdict)
                 noted = (*findings, *verdict.findings, _healed(candidate.label))
                 return Verdict(verdict.word, noted, candidate.label)
-            # The server says 200 at times without having compared.
+            # The first 200 came without a comparison, as when the server's cache is cold.
             findings += promote(root, unit, candidate.password, live)
+            remember(live.password, refusal)
         if not verdict.has("password-mismatch"):
             return verdict._replace(findings=(*findings, *verdict.findings))
+    findings += map(unavailable_finding, observation.unavailable)
+    mismatch, *rest = refusal.findings
     tried = f"None of the {len(others)} other passwords known here fits."
     tried = tried if others else "No other password is known here."
-    fix = f"If no other machine has this name, {advice.stop_and_repair(name)}"
+    fix = advice.replace_secret(name)
     if claim := claim_command(root, observation, current_plan(observation)):
         fix = f"Only if this is that node, on a new board: {claim}\nOtherwise rename this one."
-    mismatch = refusal.findings[0]
     mismatch = mismatch._replace(message=f"{mismatch.message} {tried}", fix=fix)
-    findings += map(unavailable_finding, observation.unavailable)
-    return Verdict("rejected", (*findings, mismatch))
+    return refusal._replace(findings=(*findings, *rest, mismatch))
 
 
 def _healed(label: str) -> Finding:
-    message = f"The server accepted the {label} password, which is now the live one."
-    return info("healed", message, "None needed: the agent picks it up at its next retry.")
+    message = (
+        f"The server accepted the {label} password, which is now the live one. "
+        "The agent picks it up at its next retry."
+    )
+    return info("healed", message, "")
 
 
 def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
-    """The base name and the full one, as the agent sends them. Raises rather than guess."""
+    """The name without and with its id, as the agent sends it. Raises if that is not certain."""
     agent, plan = observation.agent, current_plan(observation)
     if not observation.live.password:
         fix = root.command("ensure") if agent.profile.has_password else "Check --unit."
@@ -102,6 +137,6 @@ def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
             f"If it is {name}, move {root.shown(agent.certificate_file)} away, and repeat.",
         )
     if not is_certain or not names.is_valid(name):
-        message = "The node's name is unknown or not valid, and a probe would register a wrong one."
+        message = "The node's name is unknown or not valid. Asking could register a wrong one."
         raise Problem("name-unknown", message, f"See why: {root.command('status')}")
     return base_name, name

@@ -1,10 +1,11 @@
-"""The healing unit's loop."""
+"""What the healing unit does: decide whether to ask the server, then ask until it is sure."""
 
 import random
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.boot.setup import load_setup
@@ -12,6 +13,7 @@ from nodepw_agent.findings import Finding
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.last_verdict import refusal_findings
 from nodepw_agent.node.rotation import knows_several
 from nodepw_agent.policy.plan import current_plan
 
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
     from nodepw_agent.supervisor.verdict import Verdict
 
 _HOOK_IS_OVER = ("start", "start-post", "running", "reload", "exited")
-_MAY_PASS = ("seed-unavailable", "store-unavailable", "rejected-cause-unknown")
+# With one of these, a refusal is not final: the right password may yet come within reach.
+_MAY_PASS = ("seed-unavailable", "tpm-skipped", "store-unavailable", "rejected-cause-unknown")
 _JOIN_SECONDS = 15
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
@@ -39,9 +42,15 @@ def needs_healing_unit(root: Root, unit: str | None) -> bool:
     # A store that is late may hold the password that the server knows.
     if observation.unavailable or knows_several(root, observation, record):
         return True
-    # The seed may have been replaced. Only a node that fails to join has reason to look.
-    has_seed = observation.setup.seed.source(root) is not None
-    return has_seed and not (root.is_host and _joins(observation.agent.unit.name))
+    # The Secret may have been repaired since, and only a new verdict takes that out of `status`.
+    if refusal_findings(root, observation):
+        return True
+    agent = observation.agent
+    if not root.is_host:  # There is no running agent to watch, but the seed may be a new one.
+        return observation.setup.seed.source(root) is not None
+    # Even with no other password to try, `status` should show a refusal. An agent that joins was
+    # not refused. A server starts whether or not its password is right.
+    return agent.name_source != "cloud" and (agent.is_server or not _joins(agent.unit.name))
 
 
 def heal_until_verdict(
@@ -55,13 +64,21 @@ def heal_until_verdict(
         verdict = check(root, unit, heal=True)
         may_learn_more = any(map(verdict.has, _MAY_PASS))
         is_final = verdict.word == "accepted" or (verdict.word == "rejected" and not may_learn_more)
-        if is_final or verdict.has("name-unknown"):
+        if is_final or verdict.has("name-unknown") or _joined_anyway(root, unit, verdict):
             return verdict
         report([finding for finding in verdict.findings if finding not in reported])
         reported = set(verdict.findings)
         # Spread out, so that a fleet that lost power does not ask all at once.
         time.sleep(pause * random.uniform(0.5, 1.0))
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _joined_anyway(root: Root, unit: str | None, verdict: "Verdict") -> bool:
+    """Whether the agent has got in although we get no verdict, which leaves nothing to heal."""
+    if not root.is_host or verdict.word != "unknown" or verdict.has("server-not-ready"):
+        return False
+    agent = read_agent(root, unit_name(root, unit))
+    return not agent.is_server and _state(agent.unit.name) == "running"
 
 
 def _joins(unit: str) -> bool:

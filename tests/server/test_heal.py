@@ -2,7 +2,11 @@ import fcntl
 
 import pytest
 
-from tests.server.test_check import check
+from nodepw_agent.findings import error, warning
+from nodepw_agent.host.root import Root
+from nodepw_agent.supervisor.unattended import heal_until_verdict
+from nodepw_agent.supervisor.verdict import Verdict
+from tests.server.commands import check
 from tests.support.node import (
     AGENT_CONFIG,
     CONFIG,
@@ -182,3 +186,29 @@ def test_the_unit_tries_again_after_a_refusal_with_no_known_cause(joined, superv
     supervisor.script = [(403, "unable to verify password for node node-1: Unauthorized")]
     assert "rejected-cause-unknown" in joined.ok("check", "--heal", "--unattended").stderr
     assert joined.password == "the-joined-password"
+
+
+def test_a_password_that_changes_while_the_server_is_asked_is_left_alone(joined, supervisor):
+    overwrite(joined, supervisor)
+    judge = supervisor._judge
+
+    def while_an_operator_writes(name, password, certified):
+        if password == "the-joined-password":
+            joined.write(PASSWORD, "the-operators")
+        return judge(name, password, certified)
+
+    supervisor._judge = while_an_operator_writes
+    assert check(joined, "unknown", "--heal").codes == ["password-changed"]
+    assert joined.password == "the-operators"
+
+
+@pytest.mark.parametrize(
+    ("code", "tries"), [("tpm-skipped", 2), ("seed-unavailable", 2), ("name-held", 1)]
+)
+def test_the_unit_keeps_trying_while_a_password_is_out_of_reach(node, monkeypatch, code, tries):
+    refused = Verdict("rejected", (warning(code, "", ""), error("password-mismatch", "", "")))
+    verdicts = [Verdict("accepted"), refused]
+    monkeypatch.setattr("nodepw_agent.supervisor.check.check", lambda *_, **__: verdicts.pop())
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    heal_until_verdict(Root(str(node.root)), None, lambda _: None)
+    assert 2 - len(verdicts) == tries
