@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from nodepw_agent.cli import cluster, doctor, identity, node, render, seed, server
+from nodepw_agent.cli import cluster, doctor, identity, node, render, report, seed, server
 from nodepw_agent.cli.options import examples
 
 _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
@@ -13,6 +13,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "ensure": (node.ensure, ["", "--unit k3s-agent.service --json"]),
     "uninstall": (node.uninstall, [""]),
     "check": (server.check, ["", "--heal"]),
+    "report": (report.report, ["", "--check", "--withdraw"]),
     "hash": (server.hash_, ["", "--verify '$1:...'"]),
     "rotate": (server.rotate, [""]),
     "export": (identity.export, ["worker-1.json"]),

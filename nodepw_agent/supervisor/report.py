@@ -1,0 +1,132 @@
+"""Reporting this node's status, and the server's last verdict, on its own Node object."""
+
+import random
+from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
+
+from nodepw_agent import __version__
+from nodepw_agent.agent.settings import read_agent
+from nodepw_agent.agent.unit import unit_name
+from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.host.root import Root
+from nodepw_agent.node.last_verdict import LastVerdict, last_verdict
+from nodepw_agent.node.status import Status, assess
+from nodepw_agent.supervisor.check import check
+from nodepw_agent.supervisor.own_node import OwnNode
+from nodepw_agent.supervisor.report_format import (
+    CONDITIONS,
+    NodeReport,
+    annotation_text,
+    conditions,
+    parse_report,
+    time_text,
+)
+
+# The timer runs about every ten minutes, so this comes to once an hour.
+_RENEW_AFTER = timedelta(minutes=55)
+_HOURS_BETWEEN_CHECKS = (4, 8)
+# A node that has had no answer for this long no longer claims to be accepted.
+_ACCEPTANCE_LASTS = timedelta(hours=24)
+
+
+class Reported(NamedTuple):
+    node_name: str
+    report: NodeReport
+    written: bool
+    findings: list[Finding]
+
+
+def send_report(root: Root, unit: str | None, check_now: bool = False) -> Reported:
+    """Writes only if something is new, or the report on the Node is an hour old."""
+    # The Node is read first, through the agent's load balancer. So a node whose agent is stopped
+    # never asks the supervisor, which would register it again after its Secret was deleted.
+    node = OwnNode(root, read_agent(root, unit_name(root, unit)))
+    now = datetime.now(timezone.utc).replace(microsecond=0)
+    findings: list[Finding] = []
+    try:
+        status = assess(root, unit)
+    except Problem as problem:
+        findings.append(problem.finding)
+        report = NodeReport(now, findings=(problem.finding.code,), version=__version__)
+    else:
+        _refuse_if_clone(root, status, node.name)
+        verdict = last_verdict(root, status.observation)
+        has_password = status.observation.agent.profile.has_password
+        if has_password and (check_now or _is_due(verdict, now)):
+            findings += check(root, unit, heal=False, only_as=node.name).findings
+            status = assess(root, unit)
+            verdict = last_verdict(root, status.observation)
+        report = _describe(status, verdict, now)
+    if is_new := _is_new(node, report):
+        node.write(annotation_text(report), _timed_conditions(node, report))
+    return Reported(node.name, report, is_new, findings)
+
+
+def withdraw_report(root: Root, unit: str | None) -> bool:
+    """Take the report off the Node, which would else count as silent. False if there was none."""
+    node = OwnNode(root, read_agent(root, unit_name(root, unit)))
+    if node.annotation is None and not node.conditions:
+        return False
+    node.write(None, [{"type": kind, "$patch": "delete"} for kind in CONDITIONS])
+    return True
+
+
+def _refuse_if_clone(root: Root, status: Status, node_name: str) -> None:
+    if status.plan.record and node_name in status.plan.record.disowned:
+        raise Problem(
+            "foreign-identity",
+            f"The kubelet's certificate for {node_name} came with another machine's disk, so "
+            "nothing is reported under that name.",
+            f"See what to do: {root.command('status')}",
+        )
+
+
+def _is_due(verdict: LastVerdict | None, now: datetime) -> bool:
+    """A refused node asks at every run, so that a repair shows soon."""
+    if verdict is None or not verdict.accepted:
+        return True
+    # Seeded, so that every run draws the same pause for this node and verdict.
+    draw = random.Random(f"{verdict.node_name} {verdict.time_text}")
+    return abs(now - verdict.time) >= timedelta(hours=draw.uniform(*_HOURS_BETWEEN_CHECKS))
+
+
+def _describe(status: Status, verdict: LastVerdict | None, now: datetime) -> NodeReport:
+    if verdict and verdict.accepted and abs(now - verdict.time) > _ACCEPTANCE_LASTS:
+        verdict = None
+    worst_first = sorted(status.findings, key=lambda each: each.severity == "info")
+    codes = tuple(dict.fromkeys(each.code for each in worst_first))
+    return NodeReport(
+        now,
+        hooked=status.installed,
+        accepted=verdict.accepted if verdict else None,
+        # `status` assumes that provisioning supplies a hook in RAM again at each boot. The chart's
+        # pod cannot: it runs only after the node has joined.
+        survives_reboot=status.survival.reboot and "wiring-not-durable" not in codes,
+        survives_reimage=status.survival.reimage,
+        checked=verdict.time if verdict else None,
+        refusal=verdict.refusal.code if verdict and verdict.refusal else "",
+        findings=codes,
+        version=__version__,
+    )
+
+
+def _is_new(node: OwnNode, report: NodeReport) -> bool:
+    old = parse_report(node.annotation)
+    if old is None or abs(report.reported - old.reported) >= _RENEW_AFTER:
+        return True
+    # The same verdict at a later time is no news: it goes out with the hourly renewal.
+    at_old_times = report._replace(reported=old.reported, checked=old.checked)
+    return annotation_text(at_old_times) != node.annotation or not all(
+        each._asdict().items() <= node.conditions.get(each.type, {}).items()
+        for each in conditions(report)
+    )
+
+
+def _timed_conditions(node: OwnNode, report: NodeReport) -> list[dict[str, str]]:
+    now, timed = time_text(report.reported), []
+    for condition in conditions(report):
+        old = node.conditions.get(condition.type, {})
+        since = old.get("lastTransitionTime") if old.get("status") == condition.status else None
+        times = {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
+        timed.append({**condition._asdict(), **times})
+    return timed
