@@ -1,22 +1,28 @@
-"""`cluster audit` and `cluster repair`."""
+"""`cluster status`, `cluster audit` and `cluster repair`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from nodepw_agent.cli.options import JsonOption, examples, finish
 from nodepw_agent.cli.output import Report, log
-from nodepw_agent.findings import FINE, NEEDS_PERSON, exit_status, info
-
-if TYPE_CHECKING:
-    from nodepw_agent.cluster.request import RepairOrder
 
 app = typer.Typer(
     help="Inspect and mend the cluster's side, through kubectl.",
-    epilog=examples("nodepw-agent cluster audit", "nodepw-agent cluster repair worker-1"),
+    epilog=examples(
+        "nodepw-agent cluster status",
+        "nodepw-agent cluster audit worker-1",
+        "nodepw-agent cluster repair worker-1",
+    ),
     no_args_is_help=True,
 )
 
+NodesArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="NODE", help="Node names. Default: all.")
+]
+KubeconfigOption = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The kubeconfig. Default: kubectl's own.")
+]
 ContextOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="The kubeconfig context. Default: the current.")
 ]
@@ -29,8 +35,37 @@ GenerationOption = Annotated[
 
 
 @app.command(
+    epilog=examples("nodepw-agent cluster status", "nodepw-agent cluster status worker-1 --json")
+)
+def status(
+    nodes: NodesArgument = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what each node last reported about itself, worst first.
+
+    Exits 1 when a node is rejected, is silent, or would be lost by a reboot. Nodes report once the
+    chart is installed, or after `install --report`.
+    """
+
+    def command() -> Report:
+        from nodepw_agent.cli.cluster_arguments import node_names, open_cluster
+        from nodepw_agent.cli.cluster_views import status_report
+        from nodepw_agent.cluster.status import fleet_status
+
+        names = node_names(nodes or (), or_secrets=True)
+        with open_cluster(context, kubeconfig) as kubectl:
+            return status_report(kubectl, *fleet_status(kubectl, names))
+
+    finish(command, as_json, {"nodes": []})
+
+
+@app.command(
     epilog=examples(
-        "nodepw-agent cluster audit", "nodepw-agent cluster audit --fleet-key fleet.key"
+        "nodepw-agent cluster audit worker-1",
+        "nodepw-agent cluster audit",
+        "nodepw-agent cluster audit --fleet-key fleet.key",
     )
 )
 def audit(
@@ -38,28 +73,25 @@ def audit(
     generation: GenerationOption = None,
     context: ContextOption = None,
     as_json: JsonOption = False,
+    nodes: NodesArgument = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Look for stale, missing, corrupt and blocked Secrets.
+    """Find out why a node is refused, or look for bad Secrets.
 
-    Changes nothing. With --fleet-key, also lists the nodes that a re-image would lock out.
+    With NODE, shows what the cluster knows of that name, the likely cause and the command to run.
+    Without, looks for stale, missing, corrupt and blocked Secrets. With --fleet-key, also lists the
+    nodes whose Secret is not for their derived password. Changes nothing.
     """
 
     def command() -> Report:
+        from nodepw_agent.cli.cluster_arguments import node_names, open_cluster, read_fleet
+        from nodepw_agent.cli.cluster_views import audit_report
         from nodepw_agent.cluster.audit import audit as run_audit
-        from nodepw_agent.cluster.kubectl import Kubectl
-        from nodepw_agent.cluster.request import read_fleet
 
+        names = node_names(nodes or (), or_secrets=True)
         fleet = read_fleet(fleet_key, generation)
-        kubectl = Kubectl(context)
-        result = run_audit(kubectl, fleet, log)
-        text = f"{kubectl}: {result.nodes} Nodes, {result.secrets} node password Secrets."
-        return Report(
-            text if result.findings else f"{text} Nothing is wrong.",
-            {"context": kubectl.context, **result._asdict()},
-            result.findings,
-            exit_status(result.findings),
-            findings_on_stdout=True,
-        )
+        with open_cluster(context, kubeconfig) as kubectl:
+            return audit_report(kubectl, run_audit(kubectl, fleet, log, names))
 
     finish(command, as_json)
 
@@ -67,6 +99,7 @@ def audit(
 @app.command(
     epilog=examples(
         "nodepw-agent cluster repair worker-1",
+        "nodepw-agent cluster repair worker-1 --from-node --yes",
         "nodepw-agent cluster repair worker-1 --hash '$1:...' --yes",
         "nodepw-agent cluster repair --inventory nodes.txt --fleet-key fleet.key --yes",
     )
@@ -74,11 +107,16 @@ def audit(
 def repair(
     nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE", help="Node names.")] = None,
     inventory: Annotated[
-        str | None, typer.Option(metavar="FILE", help="More nodes, one name to a line.")
+        str | None,
+        typer.Option(metavar="FILE", help="More nodes: a list of names, or an inventory."),
     ] = None,
     one_hash: Annotated[
         str | None,
-        typer.Option("--hash", metavar="HASH", help="What `hash` or `rotate` printed on the node."),
+        typer.Option(
+            "--hash",
+            metavar="HASH",
+            help="What `hash` or `rotate` printed on the node, or its base64.",
+        ),
     ] = None,
     hashes: Annotated[
         str | None,
@@ -97,15 +135,39 @@ def repair(
     yes: Annotated[bool, typer.Option("--yes", help="Carry out the plan.")] = False,
     context: ContextOption = None,
     as_json: JsonOption = False,
+    kubeconfig: KubeconfigOption = None,
+    from_node: Annotated[
+        bool,
+        typer.Option("--from-node", help="Get the hash from a Ready node, by a privileged pod."),
+    ] = False,
+    image: Annotated[
+        str | None, typer.Option(metavar="REF", help="That pod's image. Default: the chart's.")
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Where the chart is. Default: kube-system."),
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SECONDS", min=1, max=86400, help="How long to wait for that pod. Default: 300."
+        ),
+    ] = None,
 ) -> None:
-    """Delete or replace a node's Secret. --hash, --hashes and --fleet-key replace it.
+    """Delete or replace a node's Secret.
+
+    Deleting it lets in a node that has lost its password. --from-node, --hash, --hashes and
+    --fleet-key replace it instead.
 
     Shows its plan, and acts only with --yes. Old Secrets are saved in the current directory.
     """
 
     def command() -> Report:
-        from nodepw_agent.cluster.request import read_request
+        from nodepw_agent.cli.cluster_arguments import check_pod_options, open_cluster, read_request
+        from nodepw_agent.cli.cluster_repair import run_repair
+        from nodepw_agent.cluster.hash_pod import find_template
 
+        check_pod_options(from_node, image, namespace, timeout)
         request = read_request(
             nodes or (),
             inventory=inventory,
@@ -116,45 +178,10 @@ def repair(
             force=force,
             distro=distro,
             with_node_id=with_node_id,
+            from_node=from_node,
         )
-        return _repair(request, context, yes)
+        with open_cluster(context, kubeconfig) as kubectl:
+            pod = find_template(kubectl, namespace, image, timeout) if from_node else None
+            return run_repair(kubectl, request, pod, yes)
 
     finish(command, as_json, {"steps": [], "saved": []})
-
-
-def _repair(request: "RepairOrder", context: str | None, yes: bool) -> Report:
-    from nodepw_agent.cluster import repair as repairs
-    from nodepw_agent.cluster.kubectl import Kubectl
-    from nodepw_agent.cluster.plan import make_plan
-
-    kubectl = Kubectl(context)
-    plan = make_plan(kubectl, request, log)
-    changes = [step for step in plan if step.is_change]
-    lines = [f"{kubectl}. The plan:", *(f"  {step}" for step in plan)]
-    if yes:
-        log("\n".join(lines))
-        outcome = repairs.repair(kubectl, changes, log)
-        lines = [f"Changed {len(outcome.done)} of {len(plan)} Secrets."]
-        lines += [f"Saved {path}" for path in outcome.saved]
-    else:
-        outcome = repairs.rehearse(kubectl, changes)
-        can_act = changes and not outcome.failure
-        lines.append("Nothing was changed." + (" Add --yes to do this." if can_act else ""))
-    findings = [each for each in (*(step.finding for step in plan), outcome.failure) if each]
-    if any(step.action == "replace" for step in (outcome.done if yes else changes)):
-        findings.append(
-            info(
-                "password-needed",
-                "A running agent goes on after its Secret is replaced, but needs the new "
-                "password at its next start.",
-                "Make sure that each node has it, or the seed: nodepw-agent check --heal",
-            )
-        )
-    done = {step.name for step in outcome.done}
-    steps = [
-        {"node": name.node, "secret": str(name), "action": action, "done": name in done}
-        for name, action, *_ in plan
-    ]
-    failed = any(finding.severity == "error" for finding in findings)
-    fields = {"context": kubectl.context, "steps": steps, "saved": outcome.saved}
-    return Report("\n".join(lines), fields, findings, NEEDS_PERSON if failed else FINE)

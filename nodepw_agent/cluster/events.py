@@ -1,75 +1,108 @@
 """The events in which servers report on a password that they checked after admitting the node."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
 
-from nodepw_agent.cluster.kubectl import Document, Kubectl
-from nodepw_agent.cluster.password_secrets import blocking_webhook
-from nodepw_agent.findings import Finding, error, info, warning
-from nodepw_agent.supervisor import advice
-from nodepw_agent.supervisor.server_errors import blames_stored_hash
+from nodepw_agent import moved_names
+from nodepw_agent.agent.names import is_valid
+from nodepw_agent.cluster import advice, listing
+from nodepw_agent.cluster.kubectl import Document, Kubectl, one_line
+from nodepw_agent.cluster.nodes import ClusterNode
+from nodepw_agent.cluster.wording import parse_time, when
+from nodepw_agent.findings import Finding
+from nodepw_agent.supervisor.server_errors import TRANSIENT, ServerError, error_in
 
 _FAILED = "NodePasswordValidationFailed"
 _COMPLETE = "NodePasswordValidationComplete"
-_NEWER_SECRET = "Its Secret is newer than that: `nodepw-agent check` there says if this is over."
 
 
-def validation_findings(kubectl: Kubectl, secrets_created: Mapping[str, str]) -> Iterator[Finding]:
-    """One for each node and cause. `secrets_created` has the time of each node's Secret."""
-    events = kubectl.get("events", "--all-namespaces", "--field-selector=involvedObject.kind=Node")
-    # Times are in whole seconds. Within one, success is the later: it ends the retries.
-    events.sort(key=lambda event: (_last_seen(event), event.get("reason") == _COMPLETE))
-    failures: dict[str, dict[str, tuple[Finding, int]]] = {}
-    for event in events:
-        node = event["involvedObject"].get("name", "")
-        causes = failures.setdefault(node, {})
-        if event.get("reason") == _COMPLETE:
-            for code, (finding, count) in causes.items():
-                causes[code] = _settled(finding), count
-        elif event.get("reason") == _FAILED:
-            finding = _judge(kubectl, node, event.get("message", "").partition("failed: ")[2])
-            if finding.severity != "info" and secrets_created.get(node, "") > _last_seen(event):
-                # No proof of a repair: a starting server re-creates Secrets with the same hash.
-                finding = finding._replace(message=f"{finding.message} {_NEWER_SECRET}")
-            count = (event.get("series") or {}).get("count") or event.get("count") or 1
-            causes[finding.code] = finding, count + causes.get(finding.code, (finding, 0))[1]
-    for causes in failures.values():
-        for finding, count in causes.values():
-            yield finding._replace(message=f"{finding.message} Events: {count}.")
+class FailedValidation(NamedTuple):
+    """All of one node's events that have the same cause."""
+
+    node: str
+    error: ServerError
+    said: str
+    last_seen: datetime
+    events: int
+    succeeded_since: bool
 
 
-def _judge(kubectl: Kubectl, node: str, cause: str) -> Finding:
-    failed = f"The validation of {node}'s password failed: {cause[:500] or 'no cause is given'}."
-    repair = kubectl.command("nodepw-agent", "cluster", "repair", node, "--yes")
-    if "hash does not match" in cause:
-        return error("password-mismatch", failed, advice.drop_stale_secret(repair))
-    if blocking_webhook(cause):
-        return error("webhook-blocks-secret", failed, advice.MEND_WEBHOOK)
-    if "already exists" in cause:
-        harmless = "That is harmless: the server's cache was behind, and it tries again."
-        return info("secret-cache-race", f"{failed} {harmless}", advice.NOTHING_TO_DO)
-    if blames_stored_hash(cause):
-        return error("corrupt-hash", failed, advice.drop_stale_secret(repair))
-    if "is forbidden" in cause:
-        return error("secret-create-refused", failed, advice.MEND_POLICY)
-    return warning("apiserver-transient", failed, advice.WAIT_FOR_API)
+def read_failures(kubectl: Kubectl) -> list[FailedValidation]:
+    """Oldest first."""
+    succeeded = {node: moment for moment, node, _ in _events(kubectl, _COMPLETE)}
+    failures: dict[tuple[str, str], FailedValidation] = {}
+    for moment, node, event in _events(kubectl, _FAILED):
+        message = event.get("message", "")
+        error = error_in(message) or TRANSIENT
+        earlier = failures.get((node, error.code))
+        repeats = (event.get("series") or {}).get("count") or event.get("count") or 1
+        failures[node, error.code] = FailedValidation(
+            node,
+            error,
+            one_line(message.partition("failed: ")[2]) or "no cause is given",
+            moment,
+            repeats + (earlier.events if earlier else 0),
+            # Within the same second, the success is the later one: it ends the retries.
+            node in succeeded and succeeded[node] >= moment,
+        )
+    return list(failures.values())
 
 
-def _settled(finding: Finding) -> Finding:
+def judge(
+    kubectl: Kubectl,
+    failure: FailedValidation,
+    secret_created: datetime | None,
+    node: ClusterNode | None,
+) -> Finding:
+    """An event is history, so the finding also says what shows that the failure may be over."""
+    finding = failure.error.finding(failure.node)
+    message = (
+        f"The validation of {failure.node}'s password failed: {failure.said}. "
+        f"Events: {failure.events}. The last was at {when(failure.last_seen)}."
+    )
+    report = node.report if node else None
+    accepted_at = report.checked if report and report.accepted else None
     if finding.severity == "info":
-        return finding
+        return finding._replace(message=f"{message} {finding.message}", fix="")
+    if failure.succeeded_since:
+        return Finding(finding.code, "info", f"{message} A later validation succeeded.", "")
+    if accepted_at and accepted_at > failure.last_seen:
+        over = f"The event is stale: the node reports that it was accepted at {when(accepted_at)}."
+        return Finding(finding.code, "info", f"{message} {over}", "")
+    # A newer Secret proves no repair: a starting server re-creates Secrets with the same hash.
+    doubt = (
+        "its Secret is newer than that"
+        if secret_created and secret_created > failure.last_seen
+        else "no event follows when a node heals itself"
+    )
+    fix = kubectl.aimed(finding.fix)
+    if node and node.ready and finding.code in advice.STALE_SECRET_CODES:
+        from_node = advice.repair_command(kubectl, node.name, "--from-node")
+        fix += f"\nWith no shell on the node: {from_node}"
     return finding._replace(
-        severity="info",
-        message=f"{finding.message} A later validation succeeded.",
-        fix=advice.NOTHING_TO_DO,
+        message=f"{message} The event may be stale: {doubt}. "
+        "On the node, `nodepw-agent check` says whether this is over.",
+        fix=fix,
     )
 
 
-def _last_seen(event: Document) -> str:
-    """In UTC, to the second, written so that text order is time order."""
-    moment = (
+def _events(kubectl: Kubectl, reason: str) -> Iterator[tuple[datetime, str, Document]]:
+    """In time order, each with its node. Anyone who may create events chooses that name."""
+    selector = f"involvedObject.kind=Node,reason={reason}"
+    for event in sorted(listing.list_objects(kubectl, "/api/v1/events", selector), key=_last_seen):
+        if is_valid(node := event["involvedObject"].get("name", "")):
+            yield _last_seen(event), node, event
+
+
+def _last_seen(event: Document) -> datetime:
+    return parse_time(
         (event.get("series") or {}).get("lastObservedTime")
         or event.get("lastTimestamp")
         or event.get("eventTime")
         or event["metadata"]["creationTimestamp"]
     )
-    return f"{moment[:19]}Z"
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

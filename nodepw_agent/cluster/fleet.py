@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from nodepw_agent.agent.names import split_id
+from nodepw_agent.cluster.parallel import in_parallel
 from nodepw_agent.cluster.password_secrets import PasswordSecret
 from nodepw_agent.findings import Problem
 from nodepw_agent.identity import derive_identity, derive_node_seed
@@ -39,7 +39,11 @@ class Fleet(NamedTuple):
 
 
 def base_names(name: str, with_node_id: bool | None) -> list[str]:
-    """What the node may call itself before it adds its id. A host name can look like either."""
+    """The names that the node's seed may be derived from: its name without the id.
+
+    `web-0123abcd` may be `web` with an id, or a host of that name. Unless `with_node_id` says
+    which, both are returned.
+    """
     base, node_id = split_id(name)
     if not with_node_id:
         return [base, name] if node_id and with_node_id is None else [name]
@@ -51,11 +55,8 @@ def base_names(name: str, with_node_id: bool | None) -> list[str]:
 
 def on_all_cores(check: Callable[[T], R], items: Sequence[T], progress: Progress) -> Iterator[R]:
     """`map` for checks that run scrypt, which releases the interpreter's lock."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-    try:
-        for done, result in enumerate(pool.map(check, items), 1):
-            if done % _PROGRESS_EVERY == 0:
-                progress(f"Compared {done} of {len(items)} Secrets.")
-            yield result
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    for done, result in enumerate(in_parallel(check, items, threads), 1):
+        if done % _PROGRESS_EVERY == 0:
+            progress(f"Compared {done} of {len(items)} Secrets.")
+        yield result

@@ -1,19 +1,23 @@
 """Hashes that an operator supplies: one with --hash, or a file of `NAME HASH` lines."""
 
 import re
+from typing import TYPE_CHECKING
 
+from nodepw_agent import moved_names
 from nodepw_agent.agent import names
-from nodepw_agent.agent.inventory import INVENTORY_LIMIT, numbered_lines
-from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_hash
+from nodepw_agent.agent.inventory import numbered_lines
+from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_given_hash
 from nodepw_agent.findings import Problem
-from nodepw_agent.host.text import read_argument
 
 _FORMAT = "On each line put a node's name, a space, and what `nodepw-agent hash` prints there."
+# The separators of CSV, YAML and `pdsh` output do as well as a blank. The rest of the line always
+# matches, so the pattern never goes back over a long run of separators.
+_NAME_AND_REST = re.compile(r"""(["']?)([\w.-]+)\1[\s,;:=]+(.*)""", re.ASCII)
 
 
 def parse_whole_hash(text: str) -> SecretHash:
-    """The server accepts a key of any length, and a short one lets other passwords in."""
-    secret_hash = parse_hash(text.strip())
+    """Refuses a hash that was cut short: the server would take it, and let other passwords in."""
+    secret_hash = parse_given_hash(text)
     if len(secret_hash.key) != KEY_SIZE:
         raise Problem(
             "corrupt-hash",
@@ -23,21 +27,16 @@ def parse_whole_hash(text: str) -> SecretHash:
     return secret_hash
 
 
-def read_hashes(path: str) -> dict[str, SecretHash]:
-    return parse_hashes(read_argument(path, INVENTORY_LIMIT), path)
-
-
 def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     """No message quotes a line: the file may be one of passwords, named by mistake."""
     hashes: dict[str, SecretHash] = {}
     for number, line in numbered_lines(data, where):
         place = f"{where}, line {number}"
-        # The separators of CSV, YAML and `pdsh` output do as well as a blank.
-        match = re.fullmatch(r"""([\w.-]+)[\s,:=]+(["']?)(\S+)\2""", line, re.ASCII)
-        if not match or not names.is_valid(name := match[1].lower()):
+        match = _NAME_AND_REST.match(line)
+        if not match or not match[3] or not names.is_valid(name := match[2].lower()):
             raise Problem("hashes-invalid", f"{place}: expected a name and a hash.", _FORMAT)
         try:
-            secret_hash = parse_whole_hash(match[3])
+            secret_hash = parse_whole_hash(_unquoted(match[3]))
         except Problem as problem:
             raise Problem("corrupt-hash", f"{place}: {problem}", _FORMAT) from None
         if hashes.setdefault(name, secret_hash) != secret_hash:
@@ -47,3 +46,11 @@ def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     if not hashes:
         raise Problem("hashes-invalid", f"{where} lists no node.", _FORMAT)
     return hashes
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if text[0] == text[-1] and text[0] in "\"'" else text
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

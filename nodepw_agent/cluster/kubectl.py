@@ -1,16 +1,17 @@
-"""Finding kubectl, and running it against one context."""
+"""Finding kubectl, and talking to one context through it."""
 
 import json
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+import weakref
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from nodepw_agent.agent.profiles import PROFILES
+from nodepw_agent.cluster.proxy import Proxy, Reply
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
@@ -23,31 +24,74 @@ _RKE2_KUBECONFIG = "/etc/rancher/rke2/rke2.yaml"
 _K3S_PROGRAMS = ("/usr/local/bin/k3s", "/opt/bin/k3s")
 SECONDS = 120
 _MOST_OUTPUT = 1 << 30
+_JSON = "application/json"
+_COMMAND = re.compile(r"nodepw-agent cluster [a-z]+|kubectl get")
 
 
 class KubectlFailed(Problem):
-    """`reason` is the API server's word for it, such as NotFound; empty if it gave none."""
+    """`reason` is the API server's word for the failure, such as NotFound, or is empty."""
 
     def __init__(self, said: str, reason: str = "") -> None:
-        fix = "Check KUBECONFIG and --context, and that `kubectl get nodes` works. Then try again."
+        fix = "Check that `kubectl get nodes` works with the same kubeconfig and context."
         if reason == "Forbidden":
-            fix = "Use a context that may list Nodes and manage the Secrets in kube-system."
+            fix = (
+                "Use a context that has the right which the message names. "
+                "docs/cluster.md has a role for each command."
+            )
         super().__init__("kubectl-failed", f"kubectl failed: {said}.", fix)
         self.said, self.reason = said, reason
 
 
 class Kubectl:
-    def __init__(self, context: str | None = None) -> None:
+    """The first request starts a proxy, which runs until the end of the `with` block."""
+
+    def __init__(self, context: str | None = None, kubeconfig: str | None = None) -> None:
         self._program = _find_program()
         self._env = {"KUBERC": "off", **_default_kubeconfig()}  # A kuberc changes flags' defaults.
-        self._asked = [] if context is None else [f"--context={context}"]
+        file_flag = [] if kubeconfig is None else [f"--kubeconfig={kubeconfig}"]
+        self._asked = file_flag + ([] if context is None else [f"--context={context}"])
         self._pinned = self._asked
-        self.context, self.server_path = self._read_context()
+        self.context, server = self._read_context()
+        # Behind Rancher, the path of the server's URL is what picks the cluster.
+        self._server, self.server_path = server.netloc.rpartition("@")[2], server.path.rstrip("/")
         # Pinned, so that `use-context` in another terminal cannot move a repair half way.
-        self._pinned = [f"--context={self.context}"] if self.context else []
+        self._pinned = file_flag + ([f"--context={self.context}"] if self.context else [])
+        self._proxy: Proxy | None = None
+        self._starting = threading.Lock()
 
     def __str__(self) -> str:
         return f"Context {self.context}" if self.context else "This pod's cluster"
+
+    def __enter__(self) -> "Kubectl":
+        return self
+
+    def __exit__(self, *_failure: object) -> None:
+        if self._proxy:
+            self._proxy.close()
+
+    def request(
+        self, method: str, path: str, body: Document | None = None, accept: str = _JSON
+    ) -> Document:
+        """One API request. Like kubectl, it tries again when a busy server asks for that."""
+        content = json.dumps(body).encode() if body else None
+        deadline = Deadline(SECONDS)
+        try:
+            while True:
+                reply = self._started_proxy().send(method, self.server_path + path, content, accept)
+                is_busy = reply.status == 429 or (reply.status >= 500 and reply.retry_after)
+                if not (is_busy and deadline.pause(_pause_asked_by(reply))):
+                    return self._document(reply)
+        except process.ProgramError as failure:
+            raise KubectlFailed(str(failure)) from None
+
+    def find(self, path: str) -> Document | None:
+        """The object at this API path, or None if there is none."""
+        try:
+            return self.request("GET", path)
+        except KubectlFailed as failure:
+            if failure.reason != "NotFound":
+                raise
+            return None
 
     def run(self, *arguments: str, body: Document | None = None) -> bytes:
         try:
@@ -72,39 +116,60 @@ class Kubectl:
         except (ValueError, AttributeError, TypeError):
             raise KubectlFailed("it printed something other than Kubernetes objects") from None
 
-    @contextmanager
-    def proxy(self, address: str, path: str) -> Iterator[None]:
-        """Serve GETs of one API path on a Unix socket."""
-        only = (f"--accept-paths={re.escape(path)}$", "--reject-methods=^(POST|PUT|PATCH|DELETE)$")
-        argv = [*self._program, "proxy", f"--unix-socket={address}", *only, *self._pinned]
-        try:
-            child = process.Child(argv, Deadline(SECONDS), env=self._env)
-            with closing(child.output()) as output:
-                if not next(output, b""):  # It prints a line once it listens.
-                    raise _failure(process.Result(child.status, b"", child.stderr))
-                yield
-        except process.ProgramError as failure:
-            raise KubectlFailed(str(failure)) from None
-
     def command(self, *words: str) -> str:
         """A command line for the same cluster, to offer as a fix."""
         return shlex.join([*words, *self._asked])
 
-    def _read_context(self) -> tuple[str, str]:
+    def aimed(self, advice: str) -> str:
+        """Shared advice, with its commands pointed at the same cluster."""
+        flags = "".join(f" {shlex.quote(flag)}" for flag in self._asked)
+        return _COMMAND.sub(lambda command: command[0] + flags, advice)
+
+    def _started_proxy(self) -> Proxy:
+        with self._starting:
+            if not self._proxy:
+                self._proxy = Proxy([*self._program, *self._pinned], self._env, SECONDS)
+                weakref.finalize(self, self._proxy.close)  # For a caller with no `with` block.
+            return self._proxy
+
+    def _document(self, reply: Reply) -> Document:
+        try:
+            document = json.loads(reply.body)
+        except ValueError:
+            document = None
+        if isinstance(document, dict) and "kind" in document:
+            if reply.status < 300:
+                return document
+            said = str(document.get("message") or f"HTTP {reply.status}")
+            raise KubectlFailed(one_line(said), str(document.get("reason", "")))
+        # The proxy's own complaint, or a page from something in front of the API server.
+        said = one_line(reply.body[:300].decode(errors="replace")) or f"HTTP {reply.status}"
+        raise KubectlFailed(f"The connection to the server {self._server} failed: {said}")
+
+    def _read_context(self) -> tuple[str, SplitResult]:
         fields = r'{.current-context}{"\n"}{.clusters[0].cluster.server}'
         try:
             view = self.run("config", "view", "--minify", f"--output=jsonpath={fields}")
         except KubectlFailed as failure:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not self._asked:
-                return "", ""  # In a pod, kubectl needs no kubeconfig.
+                return "", urlsplit("")  # In a pod, kubectl needs no kubeconfig.
             raise Problem(
                 "kubeconfig-unusable",
                 f"kubectl has no cluster to talk to: {failure.said}.",
-                "Set KUBECONFIG to a file that you may read, and pick one of "
+                "Give --kubeconfig a file that you may read, and pick one of "
                 "`kubectl config get-contexts` with --context. On a server, run this as root.",
             ) from None
         context, _, server = view.decode(errors="replace").partition("\n")
-        return context, urlsplit(server).path.rstrip("/") if "://" in server else ""
+        return context, urlsplit(server if "://" in server else f"//{server}")
+
+
+def one_line(text: str) -> str:
+    """Text from the cluster, cut down so that it can end one of our sentences."""
+    return " ".join(text.split())[:500].rstrip(". ")
+
+
+def _pause_asked_by(reply: Reply) -> int:
+    return max(1, int(reply.retry_after)) if re.fullmatch(r"\d\d?", reply.retry_after) else 1
 
 
 def _find_program() -> list[str]:
@@ -130,7 +195,7 @@ def _default_kubeconfig() -> dict[str, str]:
 
 def _failure(result: process.Result) -> KubectlFailed:
     from_server = re.search(
-        rb'^Error from server(?: \((\w+)\))?: (?:error when creating "STDIN": )?(.{1,500})',
+        rb"^Error from server(?: \((\w+)\))?: (.{1,500})",
         result.stderr,
         re.MULTILINE,
     )

@@ -1,11 +1,20 @@
 """What the cluster's Node objects say about the machines behind them."""
 
 import json
+from collections.abc import Iterable
+from datetime import datetime
 from typing import NamedTuple
 
+from nodepw_agent.cluster import listing
 from nodepw_agent.cluster.kubectl import Document, Kubectl
+from nodepw_agent.cluster.parallel import REQUESTS_AT_ONCE, in_parallel
 from nodepw_agent.cluster.password_secrets import DISTROS
+from nodepw_agent.cluster.wording import parse_time
 from nodepw_agent.host.machine import is_real_uuid
+from nodepw_agent.supervisor.report_format import NodeReport, report_on
+
+_NODES_PATH = "/api/v1/nodes"
+_UUID = "system UUID "
 
 
 class ClusterNode(NamedTuple):
@@ -14,23 +23,57 @@ class ClusterNode(NamedTuple):
     machine: str
     distro: str | None
     with_node_id: bool | None
+    uid: str = ""  # Empty once the Node is being deleted.
+    since: datetime | None = None  # When it last became Ready, or not Ready.
+    # A kubelet that is in touch sets Ready to True or False. For a silent one it becomes Unknown.
+    kubelet_in_touch: bool = False
+    runs_etcd: bool = False
+    report: NodeReport | None = None
+
+    @property
+    def machine_key(self) -> str:
+        return self.machine
 
 
 def read_nodes(kubectl: Kubectl) -> dict[str, ClusterNode]:
-    return {node.name: node for node in map(_describe, kubectl.get("nodes"))}
+    return {node.name: node for node in map(_describe, listing.list_objects(kubectl, _NODES_PATH))}
+
+
+def read_named_nodes(kubectl: Kubectl, names: Iterable[str]) -> dict[str, ClusterNode]:
+    """Those that exist. The cost does not depend on the cluster's size."""
+    found = in_parallel(lambda name: read_node(kubectl, name), names, REQUESTS_AT_ONCE)
+    return {node.name: node for node in found if node}
+
+
+def read_node(kubectl: Kubectl, name: str) -> ClusterNode | None:
+    # A list of one, so that the right to list Nodes is the only one needed.
+    found = listing.list_objects(kubectl, _NODES_PATH, f"metadata.name={name}")
+    return next(map(_describe, found), None)
+
+
+def list_node_names(kubectl: Kubectl) -> list[str]:
+    return listing.list_names(kubectl, _NODES_PATH)
 
 
 def _describe(document: Document) -> ClusterNode:
-    status = document.get("status") or {}
-    about = status.get("nodeInfo") or {}
-    conditions = {each.get("type"): each.get("status") for each in status.get("conditions") or ()}
+    metadata, status = document["metadata"], document.get("status") or {}
+    about, annotations = status.get("nodeInfo") or {}, metadata.get("annotations") or {}
+    conditions = {each.get("type"): each for each in status.get("conditions") or ()}
+    readiness = conditions.get("Ready", {})
+    since = readiness.get("lastTransitionTime")
     version = about.get("kubeletVersion", "")
     return ClusterNode(
-        name=document["metadata"]["name"],
-        ready=conditions.get("Ready") == "True",
+        name=metadata["name"],
+        ready=readiness.get("status") == "True",
         machine=_machine(about),
         distro=next((distro for distro in DISTROS if f"+{distro}" in version), None),
-        with_node_id=_with_node_id(document["metadata"].get("annotations") or {}),
+        with_node_id=_with_node_id(annotations),
+        uid="" if metadata.get("deletionTimestamp") else metadata["uid"],
+        since=parse_time(since) if since else None,
+        kubelet_in_touch=readiness.get("status") in ("True", "False"),
+        runs_etcd="node-role.kubernetes.io/etcd" in (metadata.get("labels") or {})
+        or any(f"etcd.{distro}.cattle.io/node-name" in annotations for distro in DISTROS),
+        report=report_on(document),
     )
 
 
@@ -38,7 +81,7 @@ def _machine(about: Document) -> str:
     # The firmware's id comes first: clones share a machine-id, and a re-image changes it.
     uuid = about.get("systemUUID", "").strip().lower()
     if is_real_uuid(uuid):
-        return f"system UUID {uuid}"
+        return f"{_UUID}{uuid}"
     machine_id = about.get("machineID", "").strip().lower()
     return f"machine-id {machine_id}" if machine_id else ""
 

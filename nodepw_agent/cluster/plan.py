@@ -1,13 +1,14 @@
 """What `cluster repair` would do to each node's Secret. Planning changes nothing."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from nodepw_agent.agent.names import split_id
-from nodepw_agent.cluster import password_secrets
+from nodepw_agent.cluster import advice, password_secrets
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
+from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.nodes import ClusterNode, read_nodes
+from nodepw_agent.cluster.nodes import ClusterNode, read_named_nodes
 from nodepw_agent.cluster.password_secrets import PasswordSecret, SecretName
 from nodepw_agent.cluster.request import RepairOrder
 from nodepw_agent.cluster.secret_hash import SecretHash, make_hash, parse_hash
@@ -40,12 +41,17 @@ class Derived(NamedTuple):
         return self.fleet.made(secret, self.bases)
 
 
+class FromNode:
+    """Stands for the node's own hash until a pod has fetched it."""
+
+
 class Step(NamedTuple):
     name: SecretName
     action: Action
     old: PasswordSecret | None = None
-    wanted: Given | Derived | None = None
+    wanted: Given | Derived | FromNode | None = None
     finding: Finding | None = None
+    node: ClusterNode | None = None
 
     @property
     def is_change(self) -> bool:
@@ -57,30 +63,46 @@ class Step(NamedTuple):
             remark = " (already matches)" if self.old else " (there is no such Secret)"
         elif self.is_change and isinstance(self.wanted, Derived):
             remark = f" (with the password derived for {self.wanted.bases[0]})"
+        elif self.is_change and isinstance(self.wanted, FromNode):
+            remark = " (with the hash from a pod on the node)"
         return f"{self.action:8}{self.name}{remark}"
 
 
 def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> list[Step]:
-    nodes = read_nodes(kubectl)
-    existing = set(password_secrets.list_names(kubectl))
-    targets = _targets(request, nodes, existing)
-    names = [_secret_name(node, request.distro, nodes, existing) for node in targets]
-    secrets = password_secrets.fetch(kubectl, [name for name in names if name in existing])
+    """Reads only the named nodes, unless one of the names matches no Node."""
+    known = KnownNames(kubectl)
+    nodes = read_named_nodes(kubectl, request.names)
+    with_ids = _names_with_ids(known, set(request.names) - set(nodes)) if request.fleet else []
+    nodes |= read_named_nodes(kubectl, with_ids)
+    targets = _targets(request, nodes, with_ids, known)
+    secrets = password_secrets.fetch_for(kubectl, targets)
 
     def decide(name: SecretName) -> Step:
-        wanted: Given | Derived | None = None
+        wanted: Given | Derived | FromNode | None = None
         if request.fleet:
             wanted = Derived(request.fleet, targets[name.node])
         elif request.hashes:
             wanted = Given(request.hashes[name.node])
-        step = Step(name, "skip", secrets.get(name), wanted)
-        return _decide(step, nodes.get(name.node), request.force)
+        elif request.from_node:
+            wanted = FromNode()
+        step = Step(name, "skip", secrets.get(name), wanted, node=nodes.get(name.node))
+        return _decide(kubectl, step, request.force)
 
-    return list(on_all_cores(decide, names, progress))
+    names = [
+        SecretName(name, request.distro or _distro(name, nodes.get(name), secrets, known))
+        for name in targets
+    ]
+    return [_doubt_name(step, known) for step in on_all_cores(decide, names, progress)]
+
+
+def _names_with_ids(known: KnownNames, bases: Collection[str]) -> list[str]:
+    """The cluster's names that are one of these and then what looks like an id."""
+    candidates = sorted(known.names) if bases else []
+    return [name for name in candidates if split_id(name)[1] and split_id(name)[0] in bases]
 
 
 def _targets(
-    request: RepairOrder, nodes: Mapping[str, ClusterNode], existing: Collection[SecretName]
+    request: RepairOrder, nodes: dict[str, ClusterNode], with_ids: Sequence[str], known: KnownNames
 ) -> dict[str, list[str]]:
     """Each full name, with the base names that its seed may be derived from."""
 
@@ -88,75 +110,98 @@ def _targets(
         told = nodes[name].with_node_id if name in nodes else None
         return request.with_node_id if told is None and split_id(name)[1] else told
 
-    known = {*nodes, *(name.node for name in existing)}
-    suffixed: dict[str, list[str]] = {}
-    for name in sorted(known):
-        if request.fleet and split_id(name)[1] and with_id(name) is not False:
-            suffixed.setdefault(split_id(name)[0], []).append(name)
+    by_base: dict[str, list[str]] = {}
+    for name in with_ids:
+        if with_id(name) is not False:
+            by_base.setdefault(split_id(name)[0], []).append(name)
     targets: dict[str, list[str]] = {}
     for name in request.names:
-        has_node_with_id = any(each in nodes for each in suffixed.get(name, ()))
-        if name in nodes or name not in suffixed or (name in known and not has_node_with_id):
-            targets[name] = base_names(name, with_id(name))
-        else:  # An inventory has base names: an id is not known until the node has joined.
-            for full_name in suffixed[name]:
+        full_names = by_base.get(name, [])
+        # An inventory has base names, since an id is not known until the node has joined. A
+        # Secret under the base name itself is meant only if no Node has that name with an id.
+        if full_names and (any(each in nodes for each in full_names) or name not in known.names):
+            for full_name in full_names:
                 targets.setdefault(full_name, [name])
+        else:
+            targets[name] = base_names(name, with_id(name))
     return targets
 
 
-def _secret_name(
-    node: str, asked: str | None, nodes: Mapping[str, ClusterNode], existing: Collection[SecretName]
-) -> SecretName:
-    if asked:
-        return SecretName(node, asked)
-    own = {distro for distro in password_secrets.DISTROS if SecretName(node, distro) in existing}
-    distros = own or {name.distro for name in existing}
-    if len(distros) != 1:
-        witnesses = [nodes[node]] if node in nodes else nodes.values()
-        distros = {witness.distro for witness in witnesses if witness.distro}
-    if len(distros) != 1:
-        raise Problem(
-            "distro-unknown",
-            f"Neither the Secrets nor the Nodes say whether {node} runs RKE2 or K3s.",
-            "Check that this is the right cluster, then add --distro rke2 or --distro k3s.",
-        )
-    return SecretName(node, distros.pop())
-
-
-def _decide(step: Step, node: ClusterNode | None, force: bool) -> Step:
-    old, wanted, name = step.old, step.wanted, step.name.node
-    if (old and wanted and wanted.is_in(old)) or not (old or wanted):
-        return step
-    if refusal := _refusal(step, node, force):
-        return step._replace(action="refuse", finding=refusal)
-    if not wanted:
-        return step._replace(action="delete")
-    step = step._replace(action="replace" if old else "create")
-    if node:
-        return step
-    absent = warning(
-        "node-absent",
-        f"There is no Node {name}. Newer servers delete a Secret that has none after 10 minutes.",
-        "Check the name. If it is right, start that node's agent soon.",
+def _distro(
+    name: str, node: ClusterNode | None, secrets: Collection[SecretName], known: KnownNames
+) -> str:
+    own = [distro for distro in password_secrets.DISTROS if SecretName(name, distro) in secrets]
+    if len(own) == 1:
+        return own[0]
+    if node and node.distro:
+        return node.distro
+    if not own and len(known.distros_of_secrets) == 1:
+        return known.distros_of_secrets[0]
+    if not node and len(known.distros_of_nodes) == 1:
+        return known.distros_of_nodes[0]
+    raise Problem(
+        "distro-unknown",
+        f"Neither the Secrets nor the Nodes say whether {name} runs RKE2 or K3s.",
+        "Check that this is the right cluster, then add --distro rke2 or --distro k3s.",
     )
-    return step._replace(finding=absent)
 
 
-def _refusal(step: Step, node: ClusterNode | None, force: bool) -> Finding | None:
+def _decide(kubectl: Kubectl, step: Step, force: bool) -> Step:
+    old, wanted = step.old, step.wanted
+    is_right = old and isinstance(wanted, Given | Derived) and wanted.is_in(old)
+    if is_right or not (old or wanted):
+        return step
+    if refusal := _refusal(kubectl, step, force):
+        return step._replace(action="refuse", finding=refusal)
+    return step._replace(action="delete" if not wanted else "replace" if old else "create")
+
+
+def _doubt_name(step: Step, known: KnownNames) -> Step:
+    """Adds a warning where the name may be a mistake."""
     name = step.name.node
+    if step.node:
+        return step
+    if not isinstance(step.wanted, Given | Derived) and not step.old and name not in known.names:
+        unknown = known.unknown(name)
+        is_refused = step.action == "refuse"
+        return step._replace(finding=unknown._replace(severity="error") if is_refused else unknown)
+    if step.is_change and step.wanted:
+        absent = warning(
+            "node-absent",
+            f"There is no Node {name}. Newer servers delete a Secret that has none after 10 "
+            f"minutes.{'' if step.old else known.suggestion(name)}",
+            "Check the name. If it is right, start that node's agent soon.",
+        )
+        return step._replace(finding=absent)
+    return step
+
+
+def _refusal(kubectl: Kubectl, step: Step, force: bool) -> Finding | None:
+    name, is_ready = step.name.node, bool(step.node and step.node.ready)
     if step.old and step.old.document["metadata"].get("finalizers"):
         return error(
             "secret-has-finalizer",
             f"The Secret {step.name} has a finalizer, so deleting it would not free its name.",
             "Find out what added the finalizer, remove it, then run this again.",
         )
-    if not step.wanted and node and node.ready and not force:
+    if not step.wanted and is_ready and not force:
+        report = step.node and step.node.report
+        is_refused = report and report.accepted is False
         return error(
             "node-ready",
             f"The Node {name} is Ready, so a machine is using that name. Without its Secret, "
-            "another machine could take it over.",
-            "If a second machine is being refused, rename that one. Otherwise stop the agent and "
-            "wait until the Node is not Ready, or replace the Secret with --hash, or add --force.",
+            "another machine could take it over."
+            + (" It reports that the server refuses its password." if is_refused else ""),
+            "If a second machine is being refused, rename that one. If this one has just gone "
+            "down, wait a minute until its Node is not Ready, or add --force. If it is running:\n"
+            + advice.use_own_hash(kubectl, name, is_ready),
+        )
+    if isinstance(step.wanted, FromNode) and not is_ready:
+        return error(
+            "node-not-ready",
+            f"There is no Ready Node {name}, so no pod can fetch its hash.",
+            "If its agent is being refused, delete its Secret instead: "
+            + advice.repair_command(kubectl, name),
         )
     if isinstance(step.wanted, Derived) and len(step.wanted.bases) > 1:
         return error(

@@ -11,10 +11,10 @@ from nodepw_agent import moved_names
 from nodepw_agent.cluster import advice, password_secrets
 from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.kubectl import Document, Kubectl, KubectlFailed
-from nodepw_agent.cluster.password_secrets import PasswordSecret, SecretName
-from nodepw_agent.cluster.plan import Derived, Given, Step
-from nodepw_agent.cluster.secret_hash import SecretHash
-from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.cluster.nodes import read_node
+from nodepw_agent.cluster.password_secrets import PasswordSecret
+from nodepw_agent.cluster.plan import Derived, FromNode, Given, Step
+from nodepw_agent.findings import NEEDS_PERSON, Finding, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 
@@ -26,40 +26,59 @@ class RepairResult(NamedTuple):
     done: list[Step]
     saved: list[str]
     failure: Finding | None = None
+    interrupted: int = 0  # The exit status that a signal calls for, if one came.
 
 
 def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> RepairResult:
-    """Stops at the first failure, whose cause would meet the remaining nodes too."""
+    """Stops at the first failure, whose cause would meet the remaining nodes too.
+
+    A signal also stops it, once the Secret in hand is dealt with and counted.
+    """
     outcome = RepairResult([], [])
-    for number, step in enumerate(changes, 1):
-        try:
-            _carry_out(kubectl, step, outcome.saved)
-        except Problem as problem:
-            return outcome._replace(failure=problem.finding)
-        outcome.done.append(step)
-        progress(f"[{number}/{len(changes)}] {step.action}d {step.name}")
+    try:
+        for number, step in enumerate(changes, 1):
+            manifest = _prepare(kubectl, step)
+            with signals_held():
+                try:
+                    _carry_out(kubectl, step, manifest, outcome.saved)
+                except Problem as problem:  # Noted here, or a waiting signal would displace it.
+                    outcome = outcome._replace(failure=problem.finding)
+                    break
+                outcome.done.append(step)
+                progress(f"[{number}/{len(changes)}] {step.action}d {step.name}")
+    except Problem as problem:
+        return outcome._replace(failure=problem.finding)
+    except KeyboardInterrupt:
+        return outcome._replace(interrupted=128 + signal.SIGINT)
+    except SystemExit as ending:  # The entry point turns SIGTERM and SIGHUP into this.
+        return outcome._replace(interrupted=int(ending.code or NEEDS_PERSON))
     return outcome
 
 
 def rehearse(kubectl: Kubectl, changes: Sequence[Step]) -> RepairResult:
     failure = password_secrets.rehearse_create(kubectl, changes[0].name) if changes else None
-    return RepairResult([], [], advice.cannot_create(failure) if failure else None)
+    return RepairResult([], [], advice.cannot_create(failure, kubectl) if failure else None)
 
 
-def _require_creatable(
-    kubectl: Kubectl, name: SecretName, secret_hash: SecretHash | None = None
-) -> None:
-    if failure := password_secrets.rehearse_create(kubectl, name, secret_hash):
-        finding = advice.cannot_create(failure)
-        raise Problem(finding.code, f"{name} was left as it is. {finding.message}", finding.fix)
+def _prepare(kubectl: Kubectl, step: Step) -> Document | None:
+    """The new Secret, if there is to be one. Raises if the API server would not create any."""
+    assert not isinstance(step.wanted, FromNode), "hash_pod.fetch_hashes comes first"
+    secret_hash = step.wanted.hash() if step.wanted else None
+    # Read again: a Secret whose owner was deleted since the plan would be garbage collected.
+    node = read_node(kubectl, step.name.node) if secret_hash else None
+    node_uid = node.uid if node else ""
+    if failure := password_secrets.rehearse_create(kubectl, step.name, secret_hash, node_uid):
+        finding = advice.cannot_create(failure, kubectl)
+        message = f"{step.name} was left as it is. {finding.message}"
+        raise Problem(finding.code, message, finding.fix)
+    return password_secrets.new_manifest(step.name, secret_hash, node_uid) if secret_hash else None
 
 
-def _carry_out(kubectl: Kubectl, step: Step, saved: list[str]) -> None:
+def _carry_out(kubectl: Kubectl, step: Step, manifest: Document | None, saved: list[str]) -> None:
     """`saved` gains the path of each Secret that is saved, even if the step then fails."""
-    if step.wanted:
-        _replace(kubectl, step, step.wanted, saved)
+    if manifest:
+        _replace(kubectl, step, manifest, saved)
     elif step.old:
-        _require_creatable(kubectl, step.name)
         saved.append(_save(step.old))
         if not password_secrets.delete(kubectl, step.old):
             raise Problem(
@@ -69,19 +88,16 @@ def _carry_out(kubectl: Kubectl, step: Step, saved: list[str]) -> None:
             )
 
 
-def _replace(kubectl: Kubectl, step: Step, wanted: Given | Derived, saved: list[str]) -> None:
-    secret_hash, present = wanted.hash(), step.old
-    manifest = password_secrets.new_manifest(step.name, secret_hash)
+def _replace(kubectl: Kubectl, step: Step, manifest: Document, saved: list[str]) -> None:
+    present = step.old
     for _ in range(_ROUNDS):
-        _require_creatable(kubectl, step.name, secret_hash)
         if present:
             saved.append(_save(present))
-        with _signals_held():
-            if _swap(kubectl, present, manifest, saved):
-                return
-        # An agent got in first, or a create whose answer was lost did succeed.
+        if _swap(kubectl, present, manifest, saved):
+            return
+        # The name is taken: an agent got in first, or a create whose answer was lost did succeed.
         present = password_secrets.fetch_one(kubectl, step.name)
-        if present and wanted.is_in(present):
+        if present and isinstance(step.wanted, Given | Derived) and step.wanted.is_in(present):
             return
     raise Problem(
         "secret-contested",
@@ -152,8 +168,8 @@ def _save(secret: PasswordSecret) -> str:
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
-    """Ctrl-C or a dropped SSH connection takes effect once the Secret exists again."""
+def signals_held() -> Iterator[None]:
+    """Ctrl-C or a dropped SSH connection takes effect only at the end of the block."""
     held = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:

@@ -13,6 +13,7 @@ from nodepw_agent.identity import to_bytes
 KEY_SIZE = 64
 _SALT_SIZE = 8
 _LONGEST_TEXT = 1024
+_START_IN_BASE64 = "JDE6"  # `$1:`
 # The server's own parameters take 32 MiB, and 2^18 of the steps that _MOST_STEPS counts.
 _MOST_MEMORY = 256 << 20
 _MOST_STEPS = 1 << 22
@@ -72,6 +73,19 @@ def parse_hash(text: str) -> SecretHash:
     log_cost, block_size, parallelism = map(int, numbers)
     _check_cost(log_cost, block_size, parallelism)
     return SecretHash(bytes.fromhex(salt), _decode_key(key), log_cost, block_size, parallelism)
+
+
+def parse_given_hash(text: str) -> SecretHash:
+    """A hash from an operator: as `hash` prints it, or in base64 as a Secret's data has it."""
+    text = text.strip()
+    if text.startswith(_START_IN_BASE64):
+        encoded = "".join(text.split()).rstrip("=")  # `base64` wraps its output.
+        try:
+            decoded = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+        except ValueError:
+            raise _corrupt("it starts like a Secret's base64, but is not valid base64") from None
+        text = decoded.decode(errors="replace")
+    return parse_hash(text)
 
 
 def _check_cost(log_cost: int, block_size: int, parallelism: int) -> None:

@@ -1,35 +1,22 @@
 from tests.cluster.samples import (
     FLEET_KEY,
+    MISMATCH,
     OLD,
     ON_KUBERNETES,
+    add_event,
     derived,
     fleet_key_file,
+    join,
     messages,
     quick_hash,
+    report,
+    type_in,
 )
-from tests.support.kubernetes import EVENTS, RBAC
+from tests.support.kubernetes import NODES, RBAC
 from tests.support.node import MACHINE_A, MACHINE_B
 from tests.support.parts import free_port
 
 pytestmark = ON_KUBERNETES
-
-
-def join(cluster, name, hash_text=OLD, **about):
-    cluster.add_node(name, **about)
-    cluster.add_password(name, hash_text)
-
-
-def add_event(cluster, node, minute, failure=None, count=1):
-    outcome = f"failed: {failure}" if failure else "complete"
-    event = {
-        "metadata": {"generateName": "event-"},
-        "involvedObject": {"kind": "Node", "name": node, "uid": node},
-        "reason": "NodePasswordValidation" + ("Failed" if failure else "Complete"),
-        "message": f"Deferred node password secret validation {outcome}",
-        "lastTimestamp": f"2025-01-01T00:{minute:02}:00Z",
-        "count": count,
-    }
-    cluster.call("POST", EVENTS, event)
 
 
 def test_a_healthy_cluster_of_any_era_has_no_finding(cluster):
@@ -38,8 +25,22 @@ def test_a_healthy_cluster_of_any_era_has_no_finding(cluster):
     cluster.add_password("typed", OLD + "\n", typed=True)
     cluster.add_secret("app.node-password.other", {"hash": "no"})
     result = cluster.run("audit")
-    assert result.stdout == "Context admin: 2 Nodes, 2 node password Secrets. Nothing is wrong.\n"
+    assert result.stdout.startswith(
+        "Context admin: 2 Nodes, 2 node password Secrets.\nNo Secret is"
+    )
+    assert "cannot show whether each node still has its password" in result.stdout
     assert result.status == 0
+
+
+def test_reads_every_page_of_a_large_cluster(cluster):
+    def add(number):
+        cluster.add_node(f"n-{number}", ready=number != 99)
+        cluster.add_password(f"n-{number}", OLD, typed=number > 2)
+
+    cluster.each(add, range(260))
+    result = cluster.run("audit", "--json").json
+    assert (result["nodes"], result["secrets"], result["findings"]) == (260, 260, [])
+    assert result["not_ready"] == ["n-99"]
 
 
 def test_finds_each_fault_and_changes_nothing(cluster):
@@ -74,7 +75,16 @@ def test_one_machine_under_two_names_is_told_from_clones(cluster):
     assert boards["fix"].endswith("kubectl delete node OLD-NAME")
     assert containers["severity"] == "info"
     assert renamed["message"].endswith(": new-name (Ready), old-name (not Ready).")
-    assert renamed["fix"].endswith("kubectl delete node old-name")
+    type_in(cluster, renamed["fix"], "kubectl")
+    assert [cluster.request("GET", f"{NODES}/{n}-name").ok for n in ("old", "new")] == [False, True]
+
+
+def test_does_not_offer_to_delete_an_etcd_servers_old_node(cluster):
+    member = {"etcd.rke2.cattle.io/node-name": "cp-1-0123abcd"}
+    join(cluster, "cp-1", systemUUID=MACHINE_A, annotations=member)
+    join(cluster, "cp-1.lan", systemUUID=MACHINE_A, ready=True)
+    fix = cluster.run("audit", "--json").finding("duplicate-node")["fix"]
+    assert "removes the etcd member" in fix and "kubectl delete" not in fix
 
 
 def test_names_a_dead_webhook_and_one_that_denies(cluster):
@@ -89,16 +99,17 @@ def test_names_a_dead_webhook_and_one_that_denies(cluster):
 
 
 def test_sorts_events_into_real_and_harmless(cluster):
-    mismatch = "unable to verify password for node x: hash does not match"
     add_event(cluster, "race", 1, 'secrets "race.node-password.rke2" already exists', count=3)
     add_event(cluster, "mended", 5)
-    add_event(cluster, "mended", 2, mismatch)
-    add_event(cluster, "broken", 4, mismatch)
+    add_event(cluster, "mended", 2, MISMATCH)
+    add_event(cluster, "broken", 4, MISMATCH)
     add_event(cluster, "broken", 3)
     add_event(cluster, "slow", 6, "Internal error occurred: resource quota evaluation timed out")
     add_event(cluster, "blocked", 7, 'failed calling webhook "rancher.cattle.io.secrets": EOF')
     add_event(cluster, "garbled", 8, "unable to verify password for node x: illegal base64 data")
     add_event(cluster, "full", 9, 'secrets "x" is forbidden: exceeded quota: secrets')
+    add_event(cluster, "cut", 9, "unable to verify password for node x: EOF")
+    add_event(cluster, "x; reboot", 9, MISMATCH)
     result = cluster.run("audit", "--json")
     found = {f["message"].split()[3]: (f["code"], f["severity"]) for f in result.json["findings"]}
     assert found == {
@@ -106,14 +117,58 @@ def test_sorts_events_into_real_and_harmless(cluster):
         "mended's": ("password-mismatch", "info"),
         "broken's": ("password-mismatch", "error"),
         "garbled's": ("corrupt-hash", "error"),
+        "cut's": ("corrupt-hash", "error"),
         "full's": ("secret-create-refused", "error"),
         "slow's": ("apiserver-transient", "warning"),
         "blocked's": ("webhook-blocks-secret", "error"),
     }
     assert "Events: 3." in result.finding("secret-cache-race")["message"]
+    assert [f["fix"] for f in result.json["findings"] if f["severity"] == "info"] == ["", ""]
 
 
-def test_lists_the_nodes_that_a_reimage_would_lock_out(cluster):
+def test_says_when_an_event_may_be_stale_and_when_it_is(cluster):
+    cluster.add_node("a-bare", ready=True)
+    join(cluster, "b-healed", ready=True, annotations=report(age=5))
+    join(cluster, "c-checked-before", ready=True, annotations=report(age=50))
+    for name in ("a-bare", "b-healed", "c-checked-before"):
+        add_event(cluster, name, -20, MISMATCH)
+    result = cluster.run("audit", "--json", "--context", "admin")
+    bare, healed, before = (f for f in result.json["findings"] if f["code"] == "password-mismatch")
+    assert "minutes ago). The event may be stale: no event follows" in bare["message"]
+    assert "may be stale: its Secret is newer" in before["message"]
+    assert (before["severity"], healed["severity"], healed["fix"]) == ("error", "info", "")
+    assert "The event is stale: the node reports that it was accepted" in healed["message"]
+    assert "cluster repair --context=admin a-bare --hash" in bare["fix"]
+    assert bare["fix"].endswith("cluster repair a-bare --from-node --yes --context=admin")
+
+
+def test_passes_on_a_refusal_that_a_node_reports(cluster):
+    def refused(code, age):
+        return {"ready": True, "annotations": report(age, accepted=False, refusal=code)}
+
+    join(cluster, "a-now", **refused("password-mismatch", -1))
+    join(cluster, "b-before-its-secret", **refused("password-mismatch", 30))
+    join(cluster, "c-token", **refused("bad-token", 30))
+    result = cluster.run("audit", "--json")
+    assert result.codes == ["node-rejected"] * 3
+    now, before, token = result.json["findings"]
+    assert now["severity"] == "error" and "cluster repair a-now --from-node --yes" in now["fix"]
+    assert before["severity"] == "warning" and "report may be stale" in before["message"]
+    assert "agent token" in token["fix"] and "repair" not in token["fix"]
+
+
+def test_does_not_claim_that_a_reimage_locks_out_a_node_that_has_no_seed(cluster):
+    join(cluster, "quiet", quick_hash("random"))
+    join(cluster, "tpm", quick_hash("random"), annotations=report())
+    join(cluster, "plain", quick_hash("random"), annotations=report(survives_reimage=False))
+    result = cluster.run("audit", "--json", "--fleet-key", fleet_key_file())
+    assert result.finding("seed-not-in-use")["message"].endswith(
+        "Something else may, such as a TPM or a disk that is kept. These report that they would "
+        "survive one: tpm. These report that one would lock them out: plain."
+    )
+
+
+def test_lists_the_nodes_whose_secret_is_not_for_their_derived_password(cluster):
     with_id, without_id = ["agent", "--with-node-id", "true"], ["agent", "--with-node-id=false"]
     join(cluster, "seeded", quick_hash(derived("seeded")))
     join(cluster, "random", quick_hash("random"))

@@ -1,6 +1,7 @@
 """How the cluster is reached, and what crosses the wire."""
 
 import base64
+import os
 import shutil
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 import requests
 
+from nodepw_agent.cli import app
 from nodepw_agent.cluster import kubectl
-from tests.cluster.samples import NEW, OLD, ON_KUBERNETES
+from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, fleet_key_file, join
 from tests.support.kubernetes import reply
 from tests.support.parts import free_port
 
@@ -19,8 +21,11 @@ PREFIX = "/k8s/clusters/c-1"
 
 
 @contextmanager
-def gateway(cluster):
-    """Serves the cluster under a path, as Rancher does. Gives its environment and its replies."""
+def gateway(cluster, busy=()):
+    """Serves the cluster under a path, as Rancher does. Gives its environment and its replies.
+
+    While `busy` has any seconds left in it, a request is told to come back after that many.
+    """
     replies = []
 
     class Forward(BaseHTTPRequestHandler):
@@ -33,6 +38,8 @@ def gateway(cluster):
             body += self.rfile.read(int(self.headers["Content-Length"] or 0))
             if not self.path.startswith(PREFIX):
                 return reply(self, 404, b"", "text/plain")
+            if busy:
+                return reply(self, 429, b"", "text/plain", {"Retry-After": busy.pop()})
             kept = ("Accept", "Authorization", "Content-Type")
             with requests.Session() as session:
                 session.trust_env = False
@@ -75,15 +82,60 @@ def test_unrelated_secrets_data_is_never_downloaded(cluster):
     assert cluster.hash_of("worker") == NEW
 
 
-def test_deletes_through_a_kubectl_whose_raw_mode_drops_the_servers_path(cluster):
-    cluster.add_password("worker", OLD)
-    real = cluster.programs / "kubectl"
-    with gateway(cluster) as (env, _):
-        origin = Path(env["KUBECONFIG"]).read_text().replace(PREFIX, "")
-        Path("origin").write_text(origin)
-        path = script("bin/kubectl", f'[ "$1" != delete ] || KUBECONFIG=origin\nexec {real} "$@"')
-        assert cluster.run("repair", "worker", "--yes", env={**env, "PATH": path}).status == 0
+def test_repairing_a_few_nodes_reads_nothing_of_the_others(cluster):
+    for name in ("worker", "bystander"):
+        join(cluster, name)
+    with gateway(cluster) as (env, replies):
+        for options in (["--hash", NEW], ["--fleet-key", fleet_key_file()], []):
+            assert cluster.run("repair", "worker", "--yes", *options, env=env).status == 0
+    assert b"bystander" not in b"".join(replies)
     assert cluster.hash_of("worker") is None
+
+
+def test_one_kubectl_serves_all_the_nodes_and_ends_with_the_command(cluster, tmp_path):
+    for name in "abc":
+        join(cluster, name)
+    path = script("bin/kubectl", f'echo "$$" >> starts; exec {cluster.programs}/kubectl "$@"')
+    Path("tmp").mkdir()
+    env = {"PATH": path, "TMPDIR": str(tmp_path / "tmp")}
+    assert "Changed 3 of 3" in cluster.run("repair", *"abc", "--yes", env=env).stdout
+    _read_the_context, proxy = Path("starts").read_text().split()
+    assert not Path("/proc", proxy).exists()
+    assert list(Path("tmp").iterdir()) == []
+
+
+def test_waits_when_the_server_is_busy(cluster):
+    join(cluster, "worker")
+    busy = [1]
+    with gateway(cluster, busy) as (env, _):
+        assert cluster.run("repair", "worker", "--yes", env=env).status == 0
+    assert (busy, cluster.hash_of("worker")) == ([], None)
+
+
+def test_a_gateways_404_is_not_taken_for_a_missing_object(cluster):
+    with gateway(cluster) as (env, _):
+        wrong = Path(env["KUBECONFIG"]).read_text().replace(PREFIX, "/k8s/clusters/gone")
+        Path("wrong").write_text(wrong)
+        result = cluster.run("repair", "worker", "--kubeconfig", "wrong", "--json")
+    assert "HTTP 404" in result.finding("kubectl-failed")["message"]
+
+
+def test_an_empty_kubeconfig_option_does_not_mean_the_default_cluster(cluster):
+    join(cluster, "worker")
+    result = cluster.run("repair", "worker", "--kubeconfig", "", "--yes", "--json")
+    assert (result.status, cluster.hash_of("worker")) == (2, OLD)
+    assert "--kubeconfig is empty" in result.finding("usage")["message"]
+
+
+def test_works_without_the_system_calls_that_macos_lacks(cluster, monkeypatch, capsys):
+    for name in ("waitid", "pidfd_open", "sched_getaffinity", "fdatasync", "pipe2"):
+        monkeypatch.delattr(os, name, raising=False)
+    for name, value in cluster.environment().items():
+        monkeypatch.setenv(name, value)
+    join(cluster, "worker")
+    assert app.run(["cluster", "audit", "worker"]) == 1
+    assert app.run(["cluster", "repair", "worker", "--yes"]) == 0
+    assert "Changed 1 of 1" in capsys.readouterr().out
 
 
 def test_falls_back_to_k3s_kubectl(cluster):
@@ -107,6 +159,7 @@ def test_uses_rke2s_own_kubectl_and_kubeconfig_on_a_server(cluster, monkeypatch,
     [
         ([], {"PATH": "/nowhere"}, "kubectl-missing", "neither kubectl on PATH"),
         ([], {"KUBECONFIG": "absent"}, "kubeconfig-unusable", "current-context must exist"),
+        (["--kubeconfig", "absent"], {}, "kubeconfig-unusable", "absent: no such file"),
         (["--context", "-x; y"], {}, "kubeconfig-unusable", "cannot locate context -x; y"),
     ],
 )
@@ -120,3 +173,4 @@ def test_says_that_the_server_is_down(cluster):
     env = {"KUBECONFIG": cluster.kubeconfig("down", f"https://127.0.0.1:{free_port()}")}
     message = cluster.run("audit", "--json", env=env).finding("kubectl-failed")["message"]
     assert message.startswith("kubectl failed: The connection to the server 127.0.0.1")
+    assert "connection refused" in message

@@ -9,18 +9,17 @@ from tests.cluster.samples import (
     OLD,
     ON_KUBERNETES,
     OTHER,
+    actions,
     derived,
     fleet_key_file,
+    join,
     quick_hash,
+    report,
     saved_files,
 )
 from tests.support.parts import sh
 
 pytestmark = ON_KUBERNETES
-
-
-def actions(result):
-    return {step["node"]: step["action"] for step in result.json["steps"]}
 
 
 def test_only_shows_its_plan_without_yes(cluster):
@@ -136,3 +135,56 @@ def test_asks_the_node_and_then_the_operator_when_no_secret_shows_the_distro(clu
     cluster.run("repair", "told", "--hash", NEW, "--yes")
     cluster.run("repair", "silent", "--hash", NEW, "--yes", "--distro", "rke2")
     assert (cluster.hash_of("told", "k3s"), cluster.hash_of("silent", "rke2")) == (NEW, NEW)
+
+
+def test_warns_of_a_name_that_matches_nothing_and_suggests_the_near_ones(cluster):
+    for name in ("worker-1.lan", "gpu-0123abcd", "storage-7"):
+        join(cluster, name)
+    result = cluster.run("repair", "worker-1", "gpu", "stroage-7", "zzz", "--yes", "--json")
+    assert (result.status, set(actions(result).values())) == (0, {"skip"})
+    assert [(f["severity"], f["message"].partition(". ")[2]) for f in result.json["findings"]] == [
+        ("warning", "Did you mean worker-1.lan?"),
+        ("warning", "Did you mean gpu-0123abcd?"),
+        ("warning", "Did you mean storage-7?"),
+        ("warning", ""),
+    ]
+    replacing = cluster.run("repair", "stroage-7", "--hash", NEW, "--json")
+    assert "Did you mean storage-7?" in replacing.finding("node-absent")["message"]
+
+
+def test_says_what_to_do_next(cluster):
+    join(cluster, "down")
+    join(cluster, "up", ready=True)
+    deleted = cluster.run("repair", "down", "node/up", "--force", "--yes").stdout
+    assert "Next: Restart the agent on up." in deleted
+    assert "so down should now get in. Start the agent if it is stopped" in deleted
+    [confirm] = cluster.run("repair", "up", "--hash", NEW, "--distro=rke2", "--yes", "--json").json[
+        "next"
+    ]
+    assert confirm == "On up, confirm that it is accepted: nodepw-agent check --heal"
+
+
+def test_moving_a_ready_node_to_another_password_is_a_warning(cluster):
+    join(cluster, "down")
+    join(cluster, "up", ready=True, annotations=report(hooked=False))
+    assert "info: " in cluster.run("repair", "down", "--hash", NEW).stderr
+    finding = cluster.run("repair", "up", "--hash", NEW, "--json").finding("password-needed")
+    assert finding["severity"] == "warning"
+    assert "old Secret fits their password: up." in finding["message"]
+    assert "no hook to switch over: up." in finding["message"]
+
+
+def test_a_report_of_a_refusal_does_not_unlock_a_ready_nodes_secret(cluster):
+    join(cluster, "worker", ready=True, annotations=report(accepted=False))
+    refusal = cluster.run("repair", "worker", "--yes", "--json").finding("node-ready")
+    assert "reports that the server refuses" in refusal["message"]
+    assert "cluster repair worker --from-node --yes" in refusal["fix"]
+    assert cluster.hash_of("worker") == OLD
+
+
+def test_takes_a_hash_as_the_secrets_base64(cluster):
+    join(cluster, "worker")
+    cluster.add_password("donor", NEW)
+    encoded = cluster.password_secret("donor")["data"]["hash"]
+    assert cluster.run("repair", "worker", "--hash", encoded, "--yes").status == 0
+    assert cluster.hash_of("worker") == NEW

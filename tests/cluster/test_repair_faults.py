@@ -2,10 +2,10 @@
 
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
-from nodepw_agent.cluster.secret_hash import parse_hash
 from tests.cluster.samples import (
     NEW,
     OLD,
@@ -16,9 +16,8 @@ from tests.cluster.samples import (
     quick_hash,
     saved_files,
 )
-from tests.support import node
-from tests.support.kubernetes import SECRETS
-from tests.support.parts import background, free_port
+from tests.support.kubernetes import NODES, SECRETS
+from tests.support.parts import free_port
 
 pytestmark = ON_KUBERNETES
 WORKER = f"{SECRETS}/worker.node-password.rke2"
@@ -152,20 +151,51 @@ def test_a_second_run_mends_a_secret_that_could_not_be_put_back(cluster):
     assert cluster.hash_of("worker") == NEW
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_a_signal_waits_until_the_secret_exists_again(cluster, number):
+def test_a_new_secret_is_owned_by_the_node_as_it_is_by_then(cluster):
+    cluster.add_node("renewed")
+    cluster.add_node("gone")
+    uids = {"worker": cluster.call("GET", f"{NODES}/worker")["metadata"]["uid"]}
+
+    def change_the_later_nodes(asked):
+        if asked["operation"] == "DELETE":
+            for name in ("renewed", "gone"):
+                cluster.call("DELETE", f"{NODES}/{name}")
+            uids["renewed"] = cluster.add_node("renewed")["metadata"]["uid"]
+
+    hashes = "".join(f"{name} {NEW}\n" for name in ("worker", "renewed", "gone"))
+    with cluster.admission(change_the_later_nodes):
+        assert cluster.run("repair", "--hashes=-", "--yes", stdin=hashes).status == 0
+    for name in ("worker", "renewed"):
+        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uids[name]}
+        assert cluster.password_secret(name)["metadata"]["ownerReferences"] == [owner]
+    assert "ownerReferences" not in cluster.password_secret("gone")["metadata"]
+
+
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [
+        (signal.SIGINT, ["--hashes=hashes"]),
+        (signal.SIGHUP, ["--hashes=hashes"]),
+        (signal.SIGTERM, []),
+    ],
+)
+def test_a_signal_waits_for_the_secret_in_hand_and_all_is_reported(cluster, number, options):
+    cluster.add_password("later", OLD)
+    Path("hashes").write_text(f"worker {NEW}\nlater {NEW}\n")
     started = threading.Event()
 
     def interrupt(asked):
         if asked["operation"] == "DELETE" and started.wait(30):
             process.send_signal(number)
 
-    argv = (node.PROGRAM, "cluster", "repair", "worker", "--fleet-key", fleet_key_file(), "--yes")
     with (
         cluster.admission(interrupt),
-        # Under nohup or in a background job, these signals would be inherited as ignored.
-        background("env", "--default-signal", *argv, env=cluster.environment()) as process,
+        cluster.start("repair", "worker", "later", "--yes", *options) as process,
     ):
         started.set()
-        assert process.wait(60) in (128 + number, -number)
-    assert parse_hash(cluster.hash_of("worker")).matches(derived("worker"))
+        stdout, stderr = process.communicate(timeout=60)
+    assert process.returncode == 128 + number
+    assert (cluster.hash_of("worker"), cluster.hash_of("later")) == (NEW if options else None, OLD)
+    assert f"[1/2] {'replaced' if options else 'deleted'} worker.node-password.rke2" in stderr
+    assert "Interrupted after 1 of 2 changes" in stderr
+    assert f"Changed 1 of 2 Secrets.\nSaved {saved_files()[0].absolute()}\nNext: " in stdout

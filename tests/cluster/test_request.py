@@ -1,11 +1,13 @@
 """Arguments and files, which are judged before kubectl is looked for."""
 
+import base64
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nodepw_agent.agent.names import is_valid
-from nodepw_agent.cluster.hashes_file import parse_hashes
+from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
 from nodepw_agent.findings import Problem
 from tests.cluster.samples import NEW, OLD
 from tests.support.node import run
@@ -21,6 +23,12 @@ MARKED = "marked0password0123456789abcdef0"
         (["a.node-password.k3s"], "", 2, "usage", "a Secret's name"),
         (["a", "b", "--hash", NEW], "", 2, "usage", "for one node"),
         (["a", "--hash", NEW, "--fleet-key", "-"], "", 2, "usage", "exclude each other"),
+        (["a", "--hash", NEW, "--from-node"], "", 2, "usage", "exclude each other"),
+        (["a", "--image", "x"], "", 2, "usage", "for the pod of --from-node"),
+        (["a", "--from-node", "--image", ""], "", 2, "usage", "--image is empty"),
+        (["a", "--from-node", "--namespace", "a/b"], "", 2, "usage", "not a namespace"),
+        (["a", "--hash", "JDE6!"], "", 1, "corrupt-hash", "not valid base64"),
+        (["--hashes", "-"], "a" + "," * 10**6 + " x y", 1, "corrupt-hash", "line 1"),
         (["a", "--generation", "1"], "", 2, "usage", "without a fleet key"),
         (["a", "--with-node-id"], "", 2, "usage", "without a fleet key"),
         (["a", "--distro", "k8s"], "", 2, "usage", "rke2 or k3s"),
@@ -50,7 +58,7 @@ def test_refuses_with_the_cause(arguments, stdin, status, code, cause):
     st.dictionaries(
         st.text("abc019.-", min_size=1).filter(is_valid), st.sampled_from([OLD, NEW]), min_size=1
     ),
-    st.sampled_from(["{} {}", "  {}\t{}  # rack 1", "{},{}", "{}: '{}'", '{}="{}"']),
+    st.sampled_from(["{} {}", "  {}\t{}  # rack 1", "{},{}", "{}: '{}'", '{}="{}"', '"{}";"{}"']),
     st.sampled_from(["\n", "\r\n", "\n\n# next\n"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
@@ -67,3 +75,14 @@ def test_any_bytes_give_hashes_or_a_refusal_that_names_the_file(pieces):
         assert str(problem).startswith("the-file")
     else:
         assert hashes and all(is_valid(name) and len(h.key) == 64 for name, h in hashes.items())
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_hash_may_be_in_base64(encode, ending):
+    assert str(parse_whole_hash(encode((NEW + ending).encode()).decode())) == NEW
+
+
+def test_a_hashes_file_may_have_base64_too():
+    line = b"worker: " + base64.b64encode(NEW.encode())
+    assert str(parse_hashes(line, "f")["worker"]) == NEW

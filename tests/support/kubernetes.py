@@ -8,6 +8,7 @@ import ipaddress
 import json
 import os
 import secrets
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from ssl import PROTOCOL_TLS_SERVER, SSLContext
 import requests
 
 from tests.support import pki
-from tests.support.node import run
+from tests.support.node import PROGRAM, run
 from tests.support.parts import background, free_port, need_programs, part, sh, wait_until
 
 SECRETS = "/api/v1/namespaces/kube-system/secrets"
@@ -56,9 +57,12 @@ class Kubernetes:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(action, items))
 
-    def add_node(self, name, ready=False, args=None, images=(), **node_info):
-        annotations = {} if args is None else {"rke2.io/node-args": json.dumps(args)}
-        condition = {"type": "Ready", "status": "True" if ready else "Unknown"}
+    def add_node(self, name, ready=False, args=None, images=(), annotations=(), **node_info):
+        annotations = dict(annotations)
+        if args is not None:
+            annotations["rke2.io/node-args"] = json.dumps(args)
+        state = "True" if ready else "Unknown"
+        condition = {"type": "Ready", "status": state, "lastTransitionTime": "2025-01-01T00:00:00Z"}
         status = {"conditions": [condition], "nodeInfo": node_info, "images": images}
         metadata = {"name": name, "annotations": annotations}
         return self.call("POST", NODES, {"metadata": metadata, "status": status})
@@ -90,6 +94,15 @@ class Kubernetes:
     def clear(self):
         for path in (SECRETS, NODES, EVENTS):
             self.call("DELETE", path)
+
+    @contextmanager
+    def created(self, path, body):
+        """An object that exists until the end of the block."""
+        made = self.call("POST", path, body)
+        try:
+            yield made
+        finally:
+            self.call("DELETE", f"{path}/{made['metadata']['name']}")
 
     @contextmanager
     def webhook(self, name, port, operations=("CREATE",)):
@@ -208,6 +221,13 @@ class Kubernetes:
     def run(self, *arguments, env=None, **options):
         return run("cluster", *arguments, env={**self.environment(), **(env or {})}, **options)
 
+    def start(self, *arguments):
+        """Like `run`, as a context manager that gives the running process."""
+        # Under nohup or in a background job, some signals would be inherited as ignored.
+        argv = ("env", "--default-signal", PROGRAM, "cluster", *arguments)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return background(*argv, env=self.environment(), **pipes)
+
     def _canary(self):
         return self.request("POST", f"{SECRETS}?dryRun=All", {"metadata": {"name": "canary"}})
 
@@ -217,8 +237,10 @@ class Kubernetes:
         return False
 
 
-def reply(handler, status, body, content_type="application/json"):
+def reply(handler, status, body, content_type="application/json", headers=()):
     handler.send_response(status)
+    for name, value in dict(headers).items():
+        handler.send_header(name, value)
     handler.send_header("Content-Type", content_type)
     handler.send_header("Content-Length", str(len(body)))
     handler.end_headers()

@@ -1,0 +1,121 @@
+"""The `cluster` commands' arguments, and the files that they name. Judged before kubectl runs."""
+
+import os
+from collections.abc import Sequence
+
+from nodepw_agent.agent import names
+from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
+from nodepw_agent.cluster.fleet import Fleet
+from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
+from nodepw_agent.cluster.kubectl import Kubectl
+from nodepw_agent.cluster.password_secrets import DISTROS, parse_name
+from nodepw_agent.cluster.request import RepairOrder
+from nodepw_agent.cluster.secret_hash import SecretHash
+from nodepw_agent.findings import Problem, usage
+from nodepw_agent.host.text import read_argument
+from nodepw_agent.seeds.argument import read_seed_argument
+
+
+def open_cluster(context: str | None, kubeconfig: str | None) -> Kubectl:
+    if kubeconfig is None:
+        return Kubectl(context)
+    # kubectl ignores an empty one, so `--kubeconfig "$UNSET"` would reach another cluster.
+    if not kubeconfig:
+        raise usage("--kubeconfig is empty.", "Name a file, or leave the option out.")
+    path = os.path.expanduser(kubeconfig)  # A shell does not expand the ~ in --kubeconfig=~/file.
+    if not os.path.isfile(path):  # kubectl would only complain that there is no context.
+        why = "it is not a regular file" if os.path.exists(path) else "no such file"
+        raise Problem(
+            "kubeconfig-unusable",
+            f"Cannot use the kubeconfig {path}: {why}.",
+            "Name one file. A pipe will not do, since kubectl reads it more than once.",
+        )
+    return Kubectl(context, path)
+
+
+def node_names(arguments: Sequence[str], *, or_secrets: bool = False) -> list[str]:
+    """In lower case, each once. `node/NAME`, as `kubectl get -o name` prints it, will do."""
+    found = []
+    for position, argument in enumerate(arguments, 1):
+        node = argument.removeprefix("node/")
+        if not names.is_valid_in_any_case(node):
+            raise usage(
+                f"NODE number {position} is not a node name.",
+                f"Use the name that `kubectl get nodes` shows: {names.NAME_RULE}.",
+            )
+        secret = parse_name(node.lower())
+        if secret and not or_secrets:
+            raise usage(f"{node} is a Secret's name.", f"Give the node's name: {secret.node}")
+        found.append(secret.node if secret else node.lower())
+    return list(dict.fromkeys(found))
+
+
+def check_pod_options(
+    from_node: bool, image: str | None, namespace: str | None, timeout: int | None
+) -> None:
+    if not from_node and (image, namespace, timeout) != (None, None, None):
+        raise usage(
+            "--image, --namespace and --timeout are for the pod of --from-node.",
+            "Add --from-node, or leave them out. The Secrets are always in kube-system.",
+        )
+    if image is not None and not image.strip():
+        raise usage("--image is empty.", "Name an image, or leave the option out.")
+    if namespace is not None and not names.is_valid(namespace):
+        raise usage("--namespace is not a namespace's name.", "See `kubectl get namespaces`.")
+
+
+def read_hashes(path: str) -> dict[str, SecretHash]:
+    return parse_hashes(_read(path), path)
+
+
+def read_fleet(path: str | None, generation: int | None) -> Fleet | None:
+    if path is not None:
+        return Fleet(read_seed_argument(path), generation or 0)
+    if generation is not None:
+        raise usage("--generation means nothing without a fleet key.", "Add --fleet-key FILE.")
+    return None
+
+
+def read_request(
+    nodes: Sequence[str],
+    *,
+    inventory: str | None,
+    one_hash: str | None,
+    hashes_file: str | None,
+    fleet_key: str | None,
+    generation: int | None,
+    force: bool,
+    distro: str | None,
+    with_node_id: bool | None,
+    from_node: bool = False,
+) -> RepairOrder:
+    # Always `is None`: `--hash "$UNSET"` must not turn a replacement into a deletion.
+    if sum(source is not None for source in (one_hash, hashes_file, fleet_key)) + from_node > 1:
+        raise usage(
+            "--hash, --hashes, --fleet-key and --from-node exclude each other.", "Give one of them."
+        )
+    if with_node_id is not None and fleet_key is None:
+        raise usage("--with-node-id means nothing without a fleet key.", "Add --fleet-key FILE.")
+    if distro not in (None, *DISTROS):
+        raise usage(f"--distro must be {' or '.join(DISTROS)}.", "Or leave it out.")
+    hashes = {} if hashes_file is None else read_hashes(hashes_file)
+    listed = [] if inventory is None else parse_inventory(_read(inventory), inventory)
+    wanted = list(dict.fromkeys([*node_names(nodes), *listed])) or list(hashes)
+    if not wanted:
+        raise usage("No node is named.", "Name the nodes, or give --inventory FILE.")
+    if one_hash is not None:
+        if len(wanted) > 1:
+            raise usage("--hash is for one node.", "Give each its own with --hashes FILE.")
+        hashes = {wanted[0]: parse_whole_hash(one_hash)}
+    if hashes and (lacking := [name for name in wanted if name not in hashes]):
+        raise Problem(
+            "hashes-invalid",
+            f"{hashes_file} has no hash for {', '.join(lacking)}.",
+            "Add a line for each, or leave those nodes out.",
+        )
+    fleet = read_fleet(fleet_key, generation)
+    return RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node)
+
+
+def _read(path: str) -> bytes:
+    return read_argument(path, INVENTORY_LIMIT)

@@ -1,0 +1,99 @@
+"""HTTP requests to the API server, through one `kubectl proxy` on a private Unix socket.
+
+kubectl handles the credentials, as it does for the operator. Starting it costs about 70 ms of
+CPU, so one process serves all the requests of a command. A proxy also passes headers on, which
+is the only way to list Secrets without their metadata.
+"""
+
+import gzip
+import http.client
+import os
+import shutil
+import socket
+import tempfile
+import zlib
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from nodepw_agent.host import process
+from nodepw_agent.host.deadline import Deadline
+
+# Whoever reaches the socket acts with our credentials, so it serves only what we use.
+_ONLY = (
+    "--accept-paths=/api/v1/(nodes|events|namespaces/[^/]+/pods|namespaces/kube-system/secrets)"
+    "(/[^/]+)?$",
+    "--reject-methods=^(PUT|PATCH)$",
+)
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    retry_after: str
+
+
+class Proxy:
+    """Threads may share it. Its methods raise `process.ProgramError`."""
+
+    def __init__(self, kubectl: Sequence[str], env: Mapping[str, str], seconds: float) -> None:
+        self._seconds = seconds
+        self._idle: deque[http.client.HTTPConnection] = deque()
+        with ExitStack() as cleanup:
+            directory = tempfile.mkdtemp(prefix="nodepw-", dir=_short_temporary_directory())
+            cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+            self._address = os.path.join(directory, "socket")
+            argv = [*kubectl, "proxy", f"--unix-socket={self._address}", *_ONLY]
+            child = process.Child(argv, Deadline(seconds), env=env)
+            cleanup.callback(child.end)
+            self._output = child.output()  # Dropping the generator would end the child.
+            if not next(self._output, b""):  # kubectl prints a line once it listens.
+                raise process.ProgramError(
+                    process.Result(child.status, b"", child.stderr).complaint()
+                )
+            self._cleanup = cleanup.pop_all()
+
+    def close(self) -> None:
+        self._cleanup.close()
+        while self._idle:
+            self._idle.pop().close()
+
+    def send(self, method: str, path: str, body: bytes | None, accept: str) -> Reply:
+        headers = {"Accept": accept, "Accept-Encoding": "gzip", "Content-Type": "application/json"}
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = _UnixConnection(self._address, self._seconds)
+        try:
+            connection.request(method, path, body, headers)
+            reply = connection.getresponse()
+            content = reply.read()
+            if reply.getheader("Content-Encoding") == "gzip":
+                content = gzip.decompress(content)
+        except (OSError, EOFError, zlib.error, http.client.HTTPException) as failure:
+            connection.close()
+            if isinstance(failure, TimeoutError):
+                raise process.ProgramError(
+                    f"the API server did not answer within {self._seconds:.0f} s"
+                ) from None
+            raise process.ProgramError("the API server's answer broke off") from None
+        self._idle.append(connection)
+        return Reply(reply.status, content, reply.getheader("Retry-After", ""))
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, address: str, seconds: float) -> None:
+        super().__init__("localhost", timeout=seconds)
+        self._address = address
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._address)
+
+
+def _short_temporary_directory() -> str:
+    """A socket's path may have about 100 bytes."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) < 70 else "/tmp"

@@ -1,0 +1,37 @@
+"""Times, counts and lists of names, as the cluster's commands show them."""
+
+from collections.abc import Sequence
+from datetime import datetime, timezone
+
+from nodepw_agent.supervisor.report_format import time_text
+
+MOST_NAMED = 10
+_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
+
+
+def parse_time(text: str) -> datetime:
+    """A time from the API server, which gives them in UTC. Fractions of a second are dropped."""
+    return datetime.fromisoformat(f"{text[:19]}+00:00")
+
+
+def ago(moment: datetime) -> str:
+    seconds = int((datetime.now(timezone.utc) - moment).total_seconds())
+    if seconds < -60:
+        return "in the future"
+    for unit, length in _UNITS:
+        if seconds >= 2 * length:
+            return f"{seconds // length} {unit}s ago"
+    return f"{count(max(seconds, 0), 'second')} ago"
+
+
+def when(moment: datetime) -> str:
+    return f"{time_text(moment)} ({ago(moment)})"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    rest = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
