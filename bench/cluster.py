@@ -1,47 +1,175 @@
-"""`cluster audit` on 500 Nodes among 8,000 Secrets, in a real API server on loopback."""
+"""The `cluster` commands among 50 and 5,000 Nodes of real size, in a real API server on loopback.
 
+One cluster grows from the first size to the second, since filling it takes most of the time.
+"""
+
+import json
+import os
 import statistics
+import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from nodepw_agent.cluster.secret_hash import make_hash
-from tests.support.kubernetes import Kubernetes, running_kubernetes
+from nodepw_agent.supervisor import report_format
+from tests.support.kubernetes import NODES, Kubernetes, running_kubernetes
+from tests.support.node import PROGRAM
 
-_NODES = 500
-_SECRETS = 8000
+_FEW, _MANY = 50, 5000
+_OTHER_SECRETS = 3000
+_REPAIRED = 200
 _RUNS = 3
-# Most of a real Node object is the kubelet's list of images.
+_COMMAS = 1 << 20
+# Most of a real Node object is the kubelet's list of images, which it cuts off at 50.
 _IMAGES = [
-    {"names": [f"images.example/app-{n}@sha256:{n:064x}", f"images.example/app-{n}:v1"]}
-    for n in range(50)
+    {
+        "names": [f"{image}@sha256:{number:064x}", f"{image}:v1.31.4-build20241212"],
+        "sizeBytes": 123456789,
+    }
+    for number in range(50)
+    for image in [f"images.example/platform/hardened-application-{number}"]
 ]
+_CONDITIONS = ("Ready", "MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
 
 
-def measure(fraction: float) -> dict[str, float]:
-    nodes = round(_NODES * fraction)
+class Figure(NamedTuple):
+    """CPU time and memory include kubectl's, and not the API server's."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+
+def print_table() -> None:
+    print("| Command | Seconds | CPU seconds | Peak MiB |\n|---|---|---|---|")
+    for name, (seconds, cpu_seconds, peak_mib) in measure():
+        print(f"| {name} | {seconds:.2f} | {cpu_seconds:.2f} | {peak_mib:.0f} |", flush=True)
+
+
+def measure() -> Iterator[tuple[str, Figure]]:
     with tempfile.TemporaryDirectory() as directory, running_kubernetes(directory) as cluster:
-        _populate(cluster, nodes, round(_SECRETS * fraction) - nodes)
-        return {"seconds": statistics.median(_audit(cluster, nodes) for _ in range(_RUNS))}
+        _add_nodes(cluster, range(_FEW))
+        yield f"`cluster repair --yes`, 3 nodes among {_FEW}", _median(_repair, cluster, 3)
+        _add_nodes(cluster, range(_FEW, _MANY))
+        data = {"value": "x" * 2048}
+        cluster.each(lambda n: cluster.add_secret(f"other-{n}", data), range(_OTHER_SECRETS))
+        yield f"`cluster repair --yes`, 3 nodes among {_MANY:,}", _median(_repair, cluster, 3)
+        among = f"{_MANY:,} Nodes, {_MANY + _OTHER_SECRETS:,} Secrets"
+        yield f"`cluster audit`, {among}", _median(_audit, cluster, _MANY)
+        yield f"`cluster audit NODE`, {among}", _median(_audit, cluster, 1, "worker-7")
+        yield f"`cluster status`, {_MANY:,} Nodes", _median(_status, cluster)
+        yield f"`cluster repair --yes`, {_REPAIRED} nodes", _repair(cluster, _REPAIRED)
+        yield "`cluster repair --hashes`, a line of 1 MiB of commas", _median(_commas, cluster)
 
 
-def _populate(cluster: Kubernetes, nodes: int, other_secrets: int) -> None:
+def _add_nodes(cluster: Kubernetes, numbers: range) -> None:
     secret_hash = make_hash("bench")
 
     def join(number: int) -> None:
-        cluster.add_node(f"worker-{number}", True, ["agent"], _IMAGES, systemUUID=f"a-{number}")
-        # Opaque, as older servers make them: nothing but its name tells it from the others.
+        cluster.call("POST", NODES, _node(number))
+        # Opaque, as older servers make them. That is the slow case: each is fetched by its name.
         cluster.add_password(f"worker-{number}", secret_hash)
 
-    def add_other(number: int) -> None:
-        cluster.add_secret(f"other-{number}", {"value": "x" * 2048})
-
-    cluster.each(join, range(nodes))
-    cluster.each(add_other, range(other_secrets))
+    cluster.each(join, numbers)
 
 
-def _audit(cluster: Kubernetes, nodes: int) -> float:
-    started = time.perf_counter()
-    result = cluster.run("audit", "--json")
-    seconds = time.perf_counter() - started
-    assert (result.status, result.json["secrets"]) == (0, nodes), result.stdout
-    return seconds
+def _node(number: int) -> dict[str, Any]:
+    now = datetime.now(timezone.utc)
+    report = report_format.NodeReport(now, True, True, True, True, now)
+    times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), report_format.time_text(now))
+    conditions = [
+        *(
+            {"type": kind, "status": str(kind == "Ready"), "message": f"kubelet reports {kind}"}
+            for kind in _CONDITIONS
+        ),
+        *(condition._asdict() for condition in report_format.conditions(report)),
+    ]
+    annotations = {
+        report_format.ANNOTATION: report_format.annotation_text(report),
+        "rke2.io/node-args": json.dumps(["agent", *["--node-label", "rack=some-rack"] * 8]),
+        **{f"network.example/setting-{n}": "x" * 60 for n in range(12)},
+    }
+    labels = {f"feature.example/label-{n}": "some-value" for n in range(20)}
+    resources = {"cpu": "64", "memory": "256Gi", "pods": "110", "ephemeral-storage": "900Gi"}
+    status = {
+        "conditions": [{**condition, **times} for condition in conditions],
+        "nodeInfo": {"systemUUID": f"{number:08x}-0d4e-4f50-8a61-{number:012x}"},
+        "capacity": resources,
+        "allocatable": resources,
+        "images": _IMAGES,
+    }
+    metadata = {"name": f"worker-{number}", "labels": labels, "annotations": annotations}
+    return {"metadata": metadata, "status": status}
+
+
+def _median(case: Any, *arguments: object) -> Figure:
+    runs = [case(*arguments) for _ in range(_RUNS)]
+    return Figure(*map(statistics.median, zip(*runs, strict=True)))
+
+
+def _audit(cluster: Kubernetes, expected: int, *names: str) -> Figure:
+    figure, result = _run(cluster, 0, "audit", *names)
+    assert result["nodes"] == result["secrets"] == expected, result
+    return figure
+
+
+def _status(cluster: Kubernetes) -> Figure:
+    figure, result = _run(cluster, 0, "status")
+    assert [node["state"] for node in result["nodes"]] == ["fine"] * _MANY
+    return figure
+
+
+def _repair(cluster: Kubernetes, nodes: int) -> Figure:
+    fresh = make_hash("bench")
+    (cluster.directory / "hashes").write_text(
+        "".join(f"worker-{n} {fresh}\n" for n in range(nodes))
+    )
+    figure, result = _run(cluster, 0, "repair", "--hashes=hashes", "--yes")
+    assert [step["done"] for step in result["steps"]] == [True] * nodes, result
+    return figure
+
+
+def _commas(cluster: Kubernetes) -> Figure:
+    (cluster.directory / "hashes").write_text("worker" + "," * _COMMAS + " two words")
+    figure, result = _run(cluster, 1, "repair", "--hashes=hashes")
+    assert result["findings"][0]["code"] == "corrupt-hash", result
+    return figure
+
+
+def _run(cluster: Kubernetes, status: int, *arguments: str) -> tuple[Figure, Any]:
+    with tempfile.TemporaryFile() as output:
+        before, started, peak = os.times(), time.perf_counter(), 0
+        process = subprocess.Popen(
+            [PROGRAM, "cluster", *arguments, "--json"],
+            env=cluster.environment(),
+            cwd=cluster.directory,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+        )
+        while process.poll() is None:
+            peak = max(peak, _peak_kib(process.pid))
+            time.sleep(0.02)
+        seconds, after = time.perf_counter() - started, os.times()
+        output.seek(0)
+        result = json.load(output)
+    assert process.returncode == status, result["findings"]
+    cpu_seconds = sum(after[2:4]) - sum(before[2:4])
+    return Figure(seconds, cpu_seconds, peak / 1024), result
+
+
+def _peak_kib(pid: int) -> int:
+    """Of this process and its children together. `wait4` would give only the largest of them."""
+    with suppress(OSError, IndexError):  # It has just ended.
+        own = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+        lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
+        return own + sum(_peak_kib(int(child)) for each in lists for child in each.split())
+    return 0
+
+
+if __name__ == "__main__":
+    print_table()
