@@ -27,9 +27,14 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # The upgrade tests build the first release from its commit.
+          fetch-depth: 0
       - run: sh .ci/run
       - name: Build the release
         if: github.ref_type == 'tag'
+        env:
+          # Optional: where the image is pushed and the chart pulls it from, as HOST/PATH.
+          IMAGE: ${{ vars.IMAGE }}
         run: |
           version=$(.venv/bin/nodepw-agent --version)
           if [ "v${version##* }" != "$GITHUB_REF_NAME" ]; then
@@ -44,7 +49,7 @@ jobs:
           path: dist/
           if-no-files-found: error
 
-  # A job of its own, so that no test or dependency runs with the right to write.
+  # A job of its own, so that no test or dependency runs with the signing key or the right to write.
   release:
     if: github.ref_type == 'tag'
     needs: test
@@ -52,16 +57,40 @@ jobs:
     timeout-minutes: 15
     permissions:
       contents: write
+    env:
+      IMAGE: ${{ vars.IMAGE }}
     steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+          sparse-checkout: scripts
       - uses: actions/download-artifact@v4
         with:
           name: dist
+          path: dist
+      - uses: sigstore/cosign-installer@v4.0.0
+        with:
+          cosign-release: v3.0.4
+      - name: Log in to the image registry
+        if: vars.IMAGE != ''
+        env:
+          REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+          REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+        # skopeo, which the runner has, reads the same login.
+        run: |
+          printf %s "$REGISTRY_PASSWORD" |
+            cosign login "${IMAGE%%/*}" --username "$REGISTRY_USER" --password-stdin
+      - name: Sign the checksums and the image
+        env:
+          COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
+          COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+        run: sh scripts/sign-release dist "$IMAGE"
       - name: Attach the files to the tag's release
+        working-directory: dist
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
-          sha256sum --check SHA256SUMS
           if gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1; then
             gh release upload "$GITHUB_REF_NAME" ./*
           else

@@ -1,11 +1,18 @@
-"""Running a tool with no network, and proving that it did not look for one."""
+"""Running the manual's commands with no network, and proving that they did not look for one."""
 
 import re
 import subprocess
 
-from tests.support.parts import need_programs, need_root, part
+from tests.support.parts import REPOSITORY, need_programs, need_root, part
 
 NO_NETWORK = ("unshare", "--net")
+
+
+def documented(command):
+    """The block of the manual that has this command."""
+    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/releases.md").read_text(), re.S)
+    (block,) = (block for block in blocks if f"{command} " in block)
+    return block
 
 
 def run_offline(script, scratch, env=None, through=NO_NETWORK, port=None, cwd=None):
