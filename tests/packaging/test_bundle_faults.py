@@ -125,8 +125,9 @@ def test_the_start_after_a_kill_works(upgrading, point, file, tmp_path):
     assert_recovers(upgrading, file)
 
 
-@pytest.mark.parametrize("error", ["ENOSPC", "EIO"])
-def test_a_disk_error_is_named_and_the_next_start_works(upgrading, point, file, error, tmp_path):
+def test_a_disk_error_is_named_and_the_next_start_works(upgrading, point, file, tmp_path):
+    # The script treats all errors alike, so each point gets one that is likely there.
+    error = "EIO" if point.calls in ("syncfs", "unlinkat", RENAME) else "ENOSPC"
     trace = tmp_path / "trace"
     strace = injecting(f"error={error}", point, upgrading, trace)
     done = upgrading.run(*strace, file, "--version", env={"LC_ALL": "C"})

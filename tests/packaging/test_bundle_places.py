@@ -1,11 +1,13 @@
 """Where the bundle unpacks, in a root that has no Python."""
 
+import re
+
 import pytest
 
 from nodepw_agent.provision.units import HEAL_UNIT, unit_files
 from tests.packaging.unpacked import VERSION_LINE, tree_name
 from tests.support.dist import bundle
-from tests.support.parts import need_programs
+from tests.support.parts import REPOSITORY, need_programs
 
 pytestmark = pytest.mark.slow
 
@@ -121,7 +123,8 @@ def test_it_says_what_is_wrong_with_each_place(guest):
     for line, place, cause in zip(lines[1:-1], PLACES, causes, strict=True):
         assert line.startswith(f"  {place}: ")
         assert cause in line
-    assert "NODEPW_AGENT_UNPACK_DIR" in lines[-1]
+    sample = re.search(r"```text\n(.*?)```", (REPOSITORY / "docs/packaging.md").read_text(), re.S)
+    assert re.sub(r"\d+ MiB", "", sample[1]) == re.sub(r"\d+ MiB", "", "\n".join([*lines, ""]))
 
 
 @pytest.mark.parametrize(

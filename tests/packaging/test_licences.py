@@ -1,12 +1,15 @@
 """Our licence in each format, the bundled licences, and the SBOM as syft reads it."""
 
 import json
+import re
+import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from nodepw_agent import __version__
-from tests.packaging.offline import run_offline
+from tests.packaging.offline import documented, run_offline
 from tests.packaging.unpacked import open_payload
 from tests.support.dist import release_directory, release_file
 from tests.support.parts import REPOSITORY, sh
@@ -104,3 +107,31 @@ def test_syft_reads_every_component_from_the_sbom(bundled, tmp_path):
     # Both copies of OpenSSL can be matched against its advisories. The Rust crate is not one.
     cpes = [cpe["cpe"] for each in packages for cpe in each["cpes"] if cpe["source"] == "declared"]
     assert sum(cpe.startswith("cpe:2.3:a:openssl:openssl:") for cpe in cpes) == 2
+
+
+def test_the_image_has_the_texts_of_all_in_its_sbom_and_the_chart_has_ours(tmp_path):
+    stem = release_directory() / f"nodepw-agent-{__version__}"
+    with tarfile.open(f"{stem}.tgz") as chart:
+        assert chart.extractfile("nodepw-agent/LICENSE").read().decode() == LICENCE
+    with tarfile.open(f"{stem}-image.tar") as image:
+        largest = image.extractfile(max(image, key=lambda entry: entry.size))
+        with tarfile.open(fileobj=largest) as layer:
+            with_texts = {
+                Path(name).parent.name for name in layer.getnames() if "licenses/" in name
+            }
+            assert layer.extractfile("licenses/nodepw-agent/LICENSE").read().decode() == LICENCE
+    listed = json.loads(Path(f"{stem}-image.cdx.json").read_text())["components"]
+    packages = {each["name"] for each in listed if not each["bom-ref"].startswith("inside ")}
+    assert {"glibc", "libgcc", "python", "requests"} < packages <= with_texts
+    assert packages < {each["name"] for each in read_by_syft(f"{stem}-image.cdx.json", tmp_path)}
+
+
+def test_the_manual_turns_the_sbom_into_spdx(tmp_path):
+    (sbom,) = release_directory().glob("*-x86_64.cdx.json")
+    (tmp_path / sbom.name).symlink_to(sbom)
+    done = run_offline(documented("syft convert"), tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"(?m)^python +3\.13\.\d+", done.stdout)
+    spdx = json.loads((tmp_path / "nodepw-agent.spdx.json").read_text())
+    declared = {each["name"]: each["licenseDeclared"] for each in spdx["packages"]}
+    assert declared["certifi"] == "MPL-2.0"

@@ -8,7 +8,7 @@ import pytest
 
 from nodepw_agent import __version__
 from tests.packaging.conftest import builder_of, copy_of_checkout
-from tests.support.dist import BUILDER, BUILDER_ENV, bundle, release_file
+from tests.support.dist import BUILDER, BUILDER_ENV, bundle, release_directory
 from tests.support.parts import sh
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,7 @@ def checkout(tmp_path):
 
 
 def refusal(checkout, extension):
-    command = (*builder_of(checkout, checkout / "build"), "file", "x86_64", extension)
+    command = (*builder_of(checkout), "file", "x86_64", extension)
     done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=600)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
@@ -32,21 +32,28 @@ def refusal(checkout, extension):
 
 
 def test_a_release_has_every_file_with_its_checksum(tmp_path):
-    for extension in FORMATS:
-        release_file(extension)
+    release_directory()
     out = tmp_path / "dist"
     out.mkdir()
     (out / "nodepw-agent-0.0.1-x86_64.run").touch()
-    sh(*BUILDER, "dist", out, "x86_64", "aarch64", env=BUILDER_ENV, timeout=900)
+    (out / "SHA256SUMS.sigstore.json").touch()
+    image = "registry.example/tools/nodepw-agent"
+    sh(*BUILDER, "--image", image, "dist", out, "x86_64", "aarch64", env=BUILDER_ENV, timeout=900)
     names = {f"nodepw_agent-{__version__}-py3-none-any.whl"} | {
         f"nodepw-agent-{__version__}-{architecture}.{extension}"
         for architecture in ("x86_64", "aarch64")
         for extension in (*FORMATS, "components.tsv", "cdx.json")
     }
+    ends = (".tgz", "-manifests.yaml", "-helmchart.yaml", "-alerts.yaml")
+    names |= {
+        f"nodepw-agent-{__version__}{end}" for end in (*ends, "-image.tar", "-image.cdx.json")
+    }
     assert {path.name for path in out.iterdir()} == {*names, "SHA256SUMS"}
     checked = sh("sha256sum", "--check", "SHA256SUMS", cwd=out, env={"LC_ALL": "C"})
     assert set(checked.splitlines()) == {f"{name}: OK" for name in names}
     assert max(path.stat().st_size for path in out.glob("*.run")) <= 18_000_000
+    manifests = (out / f"nodepw-agent-{__version__}-manifests.yaml").read_text()
+    assert f"{image}:{__version__}" in manifests
     arm = out / f"nodepw-agent-{__version__}-aarch64"
     assert sh("dpkg-deb", "--field", f"{arm}.deb", "Architecture") == "arm64\n"
     assert sh("rpm", "--dbpath", out, "-qp", "--qf", "%{ARCH}", f"{arm}.rpm") == "aarch64"
@@ -54,12 +61,12 @@ def test_a_release_has_every_file_with_its_checksum(tmp_path):
 
 
 def test_another_directory_and_umask_give_the_same_bytes(checkout):
+    release_directory()
     strict = ("sh", "-c", 'umask 077; exec "$@"', "sh", *builder_of(checkout, checkout / "build"))
     sh(*strict, "dist", "dist", "x86_64", cwd=checkout, timeout=900)
-    sh(*builder_of(checkout), "dist", "usual", "x86_64", cwd=checkout, timeout=900)
     sums = (checkout / "dist/SHA256SUMS").read_text()
     assert all(f".{extension}\n" in sums for extension in FORMATS)
-    assert sums == (checkout / "usual/SHA256SUMS").read_text()
+    assert sums == (release_directory() / "SHA256SUMS").read_text()
 
 
 def test_a_python_with_another_hash_is_refused(checkout):
