@@ -10,6 +10,8 @@ audit` use too. In a fix, verdicts.py fills in these words where it knows them:
 from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.supervisor import advice, server_errors
 
+_EITHER_TOKEN = f"{advice.USE_AGENT_TOKEN}\nOnly a joining server needs server/token instead."
+
 # The password
 
 _AUDIT = "See what the cluster knows of this name, and what to run: nodepw-agent cluster audit NODE"
@@ -63,7 +65,12 @@ VALIDATION_FAILED = warning(
 
 def from_server_error(row: server_errors.ServerError) -> Finding:
     """The row's own finding, except where doctor has more to say."""
-    longer = {server_errors.MISMATCH: MISMATCH, server_errors.SERVER_MISMATCH: SERVER_MISMATCH}
+    longer = {
+        server_errors.MISMATCH: MISMATCH,
+        server_errors.SERVER_MISMATCH: SERVER_MISMATCH,
+        # A server's log does not say whether the client is an agent or another server.
+        server_errors.BAD_TOKEN: row.finding()._replace(fix=_EITHER_TOKEN),
+    }
     return longer.get(row) or row.finding()
 
 
@@ -146,7 +153,6 @@ RENAMED = error(
 
 # The token
 
-_ASK_FROM_NODE = "To test it from the node: nodepw-agent check"
 UNAUTHORIZED = error(
     "bad-token",
     "The server answered 401. Either the join token is wrong, or the node signed in with a "
@@ -158,7 +164,7 @@ UNAUTHORIZED = error(
 UNUSABLE_TOKEN = error(
     "bad-token",
     "The join token is missing, or was cut or changed when it was copied.",
-    f"{advice.USE_AGENT_TOKEN}\nOnly a joining server needs server/token instead.",
+    _EITHER_TOKEN,
 )
 SERVER_TOKEN = error(
     "bad-token",
@@ -176,7 +182,7 @@ CA_MISMATCH = error(
     "ca-mismatch",
     "The token is for another cluster than the one that answers, or the cluster's CA has changed.",
     "Check `server` in the agent's configuration. If it is right, copy the token again, with its "
-    f"CA hash. {advice.USE_AGENT_TOKEN}\nOnly a joining server needs server/token instead.",
+    f"CA hash. {_EITHER_TOKEN}",
 )
 
 # The way to the server
@@ -189,7 +195,8 @@ UNREACHABLE = error(
     f"1. Check `server` in the agent's configuration: it is {_SERVER_URL}.\n"
     '2. On the node, this should print "pong": curl -k https://ADDRESS:PORT/ping\n'
     "3. If not, check that the server runs, and the DNS name, firewall, load balancer and proxy "
-    f"on the way to it.\n{_ASK_FROM_NODE}",
+    "on the way to it.\n"
+    "4. On the node, confirm it: nodepw-agent check",
 )
 NO_TUNNEL = warning(
     "server-unreachable",

@@ -13,7 +13,8 @@ from nodepw_agent.findings import Finding
 _LONGEST_CACHED = 2048
 _ADDRESS = re.compile(rb"(?:responseto|requestfrom)(\d{1,3}(?:\.\d{1,3}){3}|\[[0-9a-f:]{2,39}\]):")
 _CLIENT_PORT = re.compile(rb":\d{4,5}: ")
-_LEVEL = re.compile(rb"\Apanic:|level=([a-z]+?)msg=")
+# Go itself, logrus, and the JSON of the etcd that is built into K3s.
+_LEVEL = re.compile(rb'\Apanic:|level=([a-z]+?)msg=|\A\{"level":"(fatal|panic)"')
 _WORD_WITH_DIGIT = re.compile(rb"\b[a-z]*\d\w*")
 _AGENT_PROGRAMS = (b"k3s", b"rke2")
 # Any other program may run in a pod or a container, whose host name is not the node's.
@@ -113,9 +114,9 @@ def _unknown_error(program: bytes, squeezed: bytes, message: bytes) -> Clue | No
     found = _LEVEL.search(squeezed)
     if not found or (program and not program.startswith(_AGENT_PROGRAMS)):
         return None
-    level = (found[1] or b"panic").decode()
+    level = (found[1] or found[2] or b"panic").decode()
     if level in ("fatal", "panic"):
-        return Clue(causes.FATAL_ERROR, f"level={level} ..." if found[1] else "panic: ...")
+        return Clue(causes.FATAL_ERROR, f"level={level} ..." if found.lastindex else "panic: ...")
     if level != "error":
         return None
     if squeezed.startswith(b'"shutdownrequestreceived:', found.end()):

@@ -26,6 +26,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,20}[mK]")
 _ANCHORS = (*ANCHORS, b"erro[", b"fata[", b"panic", b"message[")
 # `kubectl describe` says in these lines whose events follow.
 _HEADING = re.compile(rb"Name(?:space)?:  ")
+_TYPOGRAPHY = {"\u00a0": b" ", "\u201c": b'"', "\u201d": b'"', "\u2018": b"'", "\u2019": b"'"}
 _EDGE_BYTES = 8 << 10
 
 
@@ -39,8 +40,7 @@ class Scanner:
         """Each message that may match a signature, unwrapped, with its line number."""
         block, crowded = b"", False
         for number, block in enumerate(_blocks(chunks)):
-            if b"\x1b" in block or b"\r" in block:
-                block = _COLOUR.sub(b"", block.replace(b"\r", b""))
+            block = _undecorated(block)
             if not number:
                 self.edge_stamps += _stamps(block[:_EDGE_BYTES])[:1]
             lines = block.split(b"\n")
@@ -56,6 +56,16 @@ class Scanner:
             self.lines += count
         self.lines += block[-1:] not in (b"", b"\n")
         self.edge_stamps += _stamps(block[-_EDGE_BYTES:])[-1:]
+
+
+def _undecorated(block: bytes) -> bytes:
+    """Undo what terminals, Windows, chat programs and web pages do to a log."""
+    if b"\x1b" in block or b"\r" in block:
+        block = _COLOUR.sub(b"", block.replace(b"\r", b""))
+    if not block.isascii():
+        for pasted, plain in _TYPOGRAPHY.items():
+            block = block.replace(pasted.encode(), plain)
+    return block
 
 
 def _stamps(text: bytes) -> list[bytes]:

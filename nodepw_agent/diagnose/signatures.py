@@ -100,7 +100,7 @@ _ETCD = (
     *_node(
         causes.ETCD_NAME_TAKEN,
         "duplicate node name f|ound, please use a unique name for this node",
-        "join failed: etcdserver: Peer URLs a|lready exists",
+        *_after(("join failed:", "level=fatal ..."), "etcdserver: Peer URLs a|lready exists"),
     ),
     *_node(
         causes.ETCD_NOT_MEMBER,
@@ -146,7 +146,7 @@ _WAY_TO_THE_SERVER = (
     *_node(
         causes.WRONG_URL,
         # RKE2's API server, on port 6443, wants credentials even for this.
-        *_after(("failed to get CA certs: ... /cacerts:",), "401", "403", "404"),
+        *_after(("failed to get CA certs ... /cacerts:",), "401", "403", "404"),
         "failed to get CA certs: ... HTTP response to HTTPS client",
         *_after(
             _FAILING,
@@ -166,7 +166,7 @@ _WAY_TO_THE_SERVER = (
         causes.UNTRUSTED_SERVER,
         *_after(("CA cert validation failed:", "failed to get CA certs:"), "... x509:"),
     ),
-    *_node(causes.SERVER_BUSY, "failed to get CA certs: ... /cacerts: 503| Service Unavailable"),
+    *_node(causes.SERVER_BUSY, "failed to get CA certs ... /cacerts: 503| Service Unavailable"),
     *_node(
         causes.UNREACHABLE,
         "failed to get CA c|erts",
@@ -254,7 +254,12 @@ _REASON_UNKNOWN = (
     *_node(causes.DAMAGED_KEYS, "kubelet.crt: failed to create cert|ificate request{more}"),
     *_node(causes.SERVER_BUSY, *_after(_WAITING, "... 503 Service{more}")),
     *_node(causes.AGENT_WAITING, *_after(_WAITING, "{more}")),
-    *_node(causes.ETCD_JOIN_FAILED, "ETCD join failed:{more}", "etcd cluster join failed:{more}"),
+    *_node(
+        causes.ETCD_JOIN_FAILED,
+        *_after(("ETCD join failed:", "etcd cluster join failed:"), "{more}"),
+        "level=fatal ... joining etcd cluster:{more}",
+        *_after(("level=fatal", '"level":"fatal"'), "... member count is unequal"),
+    ),
     # The agent logs these below the error level, and a healthy start has a few of each.
     *_node(
         causes.REPEATED_ERROR,

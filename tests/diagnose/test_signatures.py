@@ -91,6 +91,12 @@ def test_a_line_cut_short_never_blames_another_cause(line, code):
         assert set(codes([line[:width]])) <= {code, *admitting_doubt}, line[:width]
 
 
+def test_a_line_that_went_through_a_chat_program():
+    line = syslog('node "a" is not allowed to modify node "b"')
+    pasted = line.replace(" ", "\u00a0").replace('"a', "\u201ca").replace('a\\"', "a\u201d")
+    assert summary([pasted]) == summary([line]) == [("name-mismatch", "error", "a", 1)]
+
+
 def test_what_systemctl_status_leaves_of_a_line():
     line = 'Jul 08 22:24:21 worker-a rke2[1]: time="2024-07-08T22:24:21Z" level=in...node-id flag"'
     assert summary([line]) == [("rejected-cause-unknown", "error", "worker-a", 1)]

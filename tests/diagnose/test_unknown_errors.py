@@ -40,6 +40,7 @@ def word(number):
         syslog(f"Shutdown request received: {ODD}"),
         journal(logrus(ODD, level="fatal")),
         f"Jul  8 22:24:00 worker-a k3s[1]: FATA[0002] {ODD}",
+        'Jul  8 22:24:00 worker-a k3s[1]: {"level":"fatal","msg":"cannot open the database"}',
         "Jul  8 22:24:00 worker-a k3s[1]: panic: runtime error: index out of range",
     ],
 )
@@ -48,17 +49,19 @@ def test_one_fatal_error_is_enough(line):
 
 
 @pytest.mark.parametrize(
-    "message",
+    ("message", "code"),
     [
-        "Error: --token is required",
-        "K3S_TOKEN is required to join a cluster",
-        "Error: --server is required",
-        "tombstone file has been detected but --server is empty",
+        ("Error: --token is required", "bad-token"),
+        ("K3S_TOKEN is required to join a cluster", "bad-token"),
+        ("Error: --server is required", "server-unreachable"),
+        ("tombstone file has been detected but --server is empty", "etcd-member"),
+        ("joining etcd cluster: etcdserver: Peer URLs already exists", "etcd-member"),
+        ("joining etcd cluster: etcdserver: unhealthy cluster", "etcd-member"),
+        ("error validating peerURLs: member count is unequal", "etcd-member"),
     ],
 )
-def test_a_known_fatal_error_is_named(message):
-    [code] = codes([syslog(message, level="fatal")])
-    assert code in ("bad-token", "server-unreachable", "etcd-member")
+def test_a_known_fatal_error_is_named(message, code):
+    assert codes([syslog(message, level="fatal")]) == [code]
 
 
 @pytest.mark.parametrize(
