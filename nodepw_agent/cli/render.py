@@ -1,17 +1,22 @@
-"""render."""
+"""The `render` command, and the reading of the files that it names."""
 
 from enum import Enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nodepw_agent.cli.options import examples, finish
 from nodepw_agent.cli.output import Report, log
-from nodepw_agent.host.text import write_argument
+from nodepw_agent.host.text import read_argument, write_argument
 from nodepw_agent.identity import HIGHEST_GENERATION
 
+if TYPE_CHECKING:
+    from nodepw_agent.provision.request import Inputs, RenderOptions
+
+BUNDLE_LIMIT = 256 << 20
 EXAMPLES = examples(
     "nodepw-agent render butane --bundle dist/B.run --bundle-url https://boot.example/B.run",
+    "nodepw-agent render cloud-init --base user-data.sh --keep-in-firmware",
     "nodepw-agent render cloud-init --base yours.yaml --node worker-1 --fleet-key fleet.key",
     "nodepw-agent render ignition --fleet-key fleet.key --inventory nodes.txt --out configs",
     "nodepw-agent render capi --base cluster.yaml",
@@ -23,6 +28,7 @@ class Format(str, Enum):
     IGNITION = "ignition"
     CLOUD_INIT = "cloud-init"
     CAPI = "capi"
+    BOOTHOOK = "boothook"
 
 
 class Variant(str, Enum):
@@ -31,10 +37,19 @@ class Variant(str, Enum):
 
 
 def render(
-    format_: Annotated[Format, typer.Argument(metavar="FORMAT", help="What to print.")],
-    variant: Annotated[Variant, typer.Option(help="Flatcar runs it from /opt/bin.")] = Variant.FCOS,
+    format_: Annotated[
+        Format,
+        typer.Argument(metavar="FORMAT", help="butane, ignition, cloud-init, capi or boothook."),
+    ],
+    variant: Annotated[
+        Variant,
+        typer.Option(help="The hosts' system. Flatcar needs it said, as its /usr is read-only."),
+    ] = Variant.FCOS,
     bundle: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The bundle, whose hash is pinned.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="The .run file. Without --bundle-url, the output carries it."
+        ),
     ] = None,
     bundle_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Where nodes fetch the bundle.")
@@ -44,13 +59,13 @@ def render(
     ] = None,
     unit: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Hook this unit, not the four usual ones. Repeatable."),
+        typer.Option(metavar="NAME", help="Hook only this unit. Repeatable."),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="Our config.yaml, to validate and embed.")
     ] = None,
     base: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Your own configuration, to merge into.")
+        str | None, typer.Option(metavar="FILE", help="Your own provisioning, to add the hook to.")
     ] = None,
     node: Annotated[
         str | None, typer.Option(metavar="NAME", help="Embed this node's seed.")
@@ -63,13 +78,18 @@ def render(
     ] = False,
     generation: Annotated[
         int | None,
-        typer.Option(min=0, max=HIGHEST_GENERATION, metavar="N", help="Of the derived seeds."),
+        typer.Option(
+            min=0, max=HIGHEST_GENERATION, metavar="N", help="Raise it to derive new seeds."
+        ),
     ] = None,
     seed_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Embed this plain or sealed seed.")
     ] = None,
     inventory: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Node names, one to a line.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Node names: a list, a CSV, or kubectl's or Ansible's output."
+        ),
     ] = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Where the inventory's files go.")
@@ -86,11 +106,12 @@ def render(
 
     Without --bundle, the program is taken to be installed on the node.
     """
-    from nodepw_agent.provision.render import render_inventory, render_one
+    from nodepw_agent.agent.inventory import read_inventory
+    from nodepw_agent.provision import render as provision
     from nodepw_agent.provision.request import RenderOptions
 
     def command() -> Report:
-        request = RenderOptions(
+        options = RenderOptions(
             format=format_.value,
             variant=variant.value,
             bundle=bundle,
@@ -108,9 +129,30 @@ def render(
             out=out,
             keep_in_firmware=keep_in_firmware,
         )
-        if inventory and out:
-            return Report(f"Wrote {render_inventory(request, log)} files to {out}.")
-        write_argument("-", render_one(request).encode())
-        return Report()
+        rendered = provision.render(options, read_inputs(options))
+        if not inventory:
+            write_argument("-", provision.single_text(options, rendered).encode())
+            return Report(findings=rendered.findings)
+        nodes = read_inventory(inventory)
+        provision.write_for_nodes(options, rendered, nodes, log)
+        return Report(f"Wrote {len(nodes)} files to {out}.", findings=rendered.findings)
 
     finish(command)
+
+
+def read_inputs(options: "RenderOptions") -> "Inputs":
+    """Checks the options first, so that a mistake in them is not reported as a missing file."""
+    from nodepw_agent.host.yamltree import YAML_LIMIT
+    from nodepw_agent.provision.request import Inputs, check_options
+    from nodepw_agent.seeds.argument import read_seed_argument
+    from nodepw_agent.seeds.encoding import SEED_LIMIT
+
+    check_options(options)
+    key = options.fleet_key if options.is_per_node else None
+    return Inputs(
+        config=read_argument(options.config, YAML_LIMIT) if options.config else None,
+        base=read_argument(options.base, YAML_LIMIT) if options.base else None,
+        bundle=read_argument(options.bundle, BUNDLE_LIMIT) if options.bundle else b"",
+        embedded=read_argument(options.embedded_file, SEED_LIMIT) if options.embedded_file else b"",
+        fleet_key=read_seed_argument(key) if key else b"",
+    )

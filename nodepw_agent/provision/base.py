@@ -1,24 +1,50 @@
 """Merging our part into the user's own configuration."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import yamltree
 from nodepw_agent.host.text import decode
 from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 from nodepw_agent.host.yamltree import DEEPEST
-from nodepw_agent.provision.document import build
+from nodepw_agent.provision import templates
+from nodepw_agent.provision.document import build, to_yaml
+
+_CORRECT_IT = "Correct the file given to --base."
+_EARLIER_OUTPUT = "If the base is an earlier output of render, use the file that it was made from."
 
 
-def base_invalid(cause: str, fix: str = "Correct the file given to --base.") -> Problem:
+def base_invalid(cause: str, fix: str = _CORRECT_IT) -> Problem:
     return Problem("base-invalid", f"The --base file cannot be merged into: {cause}.", fix)
+
+
+class Unmergeable(Problem):
+    """The base lacks the shape that we merge into, perhaps only because it is a template."""
+
+    def __init__(self, cause: str, fix: str = _CORRECT_IT) -> None:
+        finding = base_invalid(cause, fix).finding
+        super().__init__(finding.code, finding.message, finding.fix)
+        self.cause = cause
+
+
+@contextmanager
+def refusing_templates(theirs: bytes | None, fix: str) -> Iterator[None]:
+    """Where the base may be a template, a failure to merge says so, and gives this fix."""
+    try:
+        yield
+    except Unmergeable as refusal:
+        if kind := templates.kind_of((theirs or b"").decode(errors="replace")):
+            raise base_invalid(f"it looks like a {kind} template ({refusal.cause})", fix) from None
+        raise
 
 
 def parse_yaml(data: bytes) -> list[Node]:
     try:
         found = list(yamltree.documents(data))
     except yamltree.YamlError as failure:
-        raise base_invalid(str(failure)) from None
+        raise Unmergeable(str(failure)) from None
     return [_unshared(each) for each in found if not (isinstance(each, Scalar) and each.is_null)]
 
 
@@ -26,16 +52,27 @@ def parse_json(data: bytes) -> list[Node]:
     try:
         return [build(json.loads(decode(data)))]
     except json.JSONDecodeError as failure:
-        raise base_invalid(f"line {failure.lineno} is not JSON") from None
+        raise Unmergeable(f"line {failure.lineno} is not JSON") from None
     except RecursionError:
         raise base_invalid(f"it is nested deeper than {DEEPEST} levels") from None
     except ValueError as failure:
         raise base_invalid(str(failure)) from None
 
 
+def print_yaml(
+    documents: list[Node], theirs: bytes | None, openers: tuple[str, ...] = ("",)
+) -> str:
+    """Refuses if a template's tag, of those that start with an opener, would expand differently."""
+    source = decode(theirs or b"")
+    text = to_yaml(documents, source)
+    if line := templates.first_changed_line(source, text, openers):
+        raise Unmergeable(f"merging would change what line {line} expands to")
+    return text
+
+
 def only_mapping(documents: list[Node]) -> Mapping:
     if len(documents) > 1 or not all(isinstance(each, Mapping) for each in documents):
-        raise base_invalid("it must be one document of `key: value` pairs")
+        raise Unmergeable("it must be one document of `key: value` pairs")
     return next((each for each in documents if isinstance(each, Mapping)), Mapping([]))
 
 
@@ -47,7 +84,21 @@ def get(node: Node | None, key: str) -> Node | None:
 
 def text_at(node: Node | None, key: str) -> str:
     value = get(node, key)
-    return value.text if isinstance(value, Scalar) else ""
+    return value.text if isinstance(value, Scalar) and not value.is_null else ""
+
+
+def items_at(node: Node | None, key: str) -> list[Node]:
+    value = get(node, key)
+    return value.items if isinstance(value, Sequence) else []
+
+
+def texts(node: Node) -> Iterator[str]:
+    """Every value below it."""
+    if isinstance(node, Scalar):
+        yield node.text
+    else:
+        for child in node.items if isinstance(node, Sequence) else (v for _, v in node.pairs):
+            yield from texts(child)
 
 
 def merge(theirs: Mapping, ours: Mapping) -> None:
@@ -56,20 +107,25 @@ def merge(theirs: Mapping, ours: Mapping) -> None:
         assert isinstance(key, Scalar)
         existing = get(theirs, key.text)
         if existing is None and get(theirs, "<<") is not None:
-            raise base_invalid(f"`{key.text}` may be behind a `<<`", "Write those keys out.")
+            raise Unmergeable(f"`{key.text}` may be behind a `<<`", "Write those keys out.")
         if existing is None or (isinstance(existing, Scalar) and existing.is_null):
             theirs.pairs[:] = [pair for pair in theirs.pairs if pair[1] is not existing]
             theirs.pairs.append((key, value))
         elif isinstance(existing, Mapping) and isinstance(value, Mapping):
             merge(existing, value)
         elif isinstance(existing, Sequence) and isinstance(value, Sequence):
-            # Rendering into an earlier result adds nothing.
-            if _plain(Sequence(existing.items[: len(value.items)])) != _plain(value):
-                existing.items[:0] = [item for item in value.items if not _joined(existing, item)]
+            prepend(existing, value)
         elif not (isinstance(existing, Scalar) and isinstance(value, Scalar)):
-            raise base_invalid(f"line {existing.line}: `{key.text}` is of the wrong kind")
+            raise Unmergeable(f"line {existing.line}: `{key.text}` is of the wrong kind")
         elif existing.text != value.text:
-            raise base_invalid(f"its `{key.text}` differs from ours", "Remove it from the base.")
+            what = f"`{key.text}` of {name}" if (name := text_at(ours, "name")) else f"`{key.text}`"
+            raise base_invalid(f"its {what} differs from ours", f"Remove it. {_EARLIER_OUTPUT}")
+
+
+def prepend(theirs: Sequence, ours: Sequence) -> None:
+    # Rendering into an earlier result adds nothing.
+    if _plain(Sequence(theirs.items[: len(ours.items)])) != _plain(ours):
+        theirs.items[:0] = [item for item in ours.items if not _joined(theirs, item)]
 
 
 def _joined(theirs: Sequence, item: Node) -> bool:
@@ -77,10 +133,13 @@ def _joined(theirs: Sequence, item: Node) -> bool:
     for existing in theirs.items if isinstance(item, Mapping) else []:
         if _plain(existing) == _plain(item):
             return True
+        if get(item, "op"):
+            continue  # A JSON patch, whose `path` is no file.
         if path := text_at(item, "path"):
             if path == text_at(existing, "path"):
                 if get(item, "contents") or get(item, "content"):
-                    raise base_invalid(f"it writes {path} too", "Remove that entry from the base.")
+                    fix = f"Remove that entry. {_EARLIER_OUTPUT}"
+                    raise base_invalid(f"it writes {path} too", fix)
                 return True  # A directory: theirs will do.
         elif text_at(item, "name") and text_at(item, "name") == text_at(existing, "name"):
             assert isinstance(existing, Mapping) and isinstance(item, Mapping)
@@ -96,7 +155,7 @@ def _unshared(node: Node) -> Node:
     if isinstance(node, Scalar):
         return node
     if not all(isinstance(key, Scalar) for key, _ in node.pairs):
-        raise base_invalid(f"line {node.line}: a value starts with {{{{", "Put it in quotes.")
+        raise Unmergeable(f"line {node.line}: a value starts with {{{{", "Put it in quotes.")
     return node._replace(pairs=[(key, _unshared(value)) for key, value in node.pairs])
 
 

@@ -1,114 +1,124 @@
-"""cloud-config, and Cluster API's template that becomes one."""
+"""cloud-init's user data: a cloud-config is merged into, and anything else follows our boothook."""
 
 import base64
-import os
 import re
-import shlex
+from typing import TYPE_CHECKING
 
-from nodepw_agent.agent.profiles import distro_by_name
-from nodepw_agent.agent.unit import LOCAL_UNITS
+from nodepw_agent import moved_names
 from nodepw_agent.findings import usage
-from nodepw_agent.host.text import decode
 from nodepw_agent.host.yaml_nodes import Mapping
-from nodepw_agent.provision import base, document, units
-from nodepw_agent.provision.payload import Bundle, Payload
+from nodepw_agent.provision import base, document, multipart, shell, templates, units
+from nodepw_agent.provision.payload import Payload
 
 _HEADER, _JINJA_HEADER = "#cloud-config\n", "## template: jinja\n"
-# What Jinja, or clusterctl's variables, would act on.
-_TEMPLATE_SYNTAX = re.compile(r"\{[{%#]|\$[{$]")
+_JINJA = re.compile(r"\s*##\s*template:\s*jinja.*\n?", re.IGNORECASE)
+# The first lines by which cloud-init tells a cloud-config, and its other kinds of user data.
+_CLOUD_CONFIG = re.compile(r"\s*#cloud-config", re.IGNORECASE)
+_OTHER_KIND = re.compile(
+    r"\s*#(!|include|cloud-boothook|part-handler|cloud-config-(archive|jsonp))", re.IGNORECASE
+)
 _GATE = "10-nodepw-agent-gate.conf"
-_TEMPLATE = "RKE2ConfigTemplate"
-_SPEC_PATHS = {
-    _TEMPLATE: ("spec", "template", "spec"),
-    "RKE2ControlPlaneTemplate": ("spec", "template", "spec"),
-    "RKE2Config": ("spec",),
-    "RKE2ControlPlane": ("spec",),
-}
+# Files that pass for a cloud-config, but whose node would never run our part of one.
+_LOOK_ALIKES = (
+    (r"^variant:", "a Butane config", "Use: nodepw-agent render butane"),
+    (r'\A\s*\{[^\0]*"ignition"\s*:', "an Ignition config", "Use: nodepw-agent render ignition"),
+    (
+        r"^apiVersion:",
+        "a Kubernetes manifest",
+        "For Cluster API, use `nodepw-agent render capi`. Otherwise give --base the user data "
+        "that is inside it.",
+    ),
+    (
+        r"^autoinstall:",
+        "an Ubuntu autoinstall file, whose cloud-config runs in the installer and not on the node",
+        "Render without --base, and put the result under `autoinstall.user-data`.",
+    ),
+    (
+        r"^(stages|install|k3s|k3s-agent|p2p|elemental|k3os|scheme_version):",
+        "a Kairos, Elemental, Harvester or k3OS configuration, which cloud-init does not run",
+        "Add the package to the image (docs/guides.md), or use the Helm chart (docs/fleet.md).",
+    ),
+    (
+        r"\A[A-Za-z0-9+/\r\n]{40,}={0,2}\s*\Z",
+        "user data in base64",
+        "Decode it with `base64 -d`, and encode the output again.",
+    ),
+)
 
 
 def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
-    config = base.only_mapping(base.parse_yaml(theirs or b""))
-    is_jinja = re.match(r"\s*##\s*template:\s*jinja", decode(theirs or b""), re.IGNORECASE)
-    gated = [unit for unit in payload.units if distro_by_name(unit) != "kubelet"]
-    gates = " ".join(_word(f"/run/systemd/system/{unit}.d") for unit in gated)
+    data = multipart.unpacked(theirs or b"")
+    text = data.decode(errors="replace")
+    jinja = _JINJA.match(text)
+    body = text[jinja.end() :] if jinja else text
+    if multipart.is_mime(data) or _OTHER_KIND.match(body):
+        return multipart.with_boothook(shell.boothook(payload), data)
+    for pattern, what, fix in _LOOK_ALIKES:
+        if re.search(pattern, text, re.MULTILINE):
+            raise base.base_invalid(f"it is {what}", fix)
+    says_its_kind = _CLOUD_CONFIG.match(body) or templates.starts_with_tag(body)
+    header = (_JINJA_HEADER if jinja else "") + _HEADER
+    if payload.bundle and not payload.bundle.url:
+        # cloud-init's YAML reader is far too slow for a file of the bundle's size.
+        if not says_its_kind:
+            data = (header + base.print_yaml([_cloud_config(data)], data)).encode()
+        return multipart.with_boothook(shell.boothook(payload), data)
+    try:
+        config = _cloud_config(data)
+        base.merge(config, document.mapping(_our_config(payload)))
+        return header + base.print_yaml([config], data)
+    except base.Unmergeable as refusal:
+        if not says_its_kind:
+            fix = "Start it with `#cloud-config` or `#!`, by which cloud-init tells what it is."
+            raise base.base_invalid(refusal.cause, f"{refusal.finding.fix} {fix}") from None
+        if not (jinja or templates.kind_of(text)):
+            raise
+    return multipart.with_boothook(shell.boothook(payload), data)
+
+
+def render_boothook(payload: Payload, theirs: bytes | None) -> str:
+    """Our part alone, for a tool that builds the multipart message itself."""
+    if theirs is not None:
+        raise usage("A boothook is merged with nothing.", "For --base, use: render cloud-init")
+    return shell.boothook(payload)
+
+
+def file_entries(files: dict[str, str]) -> list[object]:
+    """For `write_files`, and for Cluster API's `files`, which become those."""
+    entries: list[object] = []
+    for path, text in files.items():
+        if templates.would_be_expanded(path):
+            raise usage(f"{path} looks like a template.", "Use another path.")
+        mode = shell.file_mode(path)
+        entry = {"path": path, "owner": "root:root", "permissions": mode, "content": text}
+        # Cluster API pastes a file's text into a YAML block, which a leading blank would shift.
+        if templates.would_be_expanded(text) or not text.isascii() or text[:1].isspace():
+            entry |= {"content": base64.b64encode(text.encode()).decode(), "encoding": "base64"}
+        entries.append(entry)
+    return entries
+
+
+def _cloud_config(data: bytes) -> Mapping:
+    return base.only_mapping(base.parse_yaml(data))
+
+
+def _our_config(payload: Payload) -> dict[str, object]:
+    """The reload comes whatever the download did: a node then waits rather than invent."""
     ours: dict[str, object] = {}
-    commands = _commands(payload)
-    if gated:
+    commands = []
+    if payload.bundle:
+        commands.append(shell.fetch_command(payload.bundle, payload.program, 10, "false"))
+    if payload.agents:
         # An agent that the image enables starts before runcmd, and would invent a password.
-        lines = " ".join(map(_word, units.gate().splitlines()))
+        gates = " ".join(shell.word(f"/run/systemd/system/{unit}.d") for unit in payload.agents)
+        lines = " ".join(map(shell.word, units.gate().splitlines()))
         write = f'mkdir -p "$d" && printf "%s\\n" {lines} >"$d/{_GATE}"'
         close = f"for d in {gates}; do {write}; done; systemctl daemon-reload"
-        ours["bootcmd"] = [["cloud-init-per", "instance", "nodepw-agent-gate", "sh", "-c", close]]
-        commands.insert(-2, f'for d in {gates}; do rm -f "$d/{_GATE}"; done')
-    base.merge(
-        config, document.mapping({**ours, "write_files": _files(payload), "runcmd": commands})
-    )
-    return (_JINJA_HEADER if is_jinja else "") + _HEADER + document.to_yaml([config])
+        ours["bootcmd"] = [["cloud-init-per", "instance", shell.GATE_NAME, "sh", "-c", close]]
+        commands.append(f'for d in {gates}; do rm -f "$d/{_GATE}"; done')
+    commands += ["systemctl daemon-reload", shell.save_command(payload)]
+    return {**ours, "write_files": file_entries(payload.node_files), "runcmd": commands}
 
 
-def render_capi(payload: Payload, theirs: bytes | None) -> str:
-    blank = {"apiVersion": "bootstrap.cluster.x-k8s.io/v1beta1", "kind": _TEMPLATE}
-    resources = base.parse_yaml(theirs or b"") or [
-        document.mapping({**blank, "metadata": {"name": "nodepw-agent"}})
-    ]
-    targets = [
-        (resource, _SPEC_PATHS.get(base.text_at(resource, "kind"), ()))
-        for resource in resources
-        if isinstance(resource, Mapping) and base.text_at(resource, "kind") in _SPEC_PATHS
-    ]
-    if not targets:
-        raise base.base_invalid(f"it has none of {', '.join(_SPEC_PATHS)}")
-    for resource, path in targets:
-        ours: dict[str, object] = {"files": _files(payload), "preRKE2Commands": _commands(payload)}
-        for key in reversed(path):
-            ours = {key: ours}
-        base.merge(resource, document.mapping(ours))
-    return document.to_yaml(resources)
-
-
-def _files(payload: Payload) -> list[object]:
-    entries = [(path, "0600", text) for path, text in payload.files.items()]
-    entries += [
-        (f"{LOCAL_UNITS}/{path}", "0644", text) for path, text in payload.unit_files.items()
-    ]
-    files: list[object] = []
-    for path, permissions, text in entries:
-        if _TEMPLATE_SYNTAX.search(path):
-            raise usage(f"{path} looks like a template.", "Use another path.")
-        entry = {"path": path, "owner": "root:root", "permissions": permissions, "content": text}
-        # Cluster API pastes a file's text into a YAML block, which a leading blank would shift.
-        if _TEMPLATE_SYNTAX.search(text) or not text.isascii() or text[:1].isspace():
-            entry |= {"content": base64.b64encode(text.encode()).decode(), "encoding": "base64"}
-        files.append(entry)
-    return files
-
-
-def _commands(payload: Payload) -> list[str]:
-    """The reload comes whatever the download did: a node then waits rather than invent."""
-    fetch = [_fetch(payload.bundle, payload.program)] if payload.bundle else []
-    unit = f" --unit {_word(payload.units[0])}" if len(payload.units) == 1 else ""
-    return [
-        *fetch,
-        "systemctl daemon-reload",
-        f"{_word(payload.program)} install --save-only{unit}",
-    ]
-
-
-def _fetch(bundle: Bundle, program: str) -> str:
-    url, part = _word(bundle.url.replace(" ", "%20")), _word(f"{program}.part")
-    steps = (
-        f"mkdir -p {_word(os.path.dirname(program))}",
-        f"rm -f {part}",
-        f"(curl -fsSLg --retry 10 --retry-connrefused -o {part} {url} || wget -q -O {part} {url})",
-        f'test "$(sha512sum <{part} | cut -c1-128)" = {bundle.sha512}',
-        f"chmod 755 {part}",
-        "sync",
-        f"mv -f {part} {_word(program)}",
-    )
-    complaint = "echo 'nodepw-agent: the bundle was not fetched, or has the wrong hash' >&2"
-    return f"{' && '.join(steps)} || (rm -f {part}; {complaint}; false)"
-
-
-def _word(text: str) -> str:
-    """Text for the shell; the empty quotes break up anything that a template would act on."""
-    return shlex.quote(text).replace("{", "{''").replace("$", "$''")
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -10,6 +10,7 @@ import yaml
 
 from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 from nodepw_agent.host.yamltree import DEEPEST
+from nodepw_agent.provision.templates import depends_on_its_column
 
 _TEXT = "text"  # The tag of a string that we made, which is not printed.
 _NOT_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
@@ -25,6 +26,16 @@ class _Emitter(yaml.emitter.Emitter):
         if is_block and event.value[:1].strip() and re.sub("[\t\n]", "", event.value).isprintable():
             return "|"
         return str(super().choose_scalar_style())
+
+    def write_literal(self, text: str) -> None:
+        self.indent = max(self.indent or 0, getattr(self.event, "column", 0))
+        super().write_literal(text)
+
+    def write_plain(self, text: str, split: bool = True) -> None:
+        if (column := getattr(self.event, "column", 0)) >= (self.indent or 1):
+            self.indent = column
+            self.write_indent()
+        super().write_plain(text, split)
 
 
 def build(value: object, depth: int = 0) -> Node:
@@ -45,10 +56,12 @@ def build(value: object, depth: int = 0) -> Node:
     return Scalar(value, style="" if is_word else "|" if "\n" in value else "'", tag=_TEXT)
 
 
-def to_yaml(documents: list[Node]) -> str:
+def to_yaml(documents: list[Node], source: str = "") -> str:
+    """`source` is what they were parsed from: a template's tags keep their column."""
+    lines = source.split("\n")
     events: list[yaml.Event] = [yaml.StreamStartEvent()]
     for document in documents:
-        events += [yaml.DocumentStartEvent(), *_events(document), yaml.DocumentEndEvent()]
+        events += [yaml.DocumentStartEvent(), *_events(document, lines), yaml.DocumentEndEvent()]
     stream = io.StringIO()
     emitter = _Emitter(stream, allow_unicode=True, width=1 << 30)
     for event in [*events, yaml.StreamEndEvent()]:
@@ -64,24 +77,36 @@ def mapping(value: dict[str, object]) -> Mapping:
     return Mapping([(build(key), build(item)) for key, item in value.items()])
 
 
-def _events(node: Node) -> Iterator[yaml.Event]:
+def _events(node: Node, source: list[str]) -> Iterator[yaml.Event]:
     if isinstance(node, Scalar):
         tag = None if node.tag == _TEXT else node.tag
         implicit = (tag is None and not node.style, tag is None)
         # An empty plain scalar is a null, which the emitter might otherwise put in quotes.
         text = node.text or ("null" if node.is_null else "")
-        yield yaml.ScalarEvent(None, tag, implicit, text, style=node.style or None)
+        event: Any = yaml.ScalarEvent(None, tag, implicit, text, style=node.style or None)
+        event.column = _column_to_keep(node, source)
+        yield event
     elif isinstance(node, Sequence):
         yield yaml.SequenceStartEvent(None, node.tag, node.tag is None)
         for item in node.items:
-            yield from _events(item)
+            yield from _events(item, source)
         yield yaml.SequenceEndEvent()
     else:
         yield yaml.MappingStartEvent(None, node.tag, node.tag is None)
         for key, value in node.pairs:
-            yield from _events(key)
-            yield from _events(value)
+            yield from _events(key, source)
+            yield from _events(value, source)
         yield yaml.MappingEndEvent()
+
+
+def _column_to_keep(scalar: Scalar, source: list[str]) -> int:
+    """For a block, or a value on a line of its own, that a template may expand to several lines."""
+    is_block, lines = scalar.style == "|", scalar.text.split("\n")
+    index = scalar.line if is_block else scalar.line - 1
+    if not (scalar.line and index < len(source) and any(map(depends_on_its_column, lines))):
+        return 0
+    column = len(source[index]) - len(source[index].lstrip(" "))
+    return column if lines[0] and source[index][column:].rstrip() == lines[0].rstrip() else 0
 
 
 def _python(node: Node) -> object:

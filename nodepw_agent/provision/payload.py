@@ -1,22 +1,23 @@
 """What a node is to be given, whatever the format that takes it there."""
 
-import hashlib
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, NamedTuple
 
-from nodepw_agent.findings import Problem, usage
-from nodepw_agent.host.text import read_argument
+from nodepw_agent import moved_names
+from nodepw_agent.agent.profiles import distro_by_name
+from nodepw_agent.agent.unit import LOCAL_UNITS
+from nodepw_agent.findings import usage
 from nodepw_agent.provision.units import unit_files
 
-_BUNDLE_LIMIT = 256 << 20
-_NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar.gz", ".whl", ".tsv")  # What else is in dist/.
+# The next step wherever provisioning cannot carry the hook.
+CHART = "Install the Helm chart in that cluster, which hooks every node: see docs/fleet.md."
 # Flatcar's /usr is read-only; on Fedora CoreOS, SELinux lets systemd run nothing from /opt.
 _BUNDLE_PATHS = {"fcos": "/usr/local/bin/nodepw-agent", "flatcar": "/opt/bin/nodepw-agent"}
 
 
 class Bundle(NamedTuple):
-    url: str
+    url: str  # Empty when the output carries the bundle itself.
     sha512: str
+    data: bytes = b""
 
 
 class Payload(NamedTuple):
@@ -35,21 +36,26 @@ class Payload(NamedTuple):
         return self.program_path or (_BUNDLE_PATHS[self.variant] if self.bundle else "nodepw-agent")
 
     @property
+    def agents(self) -> list[str]:
+        """The units that need a password: a plain kubelet has none."""
+        return [unit for unit in self.units if distro_by_name(unit) != "kubelet"]
+
+    @property
     def unit_files(self) -> dict[str, str]:
         return unit_files(self.program, self.units)
 
+    @property
+    def node_files(self) -> dict[str, str]:
+        """All but the bundle, by path. The units come last, so the hook never lacks its seed."""
+        units = {f"{LOCAL_UNITS}/{path}": text for path, text in self.unit_files.items()}
+        return {**self.files, **units}
 
-def pinned_bundle(path: str, url: str, schemes: tuple[str, ...]) -> Bundle:
-    try:
-        parts = urlsplit(url)
-        is_sound = parts.scheme in schemes and bool(parts.hostname) and url.isprintable()
-    except ValueError:
-        is_sound = False
-    if not is_sound or url != url.strip():
-        fix = f"Give one line that starts with {' or '.join(f'{each}://' for each in schemes)}."
-        raise usage("--bundle-url is not a URL that the node could fetch.", fix)
-    if path.endswith(_NOT_BUNDLES):
-        raise usage(f"A node could not run {path}.", "Name the .run file.")
-    if not (data := read_argument(path, _BUNDLE_LIMIT)):
-        raise Problem("file-unreadable", f"{path} is empty.", "Build the bundle: make dist")
-    return Bundle(url, hashlib.sha512(data).hexdigest())
+    def for_flatcar(self) -> "Payload":
+        if self.bundle and (self.program_path or "").startswith("/usr/"):
+            message = f"The bundle cannot go to {self.program_path}: Flatcar's /usr is read-only."
+            raise usage(message, "Leave --program out, and it goes to /opt/bin.")
+        return self._replace(variant="flatcar")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

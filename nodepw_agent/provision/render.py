@@ -1,61 +1,95 @@
 """Provisioning for one node, or a file for each node of an inventory."""
 
+import gzip
 import os
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
+from nodepw_agent import moved_names
 from nodepw_agent.agent import names
-from nodepw_agent.agent.inventory import read_inventory
-from nodepw_agent.findings import Problem
+from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
-from nodepw_agent.host.text import read_argument
-from nodepw_agent.host.yamltree import YAML_LIMIT
 from nodepw_agent.identity import SEED_SIZE, derive_node_seed
-from nodepw_agent.provision.cloud_init import render_capi, render_cloud_init
+from nodepw_agent.provision.base_units import units_to_hook
+from nodepw_agent.provision.capi import render_capi
+from nodepw_agent.provision.cloud_init import render_boothook, render_cloud_init
 from nodepw_agent.provision.ignition import render_butane, render_ignition
-from nodepw_agent.provision.request import RenderOptions, prepare
-from nodepw_agent.seeds.argument import read_seed_argument
+from nodepw_agent.provision.request import Inputs, RenderOptions, prepared_from, unprotected_hosts
 
 _FORMATS = {
     "butane": (render_butane, ".bu"),
     "ignition": (render_ignition, ".ign"),
     "cloud-init": (render_cloud_init, ".yaml"),
+    "boothook": (render_boothook, ".sh"),
     "capi": (render_capi, ".yaml"),
 }
 _PROGRESS_STEP = 1000
+_USER_DATA_LIMIT = 16 << 10
 
 
-def render_one(request: RenderOptions) -> str:
-    return _renderer(request)(names.checked(request.node) if request.node is not None else "")
+class Rendered(NamedTuple):
+    text_for: Callable[[str], str]  # By node name, which matters only for a seed of its own.
+    findings: list[Finding]
 
 
-def render_inventory(request: RenderOptions, progress: Callable[[str], None]) -> int:
-    assert request.inventory and request.out
-    text_for, nodes = _renderer(request), read_inventory(request.inventory)
+def render(options: RenderOptions, inputs: Inputs) -> Rendered:
+    """Renders once: nodes differ only in their seed, whose digits every format keeps intact."""
+    prepared = prepared_from(options, inputs)
+    payload = prepared.payload
+    units, findings = units_to_hook(inputs.base or b"", payload.units if options.units else ())
+    marker = os.urandom(SEED_SIZE).hex()
+    own_seed = {prepared.seed_path: f"{marker}\n"} if options.is_per_node else {}
+    payload = payload._replace(files={**payload.files, **own_seed}, units=units)
+    text = _FORMATS[options.format][0](payload, inputs.base)
+    findings += unprotected_hosts(options, inputs)
+    if options.format in ("cloud-init", "boothook"):
+        findings += _size_findings(text.encode())
+    if not options.is_per_node:
+        return Rendered(lambda _name: text, findings)
+    before, after = text.split(marker)
+
+    def text_for(name: str) -> str:
+        return before + derive_node_seed(inputs.fleet_key, name, prepared.generation).hex() + after
+
+    return Rendered(text_for, findings)
+
+
+def single_text(options: RenderOptions, rendered: Rendered) -> str:
+    return rendered.text_for("" if options.node is None else names.checked(options.node))
+
+
+def write_for_nodes(
+    options: RenderOptions, rendered: Rendered, nodes: list[str], progress: Callable[[str], None]
+) -> None:
+    assert options.out
 
     def contents() -> Iterator[tuple[str, bytes]]:
         for done, name in enumerate(nodes, 1):
-            yield name + _FORMATS[request.format][1], text_for(name).encode()
+            yield name + _FORMATS[options.format][1], rendered.text_for(name).encode()
             if done % _PROGRESS_STEP == 0 or done == len(nodes):
                 progress(f"Rendered {done}/{len(nodes)}")
 
     try:
-        files.make_directory(os.path.abspath(request.out), 0o700)
-        files.write_many(request.out, contents())
+        files.make_directory(os.path.abspath(options.out), 0o700)
+        files.write_many(options.out, contents())
     except OSError as failure:
-        message = f"Cannot write to {request.out}: {files.reason(failure)}."
+        message = f"Cannot write to {options.out}: {files.reason(failure)}."
         raise Problem("file-unwritable", message, "Name a writable directory with room.") from None
-    return len(nodes)
 
 
-def _renderer(request: RenderOptions) -> Callable[[str], str]:
-    """Renders once: nodes differ only in their seed, whose digits every format keeps intact."""
-    payload, seed_path, generation = prepare(request)
-    theirs = None if request.base is None else read_argument(request.base, YAML_LIMIT)
-    render = _FORMATS[request.format][0]
-    if not request.is_per_node:
-        return lambda _name: render(payload, theirs)
-    assert request.fleet_key
-    key, marker = read_seed_argument(request.fleet_key), os.urandom(SEED_SIZE).hex()
-    text = render(payload._replace(files={**payload.files, seed_path: f"{marker}\n"}), theirs)
-    before, after = text.split(marker)
-    return lambda name: before + derive_node_seed(key, name, generation).hex() + after
+def _size_findings(data: bytes) -> list[Finding]:
+    if len(data) <= _USER_DATA_LIMIT:
+        return []
+    # No text of a megabyte that is worth booting from packs into the limit.
+    if len(data) < 1 << 20 and len(gzip.compress(data, 6)) <= _USER_DATA_LIMIT:
+        fix = "Pipe it through gzip, which makes it fit; in Terraform, use base64gzip()."
+    else:
+        fix = "Put it on a NoCloud disk, or serve it and make the user data `#include` and its URL."
+    message = (
+        f"The output has {len(data)} bytes, over the 16 KiB of user data that many clouds take."
+    )
+    return [warning("user-data-large", message, fix)]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

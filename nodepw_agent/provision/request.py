@@ -1,23 +1,30 @@
 """`render`'s options, checked against each other and turned into a payload."""
 
+import hashlib
+import json
+import os
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
 
 from nodepw_agent import moved_names, sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
-from nodepw_agent.config import CONFIG_FILE, parse_settings
-from nodepw_agent.findings import usage
+from nodepw_agent.config import CONFIG_DIRECTORY, CONFIG_FILE, Settings, parse_settings
+from nodepw_agent.findings import Finding, Problem, info, usage
 from nodepw_agent.host.root import Root
-from nodepw_agent.host.text import decode, read_argument
-from nodepw_agent.host.yamltree import YAML_LIMIT
-from nodepw_agent.provision.payload import Payload, pinned_bundle
-from nodepw_agent.seeds.encoding import SEED_LIMIT, format_seed, invalid_seed, parse_seed
+from nodepw_agent.host.text import decode
+from nodepw_agent.provision.payload import Bundle, Payload
+from nodepw_agent.seeds.base import CREDENTIAL_NAME
+from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
 from nodepw_agent.seeds.file import SEED_FILE, FileSource
-from nodepw_agent.seeds.seed import Seed
+from nodepw_agent.seeds.seed import Seed, seed_from
 
 _WEB = ("https", "http")
+_NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar", ".tar.gz", ".tgz", ".whl", ".tsv")  # Also in dist/.
 _FIRMWARE_FILE = f"{CONFIG_FILE}.d/50-keep-in-firmware.yaml"
+_SEED_SETTING_FILE = f"{CONFIG_FILE}.d/50-seed.yaml"
+_FLEET_KEY_FILE = f"{CONFIG_DIRECTORY}/fleet-key"
 
 
 class RenderOptions(NamedTuple):
@@ -42,6 +49,24 @@ class RenderOptions(NamedTuple):
     def is_per_node(self) -> bool:
         return self.node is not None or self.inventory is not None
 
+    @property
+    def embedded_file(self) -> str | None:
+        """The seed or key that every node gets as it is."""
+        return self.fleet_key if self.share_fleet_key else self.seed_file
+
+
+class Inputs(NamedTuple):
+    """What is in the files that the options name."""
+
+    config: bytes | None = None
+    base: bytes | None = None
+    bundle: bytes = b""
+    embedded: bytes = b""
+    fleet_key: bytes = b""  # Opened, to derive each node's seed from.
+
+    def __repr__(self) -> str:
+        return "Inputs(...)"
+
 
 class Prepared(NamedTuple):
     payload: Payload
@@ -49,84 +74,141 @@ class Prepared(NamedTuple):
     generation: int
 
 
-def prepare(request: RenderOptions) -> Prepared:
-    _check_options(request)
-    files: dict[str, str] = {}
-    seed = None
-    if request.config is not None:
-        data = read_argument(request.config, YAML_LIMIT)
-        setup = setup_from(Root(), parse_settings([(request.config, data)]))
-        files[CONFIG_FILE], seed = decode(data), setup.seed if setup.settings.seed else None
-    generation = seed.generation if seed else 0
-    if seed and not request.is_per_node and request.generation not in (None, generation):
-        raise usage("--generation differs from that in --config.", "Set it in one place.")
-    generation = generation if request.generation is None else request.generation
-    embedded = request.fleet_key if request.share_fleet_key else request.seed_file
-    path = _seed_path(request, seed) if embedded or request.is_per_node else SEED_FILE
-    if seed is None and (request.share_fleet_key or request.format == "capi"):
-        shared = f"  type: file\n  scope: fleet\n  generation: {generation}\n"
-        by_tpm = "  type: auto\n" + (f"  generation: {generation}\n" if generation else "")
-        place = f"{CONFIG_FILE}.d/50-seed.yaml" if files else CONFIG_FILE
-        files[place] = "seed:\n" + (shared if request.share_fleet_key else by_tpm)
-    if request.keep_in_firmware:
-        files[_FIRMWARE_FILE] = "keep-in-firmware: true\n"
-    if embedded:
-        files[path] = _embeddable(embedded)
-    bundle = None
-    if request.bundle and request.bundle_url:
-        schemes = (*_WEB, "s3", "gs", "tftp") if request.format in ("butane", "ignition") else _WEB
-        bundle = pinned_bundle(request.bundle, request.bundle_url, schemes)
-    units = tuple(dict.fromkeys(unit_name(Root(), unit) for unit in request.units)) or AGENT_UNITS
-    return Prepared(
-        Payload(files, units, bundle, request.variant, request.program), path, generation
-    )
-
-
-def _check_options(request: RenderOptions) -> None:
-    for name, value in request._asdict().items():
+def check_options(options: RenderOptions) -> None:
+    for name, value in options._asdict().items():
         if value == "":
             raise usage(f"--{name.replace('_', '-')} is empty.", "Check the variable behind it.")
-    seeds = (request.node, request.inventory, request.seed_file, request.share_fleet_key or None)
-    if request.format == "capi" and (request.is_per_node or request.seed_file is not None):
-        fix = "Leave the seed to the TPM, or see docs/guides.md for the per-host route."
+    if [value for name, value in options._asdict().items() if name != "out"].count("-") > 1:
+        raise usage("Only one file can come from standard input.", "Name the others.")
+    seeds = (options.node, options.inventory, options.seed_file, options.share_fleet_key or None)
+    if options.format == "capi" and (options.is_per_node or options.seed_file is not None):
+        fix = "Use --keep-in-firmware, or see docs/guides.md for a seed on each Metal3 host."
         raise usage("A capi template serves many machines, so it embeds no node seed.", fix)
     if sum(option is not None for option in seeds) > 1:
         fix = "Use one of --node, --inventory, --seed-file and --share-fleet-key."
         raise usage("The seed is given in more than one way.", fix)
-    if (request.is_per_node or request.share_fleet_key) and not request.fleet_key:
+    if (options.is_per_node or options.share_fleet_key) and not options.fleet_key:
         raise usage("That needs a fleet key.", "Add --fleet-key FILE.")
-    if request.fleet_key and not (request.is_per_node or request.share_fleet_key):
+    if options.fleet_key and not (options.is_per_node or options.share_fleet_key):
         raise usage(
             "The fleet key would let every node compute every other node's password.",
             "Add --node NAME or --inventory FILE, or accept that with --share-fleet-key.",
         )
-    if request.generation is not None and not (request.fleet_key or request.format == "capi"):
+    if options.generation is not None and not (options.fleet_key or options.format == "capi"):
         raise usage("--generation has no effect without a fleet key.", "Add --fleet-key FILE.")
-    if bool(request.bundle) != bool(request.bundle_url):
-        raise usage("--bundle and --bundle-url go together.", "Give the file and its address.")
-    if bool(request.inventory) != bool(request.out):
+    if options.bundle_url and not options.bundle:
+        raise usage("--bundle-url needs the file too, to pin its hash.", "Add --bundle FILE.")
+    if options.bundle and not options.bundle_url and options.format == "capi":
+        message = "Cluster API keeps a machine's data in a Secret, which the bundle does not fit."
+        raise usage(message, "Add --bundle-url, or put the package in the image.")
+    if bool(options.inventory) != bool(options.out):
         raise usage("--inventory and --out go together.", "Give the list and a directory.")
-    program = request.program
+    program = options.program
     if program is not None and not (program.startswith("/") and program.isprintable()):
         raise usage("--program must be an absolute path.", "Start it with /.")
 
 
-def _seed_path(request: RenderOptions, seed: Seed | None) -> str:
-    if seed is None:
-        return SEED_FILE
-    paths = [source.path for source in seed.sources if isinstance(source, FileSource)]
-    if not paths:
-        message = f"The node would not read the embedded seed: --config has `type: {seed.type}`."
-        raise usage(message, "Make it `file` or `auto`.")
-    if (seed.scope == "fleet") != request.share_fleet_key:
-        fix = "`scope: fleet` goes with --fleet-key FILE --share-fleet-key, and only with that."
-        raise usage(f"--config has `scope: {seed.scope}`, which is not what is embedded.", fix)
-    return paths[0]
+def prepared_from(options: RenderOptions, inputs: Inputs) -> Prepared:
+    settings = _settings(options, inputs)
+    files = {} if inputs.config is None else {CONFIG_FILE: decode(inputs.config)}
+    seed = seed_from(settings.seed) if settings.seed else None
+    generation = seed.generation if seed else 0
+    if seed and not options.is_per_node and options.generation not in (None, generation):
+        raise usage("--generation differs from that in --config.", "Set it in one place.")
+    generation = generation if options.generation is None else options.generation
+    path = _seed_path(options, seed) if options.embedded_file or options.is_per_node else SEED_FILE
+    if options.share_fleet_key:
+        files[_SEED_SETTING_FILE] = _fleet_key_setting(path, generation)
+    elif seed is None and options.format == "capi":
+        setting = "seed:\n  type: auto\n" + (f"  generation: {generation}\n" if generation else "")
+        files[_SEED_SETTING_FILE if files else CONFIG_FILE] = setting
+    if options.keep_in_firmware:
+        files[_FIRMWARE_FILE] = "keep-in-firmware: true\n"
+    if options.embedded_file:
+        files[path] = _embeddable(inputs.embedded, options.embedded_file)
+    bundle = None
+    if options.bundle:
+        schemes = (*_WEB, "s3", "gs", "tftp") if options.format in ("butane", "ignition") else _WEB
+        bundle = checked_bundle(inputs.bundle, options.bundle, options.bundle_url, schemes)
+    units = tuple(dict.fromkeys(unit_name(Root(), unit) for unit in options.units)) or AGENT_UNITS
+    payload = Payload(files, units, bundle, program_path=options.program)
+    payload = payload.for_flatcar() if options.variant == "flatcar" else payload
+    return Prepared(payload, path, generation)
 
 
-def _embeddable(path: str) -> str:
+def unprotected_hosts(options: RenderOptions, inputs: Inputs) -> list[Finding]:
+    """One line on the hosts that would still lose their password."""
+    settings = _settings(options, inputs)
+    seed = seed_from(settings.seed)
+    has_seed = options.embedded_file or options.is_per_node or seed.scope == "fleet"
+    in_firmware = options.keep_in_firmware or getattr(settings, "keep_in_firmware", False)
+    in_firmware |= any("path" not in store for store in settings.stores or [])
+    if has_seed or in_firmware or seed.type not in ("auto", "none"):
+        return []
+    hosts = "hosts with no usable TPM" if seed.type == "auto" else "hosts"
+    event = "lose the stores in --config" if settings.stores else "are re-imaged or have no disk"
+    message = f"This does not protect {hosts} that {event}; for those, add --keep-in-firmware."
+    return [info("hosts-unprotected", message, "")]
+
+
+def _settings(options: RenderOptions, inputs: Inputs) -> Settings:
+    if inputs.config is None:
+        return Settings()
+    settings = parse_settings([(options.config or CONFIG_FILE, inputs.config)])
+    setup_from(Root(), settings)  # The stores and the seed check their own keys.
+    return settings
+
+
+def checked_bundle(data: bytes, path: str, url: str | None, schemes: tuple[str, ...]) -> Bundle:
+    if url is not None and not _is_fetchable(url, schemes):
+        fix = f"Give one line that starts with {' or '.join(f'{each}://' for each in schemes)}."
+        raise usage("--bundle-url is not a URL that the node could fetch.", fix)
+    if path.endswith(_NOT_BUNDLES):
+        raise usage(f"A node could not run {path}.", "Name the .run file.")
+    if not data:
+        raise Problem("file-unreadable", f"{path} is empty.", "Build the bundle: make dist")
+    return Bundle(url or "", hashlib.sha512(data).hexdigest(), b"" if url else data)
+
+
+def _is_fetchable(url: str, schemes: tuple[str, ...]) -> bool:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    is_one_line = url.isprintable() and url == url.strip()
+    return parts.scheme in schemes and bool(parts.hostname) and is_one_line
+
+
+def _seed_path(options: RenderOptions, seed: Seed | None) -> str:
+    path = SEED_FILE
+    if seed is not None:
+        paths = [source.path for source in seed.sources if isinstance(source, FileSource)]
+        if not paths:
+            message = (
+                f"The node would not read the embedded seed: --config has `type: {seed.type}`."
+            )
+            raise usage(message, "Make it `file` or `auto`.")
+        if (seed.scope == "fleet") != options.share_fleet_key:
+            fix = "`scope: fleet` goes with --fleet-key FILE --share-fleet-key, and only with that."
+            raise usage(f"--config has `scope: {seed.scope}`, which is not what is embedded.", fix)
+        path = paths[0]
+    # A node that has lost its configuration takes what it finds there for a seed of its own.
+    # With the fleet key there, all such nodes would have one password.
+    is_read_by_default = path == SEED_FILE or os.path.basename(path) == CREDENTIAL_NAME
+    return _FLEET_KEY_FILE if options.share_fleet_key and is_read_by_default else path
+
+
+def _fleet_key_setting(path: str, generation: int) -> str:
+    """The path and the scope are one setting, so whatever replaces one replaces both."""
+    return (
+        "# This replaces any `seed` in config.yaml. Without `scope`, all nodes get one password.\n"
+        f"seed:\n  type: file\n  path: {json.dumps(path, ensure_ascii=False)}\n"
+        f"  scope: fleet\n  generation: {generation}\n"
+    )
+
+
+def _embeddable(data: bytes, path: str) -> str:
     """A sealed one goes as it is: only the node can open it."""
-    data = read_argument(path, SEED_LIMIT)
     seal = sealing.seal_of(data)
     if seal and (seal.truncated or not data.removeprefix(b"\xef\xbb\xbf").isascii()):
         raise invalid_seed(path, f"it was sealed by {seal.tool}, but is truncated or damaged")

@@ -1,8 +1,10 @@
+import gzip
 import shutil
 
 import pytest
 import yaml
 
+from tests.provision.rendering import case, filled_in
 from tests.support.dist import bundle
 from tests.support.guest import PROGRAM_IN_GUEST, Guest
 from tests.support.node import run, vectors
@@ -22,11 +24,25 @@ CLOUD_CFG = {
 DONE = "await test -e /run/cloud-init/result.json\n"
 
 
-def reimaged(directory, enabled, pinned, by_metadata=False):
+def cloud_guest(directory, enabled, served):
     guest = Guest(directory, "guest-cloud", agent_enabled=enabled)
     guest.image.write("/etc/cloud/cloud.cfg", yaml.safe_dump(CLOUD_CFG, default_flow_style=None))
-    guest.servers.append(f"busybox httpd -f -p 127.0.0.1:8080 -h {bundle().parent}")
+    guest.servers.append(f"busybox httpd -f -p 127.0.0.1:8080 -h {served}")
     (directory / "key").write_text(FLEET["fleet_key"])
+    return guest
+
+
+def give(guest, user_data, meta_data=""):
+    seed = guest.var / "lib/cloud/seed/nocloud"
+    seed.mkdir(parents=True)
+    (guest.var / "log").mkdir()
+    (seed / "user-data").write_text(user_data)
+    (seed / "meta-data").write_text(f"instance-id: {guest.top.name}\n{meta_data}")
+    return guest
+
+
+def reimaged(directory, enabled, pinned, by_metadata=False):
+    guest = cloud_guest(directory, enabled, bundle().parent)
     theirs = [] if enabled else ["systemctl start rke2-agent"]
     (directory / "base").write_text(yaml.safe_dump({"runcmd": ["touch /theirs", *theirs]}))
     options = ["--bundle", pinned, "--bundle-url", f"http://127.0.0.1:8080/{bundle().name}"]
@@ -38,14 +54,8 @@ def reimaged(directory, enabled, pinned, by_metadata=False):
         directory / "base",
         *(["--config", directory / "config"] if by_metadata else per_node),
     ]
-    seed = guest.var / "lib/cloud/seed/nocloud"
-    seed.mkdir(parents=True)
-    (guest.var / "log").mkdir()
-    (seed / "user-data").write_text(run("render", "cloud-init", *options).stdout)
-    (seed / "meta-data").write_text(
-        f"instance-id: {directory.name}\nnodepw_seed: {FLEET['seed'] * by_metadata}\n"
-    )
-    return guest
+    meta_data = f"nodepw_seed: {FLEET['seed'] * by_metadata}\n"
+    return give(guest, run("render", "cloud-init", *options).stdout, meta_data)
 
 
 @pytest.mark.parametrize(
@@ -77,3 +87,74 @@ def test_a_bundle_with_the_wrong_hash_is_never_run_and_nothing_is_invented(tmp_p
 def test_a_seed_in_the_hosts_metadata_is_read_through_cloud_init_query(tmp_path):
     boot = reimaged(tmp_path, False, bundle(), by_metadata=True).boot()
     assert boot.joined.password == FLEET["password"]
+
+
+START = "systemctl enable --now rke2-agent"
+# Each base writes /theirs. The last value is what it must write there.
+BASES = {
+    "script": (f"#!/bin/sh\nset -e\n{START}\necho é >/theirs\n", {}, "é"),
+    "multipart": (
+        case("multipart-two-configs.mime")
+        .replace("packages: [jq]", "runcmd: [touch /replaced]")
+        .replace("systemctl start rke2-agent", f"'{START} && echo later >/theirs'"),
+        {},
+        "later",
+    ),
+    "jinja": (
+        "## template: jinja\n#cloud-config\nruncmd:\n{% if true %}\n"
+        f"- {START} && echo {{{{ v1.instance_id }}}} >/theirs\n{{% endif %}}\n",
+        {},
+        "node",
+    ),
+    "terraform": (
+        f"#cloud-config\nruncmd:\n- {START} || exit\n"
+        "%{ for word in words ~}\n- printf ${word}é— >>/theirs\n%{ endfor ~}\n",
+        {"words": ["a", "b"]},
+        "aé—bé—",
+    ),
+}
+
+
+def user_data(directory, base, *options):
+    (directory / "base").write_bytes(base)
+    per_node = ("--node", FLEET["name"], "--fleet-key", directory / "key")
+    result = run("render", "cloud-init", "--base", directory / "base", *per_node, *options)
+    assert result.status == 0, result
+    return result.stdout
+
+
+def fetched(name):
+    return "--bundle", bundle(), "--bundle-url", f"http://127.0.0.1:8080/{name}"
+
+
+def assert_first_try_was_derived(guest, theirs):
+    boot = guest.boot(f"{DONE}cat /var/log/cloud-init-output.log >&2; joined; cat /theirs")
+    assert boot.stdout.strip() == theirs
+    assert boot.tries == [("joined", "node-1", FLEET["password"])]
+
+
+@pytest.mark.parametrize("kind", BASES)
+def test_their_part_runs_and_the_agents_first_try_has_the_derived_password(tmp_path, kind):
+    guest = cloud_guest(tmp_path / "node", True, bundle().parent)
+    base, variables, theirs = BASES[kind]
+    data = gzip.compress(base.encode()) if kind == "multipart" else base.encode()
+    text = user_data(guest.top, data, *fetched(bundle().name))
+    give(guest, filled_in(text, **variables) if variables else text)
+    assert_first_try_was_derived(guest, theirs)
+
+
+def test_a_download_that_fails_early_is_tried_again_when_their_script_starts_the_agent(tmp_path):
+    guest = cloud_guest(tmp_path / "node", False, tmp_path / "node/var/served")
+    (guest.var / "served").mkdir()
+    shutil.copy(bundle(), guest.var / "served/not-yet")
+    script = f"#!/bin/sh -e\nmv /var/served/not-yet /var/served/b\n{START}\necho late >/theirs\n"
+    give(guest, user_data(guest.top, script.encode(), *fetched("b")))
+    assert_first_try_was_derived(guest, "late")
+
+
+def test_a_later_part_that_replaces_our_runcmd_does_not_leave_the_gate_shut(tmp_path):
+    guest = cloud_guest(tmp_path / "node", True, bundle().parent)
+    earlier = run("render", "cloud-init", "--program", PROGRAM_IN_GUEST).stdout
+    base = BASES["multipart"][0].replace("#cloud-config\nruncmd: [touch /replaced]", earlier)
+    give(guest, user_data(guest.top, base.encode(), *fetched(bundle().name)))
+    assert_first_try_was_derived(guest, "later")

@@ -1,4 +1,3 @@
-import base64
 import hashlib
 import json
 import os
@@ -9,6 +8,7 @@ from urllib.parse import unquote
 import pytest
 import yaml
 
+from tests.provision.rendering import written
 from tests.support import ignition
 from tests.support.node import CONFIG, PROGRAM, SEED, SEED_TEXT, Node, run, vectors
 from tests.support.parts import REPOSITORY, sh
@@ -41,15 +41,6 @@ def described(text):
         if file["contents"].get("source", "").startswith("data:,"):
             file["contents"] = {"inline": unquote(file["contents"]["source"][6:])}
     return {key: config.get(key) for key in ("storage", "systemd")}
-
-
-def written(entries):
-    def content(entry):
-        return (
-            base64.b64decode(entry["content"]).decode() if "encoding" in entry else entry["content"]
-        )
-
-    return {entry["path"]: content(entry) for entry in entries}
 
 
 @pytest.mark.parametrize("variant", ["fcos", "flatcar"])
@@ -271,7 +262,11 @@ INVENTORY = "butane --fleet-key key --inventory file --out out"
         ("capi --seed-file seed", "", 2, "many machines"),
         ("butane --node a --fleet-key key --seed-file seed", "", 2, "more than one way"),
         ("butane --node a_b --fleet-key key", "", 2, "not a valid node name"),
-        ("butane --bundle bundle", "", 2, "go together"),
+        ("butane --bundle-url https://h/b", "", 2, "Add --bundle FILE"),
+        ("capi --bundle bundle", "", 2, "does not fit"),
+        ("boothook --base file", "", 2, "merged with nothing"),
+        ("butane --config - --base -", "", 2, "standard input"),
+        ("ignition --variant flatcar --bundle bundle --program /usr/bin/x", "", 2, "read-only"),
         ("cloud-init --bundle bundle --bundle-url tftp://h/b", "", 2, "https://"),
         ("butane --seed-file file", "abc", 1, "3 hex digits"),
         ("butane --config file", "stores:\n- type: disk", 1, "file, line 2"),
@@ -326,3 +321,33 @@ def test_keep_in_firmware_goes_beside_the_users_configuration(format_):
     text = unquote(render(format_, "--keep-in-firmware", "--config", "config"))
     assert f"{CONFIG}.d/50-keep-in-firmware.yaml" in text and "keep-in-firmware: true" in text
     assert f"{CONFIG}\n" in text or f'{CONFIG}"' in text
+
+
+def test_the_released_functions_still_read_the_files_that_the_request_names(inputs):
+    from nodepw_agent.provision.payload import pinned_bundle
+    from nodepw_agent.provision.render import render_inventory, render_one
+    from nodepw_agent.provision.request import Request, prepare
+
+    request = Request("butane", config="config", fleet_key="key", node="w1")
+    text = render("butane", "--config", "config", "--fleet-key", "key", "--node", "w1")
+    assert render_one(request) == text
+    payload, seed_path, generation = prepare(request)
+    assert (list(payload.files), seed_path, generation) == ([CONFIG], SEED, 0)
+    (inputs / "nodes").write_text("w1\n")
+    assert render_inventory(request._replace(node=None, inventory="nodes", out="out"), print) == 1
+    assert (inputs / "out/w1.bu").read_text() == text
+    pinned = pinned_bundle("bundle", "https://h/b", ("https",))
+    assert pinned.sha512 == hashlib.sha512(b"bundle").hexdigest()
+
+
+def test_an_out_that_is_a_file_is_reported(inputs):
+    (inputs / "nodes").write_text("w1\n")
+    result = run("render", "butane", "--fleet-key", "key", "--inventory", "nodes", "--out", "key")
+    assert result.status == 1 and "Cannot write to key" in result.stderr
+    assert "[file-unwritable]" in result.stderr
+
+
+def test_an_empty_bundle_is_refused(inputs):
+    (inputs / "bundle").write_text("")
+    result = run("render", "butane", "--bundle", "bundle")
+    assert result.status == 1 and "bundle is empty. [file-unreadable]" in result.stderr

@@ -1,0 +1,118 @@
+"""The systemd units that a base brings, and which of them run the agent."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
+from nodepw_agent.agent.unit_syntax import service_settings
+from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.host.yaml_nodes import Mapping, Node, Sequence
+from nodepw_agent.provision import base, multipart
+from nodepw_agent.provision.units import DROP_IN
+
+_UNIT_PATH = re.compile(r"/systemd/system/([^/\s]+\.(?:service|mount))(?:\.d/([^/\s]+\.conf))?")
+# A line of a script or of a template after which a file's text follows.
+_FILE_START = re.compile(r"^(.*(?:<<|- path:).*)$", re.MULTILINE)
+# The role may be a variable. `k3s-install.sh agent` and `k3s kubectl` are not the agent.
+_RUNS_AGENT = re.compile(
+    r"""(^[-@:+!]*|[/"']|exec )(k3s(-arm64|-armhf)?|rke2)["']?\s+(-\S+\s+)*["']?"""
+    r"(agent\b|server\b|\$|\{\{)"
+)
+_INSTALLER_NAME = re.compile(r"""\bINSTALL_K3S_NAME=\\?["']?([^\s"'\\;]+)""")
+_PLAIN_NAME = re.compile(r"\w[\w.@:-]*", re.ASCII)
+
+
+class UnitText(NamedTuple):
+    unit: str
+    drop_in: str  # Empty for the unit's own file.
+    text: str | None  # None when the base only says where to get it.
+
+
+def units_to_hook(theirs: bytes, chosen: tuple[str, ...]) -> tuple[tuple[str, ...], list[Finding]]:
+    """The units that --unit chose; or else the usual ones, and the base's own."""
+    parts = multipart.part_contents(theirs)
+    texts = [each for part in parts for each in _in_part(part)]
+    found = [each.unit for each in texts if _runs_agent(each.text or "")]
+    for part in parts:
+        code = re.sub(r"(?m)^[ \t]*#.*", "", part.decode(errors="replace"))
+        found += [f"k3s-{name}.service" for name in _INSTALLER_NAME.findall(code)]
+    hooked = chosen or tuple(dict.fromkeys([*AGENT_UNITS, *filter(_PLAIN_NAME.fullmatch, found)]))
+    for each in texts:
+        clears = ("ExecStartPre", "") in service_settings(each.text or "")
+        if clears and each.unit in hooked and each.drop_in > DROP_IN:
+            raise base.base_invalid(
+                f"its drop-in {each.drop_in} for {each.unit} would remove the hook, with an empty "
+                "`ExecStartPre=`",
+                f"Name it so that it sorts before {DROP_IN}, such as 10-{each.drop_in}.",
+            )
+    # A plain kubelet is hooked only on request, and a unit that we cannot read is judged by name.
+    suspects = [
+        each.unit
+        for each in texts
+        if not each.drop_in
+        and (each.unit == "kubelet.service" or (each.text is None and distro_by_name(each.unit)))
+    ]
+    # With --unit, a name that we cannot work out is taken to be among those given.
+    doubtful = filter(_PLAIN_NAME.fullmatch, found) if chosen else [*found, *suspects]
+    return hooked, [
+        warning(
+            "unit-not-hooked",
+            f"The base has {unit}, which may run the agent, and the output does not hook it.",
+            "If it does, render again with --unit and the name that the unit has on the node.",
+        )
+        for unit in dict.fromkeys(doubtful)
+        if unit not in hooked
+    ]
+
+
+def in_document(node: Node) -> Iterator[UnitText]:
+    """Ignition's and Butane's `units`, and the files that any format writes to a unit's path."""
+    if isinstance(node, Sequence):
+        for item in node.items:
+            yield from in_document(item)
+    if not isinstance(node, Mapping):
+        return
+    name, path = base.text_at(node, "name"), _UNIT_PATH.search(base.text_at(node, "path"))
+    if name.endswith((".service", ".mount")):
+        named = [(base.text_at(each, "name"), each) for each in base.items_at(node, "dropins")]
+        for drop_in, entry in [("", node), *named]:
+            if base.get(entry, "contents") or base.get(entry, "contents_local"):
+                yield UnitText(name, drop_in, base.text_at(entry, "contents") or None)
+    elif path and not base.get(node, "target"):
+        yield UnitText(path[1], path[2] or "", _file_text(node))
+    else:
+        for _, value in node.pairs:
+            yield from in_document(value)
+
+
+def _in_part(data: bytes) -> Iterator[UnitText]:
+    with suppress(Problem):
+        for each in base.parse_yaml(data):
+            yield from in_document(each)
+    pieces = _FILE_START.split(data.decode(errors="replace"))
+    for start, text in zip(pieces[1::2], pieces[2::2], strict=True):
+        if path := _UNIT_PATH.search(start):
+            # What follows the file in a YAML list may be an entry with a unit of its own.
+            yield UnitText(path[1], path[2] or "", re.split(r"\n\s*(?:- \w+|units):", text)[0])
+
+
+def _file_text(entry: Node) -> str | None:
+    contents = base.get(entry, "contents")
+    text = base.text_at(entry, "content") or base.text_at(contents, "inline")
+    kind, _, data = base.text_at(contents, "source").partition(",")
+    encoded = unquote_to_bytes(data) if kind.startswith("data:") else text.encode()
+    try:
+        if re.search("base64|b64", kind + base.text_at(entry, "encoding")):
+            encoded = base64.b64decode(encoded, validate=not text.count("\n"))
+        return multipart.unpacked(encoded).decode() or None
+    except (ValueError, Problem):
+        return None
+
+
+def _runs_agent(text: str) -> bool:
+    settings = service_settings(text)
+    return any(key == "ExecStart" and _RUNS_AGENT.search(value) for key, value in settings)

@@ -1,0 +1,153 @@
+"""Cluster API: the RKE2 and K3s bootstrap providers' resources, and ClusterClass patches."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nodepw_agent.findings import Problem
+from nodepw_agent.host.yaml_nodes import Mapping, Node, Sequence
+from nodepw_agent.provision import base, document, shell
+from nodepw_agent.provision.cloud_init import file_entries
+from nodepw_agent.provision.payload import CHART, Payload
+
+
+class _Kind(NamedTuple):
+    spec: tuple[str, ...]  # The keys that lead to `files` and the commands.
+    commands: str
+
+
+_SPEC, _TEMPLATE_SPEC = ("spec",), ("spec", "template", "spec")
+_KINDS = {
+    "RKE2ConfigTemplate": _Kind(_TEMPLATE_SPEC, "preRKE2Commands"),
+    "RKE2ControlPlaneTemplate": _Kind(_TEMPLATE_SPEC, "preRKE2Commands"),
+    "RKE2Config": _Kind(_SPEC, "preRKE2Commands"),
+    "RKE2ControlPlane": _Kind(_SPEC, "preRKE2Commands"),
+    "KThreesConfigTemplate": _Kind(_TEMPLATE_SPEC, "preK3sCommands"),
+    "KThreesControlPlaneTemplate": _Kind((*_TEMPLATE_SPEC, "kthreesConfigSpec"), "preK3sCommands"),
+    "KThreesConfig": _Kind(_SPEC, "preK3sCommands"),
+    "KThreesControlPlane": _Kind((*_SPEC, "kthreesConfigSpec"), "preK3sCommands"),
+}
+_BLANK: dict[str, object] = {
+    "apiVersion": "bootstrap.cluster.x-k8s.io/v1beta1",
+    "kind": "RKE2ConfigTemplate",
+    "metadata": {"name": "nodepw-agent"},
+}
+_FLATCAR = re.compile(r"""variant:\s*["']?flatcar""")
+_TEMPLATE_FIX = "Fill it in first, as with `helm template`, and give the result to --base."
+
+
+def render_capi(payload: Payload, theirs: bytes | None) -> str:
+    with base.refusing_templates(theirs, _TEMPLATE_FIX):
+        documents = base.parse_yaml(theirs or b"") or [document.mapping(_BLANK)]
+        resources = list(_resources(documents))
+        targets = [each for each in resources if base.text_at(each, "kind") in _KINDS]
+        if not targets:
+            raise _nothing_to_hook(resources)
+        patches = list(_patch_definitions(resources))
+        for resource in targets:
+            kind = base.text_at(resource, "kind")
+            patched = [each for _, each in patches if _selected_kind(each) == kind]
+            lists = _our_lists(_for_host(payload, [resource, *patched]), _KINDS[kind])
+            base.merge(resource, _nested(_KINDS[kind].spec, lists))
+        for name, definition in patches:
+            kind = _selected_kind(definition)
+            hosts: list[Node] = [each for each in targets if base.text_at(each, "kind") == kind]
+            hosts += [each for _, each in patches if _selected_kind(each) == kind]
+            lists = _our_lists(_for_host(payload, hosts), _KINDS[kind])
+            _outlast(name, base.items_at(definition, "jsonPatches"), _KINDS[kind].spec, lists)
+        # Only clusterctl expands the file itself. A `{{` in it is a string's own business.
+        return base.print_yaml(documents, theirs, openers=("${",))
+
+
+def _resources(documents: list[Node]) -> Iterator[Mapping]:
+    for each in documents:
+        if base.text_at(each, "kind").endswith("List"):
+            yield from _resources(base.items_at(each, "items"))
+        elif isinstance(each, Mapping):
+            yield each
+
+
+def _nothing_to_hook(resources: list[Mapping]) -> Problem:
+    groups = {base.text_at(each, "apiVersion").partition("/")[0] for each in resources}
+    if groups & {"provisioning.cattle.io", "rke.cattle.io"}:
+        cause = "it is a Rancher provisioning.cattle.io Cluster, whose machines Rancher sets up"
+        return base.base_invalid(cause, CHART)
+    fix = "Give the file that has the RKE2 or K3s templates, with their ClusterClass if any."
+    return base.base_invalid(f"it has none of {', '.join(_KINDS)}", fix)
+
+
+def _for_host(payload: Payload, descriptions: list[Node]) -> Payload:
+    """The RKE2 provider, too, tells Flatcar by this line in `additionalUserData`."""
+    is_flatcar = any(_FLATCAR.search(text) for each in descriptions for text in base.texts(each))
+    return payload.for_flatcar() if is_flatcar else payload
+
+
+def _our_lists(payload: Payload, kind: _Kind) -> dict[str, list[object]]:
+    """No command may fail: under Ignition, the provider runs them in a script with `set -e`."""
+    files, commands = payload.node_files, list[object]()
+    if payload.bundle:
+        files |= shell.fetch_retry_files(payload)
+        commands.append(shell.fetch_command(payload.bundle, payload.program, 5, "true"))
+    commands += ["systemctl daemon-reload", f"{shell.save_command(payload)} || true"]
+    return {"files": file_entries(files), kind.commands: commands}
+
+
+def _nested(keys: tuple[str, ...], lists: dict[str, list[object]]) -> Mapping:
+    value: dict[str, object] = dict(lists)
+    for key in reversed(keys):
+        value = {key: value}
+    return document.mapping(value)
+
+
+def _patch_definitions(resources: list[Mapping]) -> Iterator[tuple[str, Node]]:
+    """Those that change one of our kinds, each with its patch's name."""
+    for resource in resources:
+        if base.text_at(resource, "kind") == "ClusterClass":
+            for patch in base.items_at(base.get(resource, "spec"), "patches"):
+                for definition in base.items_at(patch, "definitions"):
+                    if _selected_kind(definition) in _KINDS:
+                        yield base.text_at(patch, "name"), definition
+
+
+def _selected_kind(definition: Node) -> str:
+    return base.text_at(base.get(definition, "selector"), "kind")
+
+
+def _outlast(
+    patch: str, operations: list[Node], spec: tuple[str, ...], lists: dict[str, list[object]]
+) -> None:
+    """Put our entries back wherever an operation replaces a list that holds them."""
+    for index, operation in reversed(list(enumerate(operations))):
+        path = base.text_at(operation, "path")
+        keys, value = tuple(path.split("/")[1:]), base.get(operation, "value")
+        ours = lists.get(keys[-1]) if keys[:-1] == spec else None
+        if ours is None and keys != spec[: len(keys)]:
+            continue
+        if ours is None and isinstance(value, Mapping):
+            base.merge(value, _nested(spec[len(keys) :], lists))
+        elif ours and isinstance(value, Sequence):
+            base.merge(document.mapping({keys[-1]: value}), document.mapping({keys[-1]: ours}))
+        elif ours and _always_gives_a_list(base.get(operation, "valueFrom")):
+            # Cluster API allows only the first and the last place of a list in a path.
+            added = [{"op": "add", "path": f"{path}/0", "value": each} for each in reversed(ours)]
+            following = Sequence(operations[index + 1 :])
+            base.prepend(following, Sequence([document.build(each) for each in added]))
+            operations[index + 1 :] = following.items
+        else:
+            raise base.base_invalid(
+                f"the ClusterClass patch `{patch}` would drop the hook: line {operation.line} "
+                f"replaces or removes {path}",
+                "Have it set just the list, with at least one entry that is always there (for "
+                "commands, `- 'true'` will do). Or add each entry to a path that ends in `/-`.",
+            )
+
+
+def _always_gives_a_list(source: Node | None) -> bool:
+    """A template that prints nothing gives null, and adding to that would fail."""
+    template = re.sub(r"(?m)^\s*#.*", "", base.text_at(source, "template"))
+    depth = 0
+    for token in re.finditer(r"\{\{-?\s*(if|range|with|end)\b|^[ \t]*(?:- |\[)", template, re.M):
+        if not token[1] and depth == 0:
+            return True
+        depth += -1 if token[1] == "end" else 1 if token[1] else 0
+    return bool(base.text_at(source, "variable"))

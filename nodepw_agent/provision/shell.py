@@ -1,0 +1,136 @@
+"""What the node's shell runs: the commands of a cloud-config or Cluster API, and the boothook."""
+
+import base64
+import os
+import re
+import shlex
+
+from nodepw_agent.agent.unit import LOCAL_UNITS
+from nodepw_agent.config import CONFIG_DIRECTORY
+from nodepw_agent.provision import templates
+from nodepw_agent.provision.payload import Bundle, Payload
+
+GATE_NAME = "nodepw-agent-gate"
+FETCH_SCRIPT = f"{CONFIG_DIRECTORY}/fetch-bundle.sh"
+_PATH = "PATH=/usr/local/bin:/usr/bin:/bin"
+_FETCH_DROP_IN = f"""\
+# The hook cannot give a new node its password without the bundle, so each start tries to fetch it.
+[Service]
+ExecStartPre=-/bin/sh -c '{_PATH}; grep -qsa "[[:graph:]]" /etc/rancher/node/password || \
+timeout 600 sh {FETCH_SCRIPT} --if-missing'
+"""
+# Beside the units, so that a host whose /etc is in RAM gets them again at each boot.
+_DONE_FOR_INSTANCE = f"{LOCAL_UNITS}/.nodepw-agent-instance"
+_END = "NODEPW_END"
+
+
+def word(text: str) -> str:
+    """Text for the shell; the empty quotes break up anything that a template would act on."""
+    return shlex.quote(text).replace("%{", "%''{").replace("{", "{''").replace("$", "$''")
+
+
+def fetch_command(bundle: Bundle, program: str, retries: int, on_failure: str) -> str:
+    url, part = word(bundle.url.replace(" ", "%20")), word(f"{program}.part")
+    curl = f"curl -fsSLg --retry {retries} --retry-connrefused -o {part} {url}"
+    return _checked_install(bundle, program, f"({curl} || wget -q -O {part} {url})", on_failure)
+
+
+def save_command(payload: Payload) -> str:
+    unit = f" --unit {word(payload.units[0])}" if len(payload.units) == 1 else ""
+    return f"{word(payload.program)} install --save-only{unit}"
+
+
+def fetch_retry_files(payload: Payload) -> dict[str, str]:
+    """A script that fetches the bundle, and the drop-ins that run it before the hook."""
+    assert payload.bundle
+    script = (
+        f'test "$1" = --if-missing && test -x {word(payload.program)} && exit\n'
+        f"{fetch_command(payload.bundle, payload.program, 2, 'false')}\n"
+    )
+    drop_ins = (f"{LOCAL_UNITS}/{unit}.d/10-nodepw-agent-fetch.conf" for unit in payload.agents)
+    return {FETCH_SCRIPT: script, **dict.fromkeys(drop_ins, _FETCH_DROP_IN)}
+
+
+def boothook(payload: Payload) -> str:
+    """cloud-init runs it before all other user data, and merges it with nothing."""
+    lines = [
+        "#cloud-boothook",
+        "#!/bin/sh",
+        "# Hooks nodepw-agent into the agent's unit, once for each instance.",
+        f'grep -qsxF "id $INSTANCE_ID" {_DONE_FOR_INSTANCE} && exit',
+        "set -e",
+        "umask 022",
+        *_write_commands(payload.node_files),
+        "systemctl daemon-reload",  # Before the download, so that no agent starts during it.
+        *_bundle_commands(payload),
+        "# A later part may be a cloud-config of ours. Its gate is not needed, and must not close.",
+        f"cloud-init-per instance {GATE_NAME} true || true",
+        f"{save_command(payload)} || true",
+        "sync",
+        f'echo "id $INSTANCE_ID" >{_DONE_FOR_INSTANCE}',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _bundle_commands(payload: Payload) -> list[str]:
+    if not (bundle := payload.bundle):
+        return []
+    if not bundle.url:
+        unpack = f"base64 -d >{word(payload.program + '.part')} <<'{_END}'"
+        command = _checked_install(bundle, payload.program, unpack, "true")
+        return [command, base64.encodebytes(bundle.data).decode() + _END]
+    drop_ins = fetch_retry_files(payload)
+    script = {FETCH_SCRIPT: drop_ins.pop(FETCH_SCRIPT)}
+    return [
+        *_write_commands(script),
+        "# This early, the network, its proxy or its CA may not be set up yet.",
+        f"if timeout 60 sh {FETCH_SCRIPT}; then rm {FETCH_SCRIPT}; else",
+        "echo 'nodepw-agent: the download will be tried again when the agent starts' >&2",
+        *_write_commands(drop_ins),
+        "systemctl daemon-reload",
+        "fi",
+    ]
+
+
+def _checked_install(bundle: Bundle, program: str, obtain: str, on_failure: str) -> str:
+    part = word(f"{program}.part")
+    steps = (
+        f"mkdir -p {word(os.path.dirname(program))}",
+        f"rm -f {part}",
+        obtain,
+        f'test "$(sha512sum <{part} | cut -c1-128)" = {bundle.sha512}',
+        f"chmod 755 {part}",
+        "sync",
+        f"mv -f {part} {word(program)}",
+    )
+    complaint = "echo 'nodepw-agent: the bundle was not fetched, or has the wrong hash' >&2"
+    return f"{' && '.join(steps)} || (rm -f {part} || true; {complaint}; {on_failure})"
+
+
+def file_mode(path: str) -> str:
+    return "0644" if path.startswith(f"{LOCAL_UNITS}/") else "0600"
+
+
+def _write_commands(files: dict[str, str]) -> list[str]:
+    """A text that repeats is copied from its first file, since user data is short of room."""
+    commands: list[str] = []
+    first_paths: dict[str, str] = {}
+    for path, text in files.items():
+        install = f"install -D -m {file_mode(path)}"
+        if (first := first_paths.setdefault(text, path)) != path:
+            commands.append(f"{install} {word(first)} {word(path)}")
+            continue
+        # The file has its mode before it has its text.
+        create = f"{install} /dev/null {word(path)}"
+        if _is_plain(text):
+            commands += [create, f"cat >{word(path)} <<'{_END}'\n{text}{_END}"]
+        else:
+            encoded = base64.encodebytes(text.encode()).decode()
+            commands += [create, f"base64 -d >{word(path)} <<'{_END}'\n{encoded}{_END}"]
+    return commands
+
+
+def _is_plain(text: str) -> bool:
+    """Whether a here-document, a MIME part and a template would all leave it as it is."""
+    is_risky = re.search(rf"^--|^{_END}$|[^\t\n -~]", text, re.MULTILINE)
+    return text.endswith("\n") and not is_risky and not templates.would_be_expanded(text)

@@ -1,0 +1,149 @@
+import copy
+import os
+
+import pytest
+import yaml
+
+from tests.provision.rendering import FETCHED, HOOK, case, refusal, rendered, written
+from tests.support.node import Node
+from tests.support.parts import sh
+
+SPEC = "/spec/template/spec"
+
+
+def resources(base, **options):
+    return list(yaml.safe_load_all(rendered("capi", base, **options)))
+
+
+def spec_of(resource):
+    return resource["spec"]["template"]["spec"]
+
+
+def test_a_machine_without_a_tpm_gets_a_password(tmp_path):
+    template, machine = resources(case("capi-aws.yaml"))
+    assert machine == list(yaml.safe_load_all(case("capi-aws.yaml")))[1]
+    node = Node(tmp_path)
+    for path, text in written(spec_of(template)["files"]).items():
+        node.write(path, text)
+    node.ensure()
+    assert node.password
+
+
+def test_only_the_flatcar_template_uses_opt():
+    flatcar, other, _ = resources(
+        f"{case('capi-flatcar.yaml')}---\n{case('capi-aws.yaml')}", **FETCHED
+    )
+    assert "/opt/bin/nodepw-agent" in written(spec_of(flatcar)["files"])[HOOK]
+    assert "/usr/" not in str(spec_of(flatcar)["preRKE2Commands"])
+    assert "/usr/local/bin/nodepw-agent" in written(spec_of(other)["files"])[HOOK]
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("KThreesConfigTemplate", "spec template spec"),
+        ("KThreesConfig", "spec"),
+        ("KThreesControlPlane", "spec kthreesConfigSpec"),
+        ("KThreesControlPlaneTemplate", "spec template spec kthreesConfigSpec"),
+    ],
+)
+def test_the_k3s_provider_also_inside_a_list(kind, keys):
+    (listing,) = resources(f"kind: List\nitems:\n- kind: {kind}\n")
+    (spec,) = listing["items"]
+    for key in keys.split():
+        spec = spec[key]
+    assert list(spec) == ["files", "preK3sCommands"]
+    assert HOOK.replace("rke2-agent", "k3s-agent") in written(spec["files"])
+
+
+def test_a_failed_download_does_not_end_the_providers_script_and_is_tried_again(tmp_path):
+    program = tmp_path / "bin/nodepw-agent"
+    spec = spec_of(*resources(None, program=str(program), **FETCHED))
+    tools = Node(tmp_path / "tools")
+    for name, body in {"curl": "exit 7", "wget": "exit 4", "systemctl": "", "sync": ""}.items():
+        tools.write(name, f"#!/bin/sh\n{body}\n", 0o755)
+    env = {"PATH": f"{tools.root}:{os.defpath}"}
+    script = "\n".join(["set -euo pipefail", *spec["preRKE2Commands"], "echo installs RKE2"])
+    assert sh("bash", "-c", script, env=env) == "installs RKE2\n" and not program.exists()
+
+    files = written(spec["files"])
+    retry = "/etc/rancher/nodepw-agent/fetch-bundle.sh"
+    assert retry in files[HOOK.replace("90-nodepw-agent", "10-nodepw-agent-fetch")]
+    tools.write("curl", "#!/bin/sh\necho '#!/bin/sh' >\"$6\"\n", 0o755)
+    sh("sh", "-c", files[retry], "sh", "--if-missing", env=env)
+    assert os.access(program, os.X_OK)
+
+
+def with_patch(**operation):
+    cluster_class, template = yaml.safe_load_all(case("clusterclass-files.yaml"))
+    cluster_class["spec"]["patches"][0]["definitions"][0]["jsonPatches"] = [operation]
+    return yaml.safe_dump_all([cluster_class, template])
+
+
+def patched(text, from_template):
+    """The template's spec, after JSON patches of the kinds that a ClusterClass allows."""
+    cluster_class, template = yaml.safe_load_all(text)
+    for operation in cluster_class["spec"]["patches"][0]["definitions"][0]["jsonPatches"]:
+        *keys, last = operation["path"].split("/")[1:]
+        parent, value = template, copy.deepcopy(operation.get("value", from_template))
+        for key in keys:
+            parent = parent[key]
+        if isinstance(parent, list):
+            parent.insert({"0": 0, "-": len(parent)}[last], value)
+        else:
+            parent[last] = value
+    return spec_of(template)
+
+
+MOTD = {"path": "/etc/motd", "content": "hi"}
+TEMPLATE = "{{- if .a }}\n- a\n{{- end }}\n- theirs"
+
+
+@pytest.mark.parametrize(
+    ("base", "value", "added"),
+    [
+        (case("clusterclass-files.yaml"), None, {"files": [MOTD]}),
+        (with_patch(op="add", path=f"{SPEC}/files/-", value=MOTD), None, {"files": [MOTD]}),
+        (with_patch(op="replace", path=SPEC, value={"files": [MOTD]}), None, {"files": [MOTD]}),
+        (
+            with_patch(op="add", path=f"{SPEC}/files", valueFrom={"variable": "files"}),
+            [MOTD],
+            {"files": [MOTD]},
+        ),
+        (
+            with_patch(op="add", path=f"{SPEC}/preRKE2Commands", valueFrom={"template": TEMPLATE}),
+            ["theirs"],
+            {"preRKE2Commands": ["theirs"]},
+        ),
+    ],
+    ids=["a list", "an entry", "the spec", "from a variable", "from a template"],
+)
+def test_the_hook_outlasts_a_patch(base, value, added):
+    text, ours = rendered("capi", base, **FETCHED), spec_of(*resources(None, **FETCHED))
+    spec = patched(text, value)
+    assert {key: spec[key] for key in ours} == {k: v + added.get(k, []) for k, v in ours.items()}
+    assert rendered("capi", text, **FETCHED) == text
+
+
+def test_flatcar_is_seen_in_a_patch():
+    data = {"template": "config: |\n  variant: flatcar"}
+    base = with_patch(op="add", path=f"{SPEC}/agentConfig/additionalUserData", valueFrom=data)
+    assert "/usr/local/bin/nodepw-agent" not in rendered("capi", base, **FETCHED)
+
+
+@pytest.mark.parametrize(
+    ("base", "said"),
+    [
+        (with_patch(op="remove", path=f"{SPEC}/files"), "patch `site`"),
+        (with_patch(op="add", path=SPEC, valueFrom={"template": "a: b"}), "patch `site`"),
+        (
+            with_patch(op="add", path=f"{SPEC}/files", valueFrom={"template": TEMPLATE[:-8]}),
+            "always there",
+        ),
+        ("apiVersion: provisioning.cattle.io/v1\nkind: Cluster\n", "Helm chart"),
+        ("{{- if .Values.a }}\nkind: RKE2Config\n", "helm template"),
+    ],
+    ids=["removed", "spec from a template", "may be empty", "rancher", "helm"],
+)
+def test_refusals_name_the_construct(base, said):
+    assert said in refusal("capi", base)

@@ -1,0 +1,219 @@
+"""cloud-init bases that are not a plain cloud-config. tests/booted has real cloud-init run them."""
+
+import base64
+import gzip
+import os
+import random
+import re
+
+import pytest
+import yaml
+
+from nodepw_agent.provision import units
+from tests.provision.rendering import (
+    DROP_IN,
+    FETCHED,
+    FLEET,
+    HOOK,
+    OWN_SEED,
+    case,
+    filled_in,
+    parts,
+    refusal,
+    rendered,
+    with_findings,
+    written,
+)
+from tests.support.node import CONFIG, LEFTOVER, PASSWORD, SEED, Node
+from tests.support.parts import part, sh
+
+AWKWARD_CONFIG = "---\n# é ${a} %{ if b } {{ c }} {% d %}\nname: always\n"
+AWKWARD = {**FETCHED, "bundle_url": "http://127.0.0.1:1/${a}%{b}{{c}}", "config": AWKWARD_CONFIG}
+OPAQUE = {
+    "script": case("user-data.sh"),
+    "jinja": case("jinja.yaml"),
+    "terraform": case("directive.yaml.tftpl"),
+    "crlf, no last newline": "#!/bin/sh\r\ntrue",
+    "not ascii": "#!/bin/sh\necho é — 🙂\n",
+    "not ascii, with a tag": "#!/bin/sh\necho é — 🙂 ${name}\n",
+    "our boundary": "#!/bin/sh\ncat <<E\n--nodepw-agent-part\n--nodepw-agent-part--\nE\n",
+    "yaml by chance": "#!/bin/sh\necho done: yes\n",
+    "include": "#include\nhttp://127.0.0.1:1/more\n",
+    "archive": "#cloud-config-archive\n- type: text/cloud-config\n  content: 'a: b'\n",
+    "jinja script": "## template: jinja\n#!/bin/sh\necho {{ v1.region }}\n",
+    "ansible": "#cloud-config\nhostname: {{ inventory_hostname }}\n",
+    "in a comment": "## template: jinja\n#cloud-config\n# {% set a = 1 %}\nb: '{{ a }}'\n",
+    "a list from a variable": "#cloud-config\nruncmd: ${jsonencode(commands)}\n",
+    "its kind from a variable": "${header}\nruncmd: [a]\n",
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_their_part_follows_our_boothook_byte_for_byte(name):
+    text = rendered("cloud-init", OPAQUE[name])
+    assert parts(text) == [
+        ("text/cloud-boothook", rendered("boothook").encode()),
+        ("text/plain", OPAQUE[name].encode()),
+    ]
+    assert rendered("cloud-init", text) == text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data,
+        gzip.compress,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"--b\n", b"A preamble.\n--b\n", 1),
+        lambda data: data.replace(b"--b\n", b"%{ if a }\n--b\n", 1),
+    ],
+    ids=["plain", "gzipped", "crlf", "preamble", "first part in a directive"],
+)
+def test_a_multipart_keeps_its_parts_after_ours(change):
+    data = change(case("multipart-two-configs.mime").encode())
+    theirs = (gzip.decompress(data) if data[0] == 0x1F else data).decode()
+    text = rendered("cloud-init", data)
+    assert parts(text) == [("text/cloud-boothook", rendered("boothook").encode()), *parts(theirs)]
+    assert text.find("%{") == -1 or text.find("%{") > text.find("#cloud-boothook")
+
+
+def test_a_message_of_one_part_keeps_its_headers():
+    theirs = "Content-Type: text/x-shellscript-per-boot\nMIME-Version: 1.0\n\n#!/bin/sh\n"
+    assert parts(rendered("cloud-init", theirs))[1:] == parts(theirs)
+
+
+def test_a_gzipped_cloud_config_is_merged_into():
+    theirs = "#cloud-config\nruncmd:\n- echo ${HOME} # ${comment}\n"
+    text = rendered("cloud-init", gzip.compress(theirs.encode()))
+    assert yaml.safe_load(text)["runcmd"][-1] == "echo ${HOME}"
+
+
+def test_a_template_has_nothing_of_ours_to_expand():
+    theirs, keys = case("directive.yaml.tftpl") + "# é\n", ["a", "b"]
+    text = rendered("cloud-init", theirs, **AWKWARD, **OWN_SEED)
+    ours = rendered("boothook", **AWKWARD, **OWN_SEED)
+    assert not re.search(r"\{[{%#]|[$%]\{", ours)
+    assert [content.decode() for _, content in parts(filled_in(text, keys=keys))] == [
+        ours,
+        filled_in(theirs, keys=keys),
+    ]
+
+
+def test_a_template_that_is_yaml_expands_to_what_it_did():
+    theirs = case("indent.yaml.tftpl") + "users:\n    ${indent(4, users)}\n"
+    values = {"conf": "a: 1\nb: 2", "users": "- x\n- y"}
+    merged = yaml.safe_load(filled_in(rendered("cloud-init", theirs, **AWKWARD), **values))
+    files = written(merged["write_files"])
+    assert files["/etc/rancher/k3s/config.yaml"] == "a: 1\nb: 2\n" and merged["users"] == ["x", "y"]
+    assert files[CONFIG] == AWKWARD_CONFIG and HOOK in files
+
+
+UNIT = "[Service]\nExecStart=/usr/local/bin/k3s \\\n  agent\n"
+UNIT_PATH = "/etc/systemd/system/node.service"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "unit"),
+    [
+        (f"#!/bin/sh\ncat >{UNIT_PATH} <<E\n{UNIT}E\n", "node"),
+        ("#!/bin/sh\nINSTALL_K3S_NAME='edge' sh install.sh\n", "k3s-edge"),
+        (yaml.safe_dump({"write_files": [{"path": UNIT_PATH, "content": UNIT}]}), "node"),
+        (
+            f"write_files:\n- encoding: b64\n  path: {UNIT_PATH}\n"
+            f"  content: {base64.b64encode(UNIT.encode()).decode()}\n",
+            "node",
+        ),
+    ],
+)
+def test_an_agent_unit_with_another_name_is_hooked(theirs, unit):
+    assert f"/{unit}.service.d/{DROP_IN}" in rendered("cloud-init", theirs)
+
+
+def test_a_unit_whose_name_is_not_known_yet_is_reported():
+    theirs = "#!/bin/sh\nINSTALL_K3S_NAME=${name} sh install.sh\n"
+    _, findings = with_findings("cloud-init", theirs)
+    assert "k3s-${name}.service" in findings["unit-not-hooked"].message
+    assert "unit-not-hooked" not in with_findings("cloud-init", theirs, units=("k3s-a",))[1]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "said"),
+    [
+        (case("k3s-node.bu"), "render butane"),
+        ('{"ignition": {"version": "3.3.0"}}', "render ignition"),
+        (case("capi-k3s.yaml"), "render capi"),
+        ("#cloud-config\nautoinstall: {version: 1}\n", "autoinstall.user-data"),
+        ("#cloud-config\nk3s-agent: {enabled: true}\n", "Kairos"),
+        (base64.encodebytes(case("user-data.sh").encode()), "base64 -d"),
+        (gzip.compress(b"#!/bin/sh\n")[:-9], "gzip data is damaged"),
+        (gzip.compress(bytes(9 << 20)), "more than 8 MiB"),
+        ("echo no first line\n", "`#cloud-config` or `#!`"),
+        ("#cloud-config\na: [\n", "line 3"),
+        ('Content-Type: multipart/mixed; boundary="b"\n\n--c\n', "no part starts with"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
+)
+def test_what_cloud_init_would_not_run_is_refused_by_name(theirs, said):
+    assert said in refusal("cloud-init", theirs)
+
+
+@pytest.mark.parametrize(
+    ("filler", "fix"),
+    [("a" * 16384, "gzip"), (random.Random(0).randbytes(20000).hex(), "#include")],
+    ids=["packs", "does not pack"],
+)
+def test_output_over_16_kib_is_reported(filler, fix):
+    text, findings = with_findings("cloud-init", f"#!/bin/sh\n# {filler}\n")
+    assert f"{len(text)} bytes" in findings["user-data-large"].message
+    assert fix in findings["user-data-large"].fix
+
+
+@pytest.mark.parametrize("base", [None, "#!/bin/sh\n"])
+def test_our_own_part_fits_in_16_kib(base):
+    options = {**FETCHED, **OWN_SEED, "keep_in_firmware": True}
+    assert with_findings("cloud-init", base, **options)[1] == {}
+
+
+@pytest.fixture
+def host(tmp_path, namespace):
+    """A Debian root to chroot into, with a systemctl that does nothing."""
+    root, upper, work = (tmp_path / name for name in ("root", "upper", "work"))
+    node, layers = Node(root), f"lowerdir={part('guest-bare')},upperdir={upper},workdir={work}"
+    namespace.sh(f"mkdir {upper} {work}; mount -t overlay overlay -o {layers} {root}")
+    namespace.adopt(node).write("/usr/bin/systemctl", "#!/bin/sh\n", 0o755)
+    node.write("/usr/bin/sync", "#!/bin/sh\n", 0o755)
+    node.through = (*namespace.prefix, "chroot", root)
+    return node
+
+
+def run_boothook(host, script, instance):
+    host.write("/boothook", script)
+    sh(*host.through, "/bin/sh", "/boothook", env={**os.environ, "INSTANCE_ID": instance})
+
+
+def test_the_boothook_writes_what_a_cloud_config_does_once_for_each_instance(host):
+    options = {"config": AWKWARD_CONFIG, "program": "/opt/it's %{a}", **OWN_SEED}
+    script = rendered("boothook", bundle="b.run", **options)
+    run_boothook(host, script, "first")
+    for entry in yaml.safe_load(rendered("cloud-init", **options))["write_files"]:
+        target = host.path(entry["path"])
+        assert target.read_text() == written([entry])[entry["path"]]
+        assert target.stat().st_mode & 0o777 == int(entry["permissions"], 8)
+    assert host.read(options["program"]) == "#!/bin/sh"
+    host.write(SEED, "the operator's")
+    run_boothook(host, script, "first")
+    assert host.read(SEED) == "the operator's"
+    run_boothook(host, script, "second")
+    assert host.read(SEED) == FLEET["seed"]
+
+
+@pytest.mark.parametrize(
+    "path", [PASSWORD, LEFTOVER, LEFTOVER.replace("rke2", "k3s")], ids=["usual", "rke2", "k3s"]
+)
+def test_the_gate_opens_for_a_password_whatever_the_path_variable(host, path):
+    (line,) = re.findall(r"^ExecStartPre=(.*)", units.gate(), re.M)
+    gate = (*host.through, "/bin/env", "PATH=/nowhere", *line.split())
+    host.write(path, " \n")
+    assert sh("sh", "-c", '"$@"; echo $?', "sh", *gate) != "0\n"
+    host.write(path, "password\n")
+    sh(*gate)
