@@ -1,6 +1,8 @@
 """Whether what is written at a path is still there after a reboot."""
 
 import os
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from nodepw_agent.host import files
@@ -18,6 +20,8 @@ _RAM_TYPES = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs")
 _DISK_TYPES = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
 _LASTING_FUSE = ("fuseblk", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.sshfs")
 _DEEPEST = 8
+# Written when Ignition or cloud-init is done. In RAM, they show that it runs at every boot.
+_PROVISIONING_MARKS = ("/etc/.ignition-result.json", "/var/lib/cloud/instance/boot-finished")
 
 
 def why_path_volatile(root: Root, path: str) -> str | None:
@@ -30,7 +34,33 @@ def why_path_volatile(root: Root, path: str) -> str | None:
 
 def why_volatile(path: str, depth: int = 0) -> str | None:
     """None for lasting storage; else the reason, to follow "it is". The path is a real one."""
-    mount = mount_holding(path, mount_table())
+    return _why_mount_volatile(mount_holding(path, mount_table()), depth)
+
+
+def comes_back_at_boot(root: Root, path: str) -> bool:
+    """Whether this file is on a disk, or else was put there by the boot and so will be again."""
+    if why_path_volatile(root, path) is None:
+        return True
+    try:
+        changed = os.stat(root.path(path)).st_ctime
+    except OSError:
+        return False
+    marks = [root.path(mark) for mark in _PROVISIONING_MARKS if why_path_volatile(root, mark)]
+    boot_times = re.findall(r"^btime (\d+)", root.read_setting("/proc/stat"), re.MULTILINE)
+    ends = [*map(float, boot_times), *(os.stat(m).st_ctime for m in marks if os.path.exists(m))]
+    return any(changed <= end for end in ends)
+
+
+def is_read_only(root: Root, path: str) -> bool:
+    mount = mount_holding(root.reachable_path(path), mount_table())
+    if mount is None:
+        return False
+    # A unit's sandbox makes mounts read-only for that unit alone.
+    is_sandboxed = root.is_host and "INVOCATION_ID" in os.environ
+    return "ro" in mount.options.split(",") or not (mount.writable or is_sandboxed)
+
+
+def _why_mount_volatile(mount: Mount | None, depth: int) -> str | None:
     if mount is None or depth > _DEEPEST:
         return "on a mount that cannot be followed"
     if mount.fstype in _RAM_TYPES:
@@ -82,12 +112,27 @@ def _overlay(mount: Mount, depth: int) -> str | None:
     upper = mount.option("upperdir")
     if upper is None:
         return None  # A read-only image: it will hold the same next time.
-    with suppress(OSError):
-        # Inside a container, the same path may name something else.
-        if upper.startswith("/") and os.statvfs(upper).f_blocks == os.statvfs(mount.point).f_blocks:
-            why = why_volatile(os.path.realpath(upper), depth + 1)
-            return why and f"on an overlay that is {why}"
+    others = tuple(each for each in mount_table() if each != mount)
+    for place in _places_of(upper, mount.point):
+        holder = mount_holding(place, others)
+        with suppress(OSError):
+            # The path may name something else by now, so the file system's size must agree.
+            size = os.statvfs(holder.point).f_blocks if holder and os.path.exists(place) else None
+            if size == os.statvfs(mount.point).f_blocks:
+                why = _why_mount_volatile(holder, depth + 1)
+                return why and f"on an overlay that is {why}"
     return f"on an overlay that cannot be followed ({mount.point})"
+
+
+def _places_of(upper: str, point: str) -> Iterator[str]:
+    """Where an overlay's upper directory may be now."""
+    if upper.startswith("/") and os.path.exists(upper):
+        yield os.path.realpath(upper)
+    # Flatcar and SUSE mount /etc in the initrd, where the root was still called /sysroot.
+    _, in_initrd, below_root = upper.rpartition("/sysroot/")
+    while in_initrd and point != "/":
+        point = os.path.dirname(point)
+        yield os.path.realpath(os.path.join(point, below_root))
 
 
 def _block_device(device: str, depth: int) -> str | None:

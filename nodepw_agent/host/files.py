@@ -108,11 +108,12 @@ def remove_file(path: str) -> bool:
 
 def keep_aside(path: str, data: bytes) -> str:
     """Save what is about to be lost from `path` next to it, once, and say where."""
-    number = 1
-    while os.path.lexists(aside := f"{path}{_ASIDE}{number}"):
+    for aside in (kept := list_asides(path)):
         with suppress(OSError):
             if not os.path.islink(aside) and read_file(aside, len(data)) == data:
                 return aside
+    number = len(kept) + 1
+    while os.path.lexists(aside := f"{path}{_ASIDE}{number}"):
         number += 1
     write_file(aside, data)
     return aside

@@ -5,29 +5,77 @@ import os
 from nodepw_agent.host.root import Root
 
 _PLACEHOLDER_UUID = "03000200-0400-0500-0006-000700080009"
+_KERNEL_HOSTNAME = "/proc/sys/kernel/hostname"
 
 
-def read_machine(root: Root) -> str:
-    """Empty when unknown. Derived ids and TPM seeds depend on this rule, so it cannot change."""
+def read_machine(root: Root, swapped: bool = False) -> str:
+    """Empty when unknown. Derived ids and TPM seeds depend on this rule, so it cannot change.
+
+    With `swapped`, what it would be if the UUID were shown in the other byte order.
+    """
     uuid = _trimmed(root.read_setting("/sys/class/dmi/id/product_uuid"))
-    if is_real_uuid(uuid):
+    uuid = other_byte_order(uuid) if swapped else uuid
+    if uuid != _PLACEHOLDER_UUID and not _is_blank(uuid):
         return uuid
     return _trimmed(root.read_setting("/sys/firmware/devicetree/base/serial-number"))
 
 
 def is_real_uuid(uuid: str) -> bool:
-    """False for what firmware puts there when nobody has set one."""
-    return uuid != _PLACEHOLDER_UUID and set(uuid) - {"-"} not in (set(), {"0"}, {"f"})
+    """False for what firmware puts there when nobody has set one, in either byte order."""
+    return not same_machine(uuid, _PLACEHOLDER_UUID) and not _is_blank(uuid)
+
+
+def other_byte_order(uuid: str) -> str:
+    """SMBIOS 2.6 reversed a UUID's first three fields, so a firmware update can change them."""
+    fields = uuid.split("-")
+    if [len(field) for field in fields] != [8, 4, 4, 4, 12]:
+        return uuid
+    swapped = ("".join(f[at : at + 2] for at in range(len(f) - 2, -1, -2)) for f in fields[:3])
+    return "-".join([*swapped, *fields[3:]])
+
+
+def same_machine(one: str, other: str) -> bool:
+    return one in (other, other_byte_order(other))
+
+
+def is_running(root: Root) -> bool:
+    """False for an image, or a disk that is mounted on another system."""
+    return root.is_host or root.exists(_KERNEL_HOSTNAME)
 
 
 def read_hostname(root: Root) -> str:
-    if not root.is_host:
-        if root.exists("/proc/sys/kernel/hostname"):
-            return root.read_setting("/proc/sys/kernel/hostname").strip()
-        for line in root.read_setting("/etc/hostname").splitlines():
-            if line.strip() and not line.lstrip().startswith("#"):
-                return line.strip()
-    return os.uname().nodename
+    """The best guess. `visible_hostname` says whether it is more than that."""
+    visible = visible_hostname(root)
+    return visible if visible is not None else _static_hostname(root) or os.uname().nodename
+
+
+def visible_hostname(root: Root) -> str | None:
+    """None where the kernel would give us another's name: a pod's, or an image builder's."""
+    if not is_running(root):
+        return _static_hostname(root) or None
+    if _has_own_hostname(root):
+        return None
+    return os.uname().nodename if root.is_host else root.read_setting(_KERNEL_HOSTNAME).strip()
+
+
+def _has_own_hostname(root: Root) -> bool:
+    """Whether we are in another UTS namespace than the node's init, as a pod is."""
+    if root.is_host and "INVOCATION_ID" in os.environ:
+        return False  # A sandboxed unit's namespace starts with a copy of the host's name.
+    try:
+        return os.readlink(root.shown("/proc/1/ns/uts")) != os.readlink("/proc/self/ns/uts")
+    except OSError as failure:
+        # An unprivileged pod may not look at init, but Kubernetes marks its environment.
+        return isinstance(failure, PermissionError) and "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def _static_hostname(root: Root) -> str:
+    lines = (line.strip() for line in root.read_setting("/etc/hostname").splitlines())
+    return next((line for line in lines if line and not line.startswith("#")), "")
+
+
+def _is_blank(uuid: str) -> bool:
+    return set(uuid) - {"-"} in (set(), {"0"}, {"f"})
 
 
 def _trimmed(text: str) -> str:

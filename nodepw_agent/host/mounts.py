@@ -81,9 +81,18 @@ def is_mounted(point: str) -> bool:
 
 
 def fstab_points(text: str) -> list[str]:
+    """The mount points that a boot mounts, or has mounted on first use."""
     rows = (line.split() for line in text.split("\n") if not line.lstrip().startswith("#"))
-    points = (_unescape(row[1]) for row in rows if len(row) >= 2)
+    points = (_unescape(row[1]) for row in rows if len(row) >= 2 and _is_mounted_at_boot(row))
     return [os.path.normpath(point) for point in points if point.startswith("/")]
+
+
+def _is_mounted_at_boot(row: list[str]) -> bool:
+    fstype, options = [*row[2:4], "", ""][:2]
+    words = options.split(",")
+    is_manual = [word for word in words if word in ("auto", "noauto")][-1:] == ["noauto"]
+    on_demand = "x-systemd.automount" in words or "comment=systemd.automount" in words
+    return fstype not in ("swap", "ignore") and (on_demand or not is_manual)
 
 
 def _unescape(field: str) -> str:

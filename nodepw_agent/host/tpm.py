@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 
@@ -37,6 +36,8 @@ class Tpm:
     def run(
         self, argv: Sequence[str], deadline: Deadline, stdin: bytes = b"", fds: Sequence[int] = ()
     ) -> bytes:
+        from nodepw_agent.host import process  # A boot that only looks for a TPM runs nothing.
+
         try:
             env = {TCTI_VARIABLE: self.tcti}
             result = process.run(argv, deadline, stdin=stdin, env=env, pass_fds=fds)
@@ -119,9 +120,13 @@ def require_tpm(root: Root) -> Tpm:
         return tpm
     if root.read_setting("/sys/class/tpm/tpm0/tpm_version_major").strip() == "1":
         raise TpmUnusable("this is a TPM 1.2, and version 2.0 is needed")
-    if root.is_host:
-        raise TpmError(f"there is no {_DEVICE}")
-    raise TpmError(f"no TPM is used under --root unless {TCTI_VARIABLE} is set")
+    absent = f"there is no {_DEVICE}"
+    absent = absent if root.is_host else f"none is used under --root unless {TCTI_VARIABLE} is set"
+    raise TpmError(f"the firmware announces one, but {absent}" if tpm_announced(root) else absent)
+
+
+def seems_to_have_tpm(root: Root) -> bool:
+    return find_tpm(root) is not None or tpm_announced(root)
 
 
 def tpm_announced(root: Root) -> bool:

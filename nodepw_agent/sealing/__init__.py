@@ -36,9 +36,11 @@ def unseal(root: Root, data: bytes, name: str, deadline: Deadline) -> bytes:
 def seal(root: Root, sealer: Sealer, secret: bytes, name: str, deadline: Deadline) -> bytes:
     """The result has been opened once: some systemd releases seal what they cannot open."""
     failure = SealError("what was sealed opens to something else")
+    allowed = deadline.remaining
     for sealed in sealer.attempts(root, secret, name, deadline):
         try:
-            if unseal(root, sealed, name, deadline) == secret:
+            # A tool that has just answered is slow rather than stuck, so it gets the time again.
+            if unseal(root, sealed, name, deadline.at_least(allowed)) == secret:
                 return sealed
         except SealError as unopened:
             failure = SealError(f"the test of the result failed: {unopened}")

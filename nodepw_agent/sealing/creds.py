@@ -22,6 +22,11 @@ _KEYS_BY_ID = {
     "faf7eb9341e3412ca1a436f95a29362f": "tpm2+signed",
     "93a894094874449090caf2fc93cab553": "host+tpm2",
     "af4950a849134eb1a73846304ff30c05": "host+tpm2+signed",
+    # The same four, from systemd 262 on.
+    "d4062dfb71ad4c86804b40ef1180f1fc": "tpm2",
+    "5e2d5c7603724eaf843c6fb5f64098f5": "tpm2+signed",
+    "1414258818a240cd900bce862db5c7b9": "host+tpm2",
+    "afbfeaaceb6a4a3795419d135c47f37b": "host+tpm2+signed",
     "058469daf6f54324800549da0f8ea2fb": "",
 }
 # The key, block, IV and tag sizes that follow the id, also in kinds newer than this list.
@@ -57,30 +62,33 @@ class CredsSealer:
 
 def inspect(text: bytes) -> Seal | None:
     data = lenient_base64(text)
-    keys = _KEYS_BY_ID.get(data[:16].hex(), "host+tpm2" if data[16:32] == _SIZES else None)
-    if keys is None:
+    is_known_kind, keys = data[:16].hex() in _KEYS_BY_ID, _KEYS_BY_ID.get(data[:16].hex(), "")
+    if not is_known_kind and data[16:32] != _SIZES:
         return None
 
     def number(offset: int, size: int) -> int:
         return int.from_bytes(data[_HEADER + offset : _HEADER + offset + size], "little")
 
-    uses_tpm = "tpm2" in keys and data[:16].hex() in _KEYS_BY_ID
+    uses_tpm = "tpm2" in keys
     least = _HEADER + _LEAST_BODY + (_TPM_HEADER + number(12, 4) + number(16, 4) if uses_tpm else 0)
     return Seal(
         TOOL,
         truncated=len(data) < least or len(text) % 4 != 0,
-        uses_tpm="tpm2" in keys,
+        uses_tpm=uses_tpm,
         uses_host_key="host" in keys,
         bound_to_pcrs=uses_tpm and (number(0, 8) != 0 or "signed" in keys),
+        is_known_kind=is_known_kind,
     )
 
 
 def unseal(root: Root, text: bytes, seal: Seal, name: str, deadline: Deadline) -> bytes:
     argv = [TOOL, "decrypt", f"--name={name}", f"--tpm2-device={tcti(root)}", "-", "-"]
+    may_use_tpm = seal.uses_tpm or (not seal.is_known_kind and find_tpm(root) is not None)
     try:
-        return run_tool(root, argv, text, deadline, seal.uses_tpm, _environment(root))
+        return run_tool(root, argv, text, deadline, may_use_tpm, _environment(root))
     except SealError as failure:
         key = "another TPM or other PCR values" if seal.uses_tpm else "another host's key"
+        key = key if seal.is_known_kind else "a key that this systemd or this host lacks"
         raise SealError(f"{failure}; it may be sealed to {key}, or truncated") from None
 
 
