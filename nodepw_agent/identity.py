@@ -1,12 +1,15 @@
 """What a node's identity is, and how one is derived from a seed."""
 
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 PASSWORD_LIMIT = 4096
 EARLIER_LIMIT = 4
 SEED_SIZE = 32
 HIGHEST_GENERATION = 10**18
+
+# "tpm" is one that the configuration asks for, and "found-tpm" one that the machine merely has.
+SeedKind = Literal["none", "provisioned", "tpm", "found-tpm"]
 
 # What Go's strings.TrimSpace removes; Python's own strip() also removes control characters.
 _BLANKS = (
@@ -36,6 +39,8 @@ class Record(NamedTuple):
     made_under: str = ""
     derived: bool = False
     disowned: tuple[str, ...] = ()
+    renamed_from: str = ""  # The full name before a rename that no operator has confirmed.
+    origin: str = ""  # Why `machine` is empty, if known: "host-without-id" or "import".
 
     def __repr__(self) -> str:
         return f"Record(name={self.name!r}, serial={self.serial})"
@@ -77,6 +82,7 @@ class Seal(NamedTuple):
     uses_tpm: bool = False
     uses_host_key: bool = False
     bound_to_pcrs: bool = False
+    is_known_kind: bool = True  # If not, nothing is known of the keys that it needs.
 
 
 def trim(text: str) -> str:

@@ -9,9 +9,9 @@ DEFAULT_DIRECTORIES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
 
 
 class StoreError(Exception):
-    def __init__(self, cause: str, fix: str) -> None:
-        super().__init__(cause, fix)
-        self.cause, self.fix = cause, fix
+    def __init__(self, cause: str, fix: str, is_hopeless: bool = False) -> None:
+        super().__init__(cause, fix, is_hopeless)
+        self.cause, self.fix, self.is_hopeless = cause, fix, is_hopeless
 
 
 class Store(Protocol):
@@ -19,8 +19,12 @@ class Store(Protocol):
 
     type: str
     location: str  # As configured, and as `forget --store` takes it.
+    location_key: str  # What `status --json` calls the location.
     shown: str
-    holds_history: bool
+    holds_history: bool  # It has room for any record, and does not wear out.
+    in_firmware: bool  # It outlasts the machine's disks. Else `location` is a directory.
+    uses_tpm: bool = False
+    is_sealed: bool = False
 
     def read(self, deadline: Deadline) -> "Reading": ...
 
@@ -31,6 +35,12 @@ class Store(Protocol):
 
     def keep_aside(self, reading: "Reading", deadline: Deadline) -> str:
         """Save what was read, before it is overwritten. Returns a file that `import` can read."""
+
+    def asides(self, deadline: Deadline) -> dict[str, Record | None]:
+        """What was set aside, by file, the oldest first. None for what is not a sound record."""
+
+    def count_asides(self, deadline: Deadline) -> int:
+        """Without opening a seal. Zero if they cannot be listed."""
 
     def clear(self, deadline: Deadline) -> bool:
         """Delete the record and all that was kept aside. Returns whether there was any."""
@@ -48,21 +58,24 @@ class Reading(NamedTuple):
     fix: str = ""
     seal: Seal | None = None
     sealed_as_configured: bool = True
-    retired: bool = False  # No longer configured: read as a last resort, and never written.
+    retired: bool = False  # Not configured: read as a last resort, and never written.
+    found: bool = False  # Hardware that no `stores` entry names, so it may be passed over.
+    is_hopeless: bool = False  # Unavailable, and waiting will not change that.
+    own_aside: Record | None = None  # This machine's record, which another machine's displaced.
 
     def __repr__(self) -> str:
         return f"Reading({self.store.shown!r}, {self.state!r})"
 
     @property
     def is_writable(self) -> bool:
-        """An empty store has a `cause` only when something else has taken its place."""
-        is_taken = self.state == "empty" and bool(self.cause)
-        return self.state != "unavailable" and not is_taken and not self.retired
+        """An empty store has a `cause` only when it can never take a record."""
+        is_useless = self.state == "empty" and bool(self.cause)
+        return self.state != "unavailable" and not is_useless and not self.retired
 
     def holds(self, record: Record) -> bool:
         """Whether writing this record would change nothing that matters."""
         if self.record is None or not self.sealed_as_configured:
             return False
-        if not self.store.holds_history:  # NV memory wears out, so a serial is no reason to write.
+        if not self.store.holds_history:  # Firmware wears out, so a serial is no reason to write.
             record = record._replace(serial=self.record.serial)
         return self.store.fit(record) == self.record

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from nodepw_agent.config import Section
@@ -10,8 +11,9 @@ from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.stores import asides
 from nodepw_agent.stores import record as codec
-from nodepw_agent.stores.base import Reading, StoreError
+from nodepw_agent.stores.base import Reading, Store, StoreError
 
 if TYPE_CHECKING:
     from nodepw_agent.sealing.base import Sealer
@@ -21,8 +23,10 @@ T = TypeVar("T")
 RECORD_FILE = "identity.json"
 
 
-class DirectoryStore:
+class DirectoryStore(Store):
     type = "dir"
+    location_key = "path"
+    in_firmware = False
     holds_history = True
 
     def __init__(
@@ -30,7 +34,7 @@ class DirectoryStore:
     ) -> None:
         self._root, self._mount, self._sealer = root, mount, sealer
         self._seal_setting = sealer.setting if sealer else ""
-        self.location, self.shown = path, root.shown(path)
+        self.location, self.shown, self.is_sealed = path, root.shown(path), sealer is not None
 
     @classmethod
     def from_settings(cls, root: Root, section: Section) -> "DirectoryStore":
@@ -66,19 +70,17 @@ class DirectoryStore:
         self._at_file(deadline, replace)
 
     def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
-        return self._at_file(deadline, lambda file: files.keep_aside(file, reading.data))
+        replacing = asides.superseded(reading, lambda: self.asides(deadline))
+        return self._at_file(deadline, lambda file: asides.keep(file, reading, replacing))
 
-    def asides(self, deadline: Deadline) -> dict[str, Record]:
-        """The sound records that were set aside, by file, the oldest first."""
+    def asides(self, deadline: Deadline) -> dict[str, Record | None]:
+        found = self._at_file(deadline, asides.read_all).items()
+        return {file: self._interpret(data, deadline).record for file, data in found}
 
-        def read_all(file: str) -> dict[str, bytes | None]:
-            return {
-                each: files.read_file(each, codec.RECORD_LIMIT) for each in files.list_asides(file)
-            }
-
-        found = self._at_file(deadline, read_all).items()
-        records = {file: self._interpret(data, deadline).record for file, data in found if data}
-        return {file: record for file, record in records.items() if record}
+    def count_asides(self, deadline: Deadline) -> int:
+        with suppress(StoreError):
+            return len(self._at_file(deadline, files.list_asides))
+        return 0
 
     def clear(self, deadline: Deadline) -> bool:
         return self._at_file(deadline, files.remove_with_asides)

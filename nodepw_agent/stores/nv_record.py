@@ -1,33 +1,43 @@
-"""The record as it is kept in an NV index. docs/formats.md specifies it."""
+"""The record as it is kept in an NV index or a UEFI variable. docs/formats.md specifies it."""
 
 import binascii
+from collections.abc import Iterator
 
-from nodepw_agent.identity import Record, from_bytes, to_bytes
+from nodepw_agent.identity import EARLIER_LIMIT, Identity, Record, from_bytes, to_bytes
 from nodepw_agent.stores.record import Damaged, Newer, validated
 
 SIZE = 512
 MAGIC = b"NPWA"
 _VERSION = 1
 _HEADER, _CHECKSUM = 14, 4
-_TEXTS = 6
+_ROOM = SIZE - _CHECKSUM
+_REQUIRED_TEXTS, _OPTIONAL_TEXTS = 6, 2 + 2 * EARLIER_LIMIT
+_DERIVED = 1
+_ORIGINS = {"": 0, "host-without-id": 2, "import": 4}
 
 
 def fit(record: Record) -> Record:
-    """The current identity alone, with as much about its name as there is room for."""
-    record = record._replace(standby="", earlier=())
-    for smaller in (
-        record,
-        record._replace(disowned=()),
-        record._replace(disowned=(), made_under=""),
-    ):
-        if len(_body(smaller)) <= SIZE - _CHECKSUM:
-            return smaller
-    return record._replace(disowned=(), made_under="", name="")
+    """The current identity, and as much of the rest as there is room for, the most needed first."""
+    fitted = record._replace(
+        name="", standby="", earlier=(), made_under="", disowned=(), renamed_from=""
+    )
+
+    def add(larger: Record) -> Record:
+        return larger if len(_body(larger)) <= _ROOM else fitted
+
+    fitted = add(fitted._replace(name=record.name))
+    fitted = add(fitted._replace(standby=record.standby))
+    fitted = add(fitted._replace(earlier=record.earlier[:1]))
+    fitted = add(fitted._replace(made_under=record.made_under))
+    fitted = add(fitted._replace(disowned=record.disowned))
+    for identity in record.earlier[1:]:
+        fitted = add(fitted._replace(earlier=(*fitted.earlier, identity)))
+    return add(fitted._replace(renamed_from=record.renamed_from))
 
 
 def encode(record: Record) -> bytes:
-    body = _body(fit(record)).ljust(SIZE - _CHECKSUM, b"\0")
-    if len(body) > SIZE - _CHECKSUM:
+    body = _body(fit(record)).ljust(_ROOM, b"\0")
+    if len(body) > _ROOM:
         raise ValueError(f"the password is too long for {SIZE} bytes")
     return body + _checksum(body)
 
@@ -40,23 +50,48 @@ def decode(data: bytes) -> Record:
     body = data[:-_CHECKSUM]
     if data[4] != _VERSION or len(data) != SIZE or data[-_CHECKSUM:] != _checksum(body):
         raise Damaged("its checksum does not match")
-    texts, position = [], _HEADER
-    for _ in range(_TEXTS):
+    password, node_id, machine, name, made_under, disowned, standby, renamed, *rest = _texts(body)
+    earlier = (Identity(*pair) for pair in zip(rest[::2], rest[1::2], strict=True) if pair[0])
+    record = Record(
+        password,
+        node_id,
+        name,
+        machine,
+        serial=int.from_bytes(body[6:_HEADER], "big"),
+        standby=standby,
+        earlier=tuple(earlier),
+        made_under=made_under,
+        derived=bool(body[5] & _DERIVED),
+        disowned=tuple(disowned.split()),
+        renamed_from=renamed,
+        origin=next((origin for origin, bit in _ORIGINS.items() if body[5] & bit), ""),
+    )
+    return validated(record)
+
+
+def _texts(body: bytes) -> Iterator[str]:
+    position = _HEADER
+    for number in range(_REQUIRED_TEXTS + _OPTIONAL_TEXTS):
         start = position + 2
+        if start > len(body) and number >= _REQUIRED_TEXTS:
+            yield ""
+            continue
         position = start + int.from_bytes(body[position:start], "big")
         if position > len(body):
             raise Damaged("a field runs past its end")
-        texts.append(from_bytes(body[start:position]))
-    password, node_id, machine, name, made_under, disowned = texts
-    serial, derived = int.from_bytes(body[6:_HEADER], "big"), bool(body[5] & 1)
-    record = Record(password, node_id, name, machine, serial, made_under=made_under)
-    return validated(record._replace(derived=derived, disowned=tuple(disowned.split())))
+        yield from_bytes(body[start:position])
 
 
 def _body(record: Record) -> bytes:
-    names = (record.name, record.made_under, " ".join(record.disowned))
-    texts = map(to_bytes, (record.password, record.id, record.machine, *names))
-    header = MAGIC + bytes([_VERSION, record.derived]) + record.serial.to_bytes(8, "big")
+    required = [record.password, record.id, record.machine, record.name, record.made_under]
+    required.append(" ".join(record.disowned))
+    # These lie where the first release has padding, so that it still reads the rest.
+    optional = [record.standby, record.renamed_from, *(t for e in record.earlier for t in e)]
+    while optional and not optional[-1]:
+        optional.pop()
+    flags = record.derived | _ORIGINS.get(record.origin, 0)
+    header = MAGIC + bytes([_VERSION, flags]) + record.serial.to_bytes(8, "big")
+    texts = map(to_bytes, (*required, *optional))
     return header + b"".join(len(text).to_bytes(2, "big") + text for text in texts)
 
 

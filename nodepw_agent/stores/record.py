@@ -10,6 +10,8 @@ RECORD_LIMIT = 64 << 10
 RECORD_CREDENTIAL = "nodepw-agent.record"
 FORMAT, _VERSION = "nodepw-agent-record", 1
 _HIGHEST_SERIAL = 1 << 62
+# The first release neither writes nor reads these, and opens a record that has them.
+_OPTIONAL = ("renamed_from", "origin")
 
 
 class Damaged(ValueError):
@@ -25,6 +27,7 @@ class Newer(ValueError):
 
 def encode(record: Record, sealed_as: str = "") -> bytes:
     identity = {**record._asdict(), "earlier": [each._asdict() for each in record.earlier]}
+    identity = {key: value for key, value in identity.items() if value or key not in _OPTIONAL}
     whole = {"format": FORMAT, "version": _VERSION, "identity": identity}
     whole |= {"sealed_as": sealed_as} if sealed_as else {}
     return json.dumps({**whole, "checksum": _checksum(identity)}, indent=2).encode() + b"\n"
@@ -59,6 +62,7 @@ def validated(record: Record) -> Record:
     """A right checksum does not make it safe to write into the agent's files."""
     secrets = (record.password, record.id, record.standby, *(t for e in record.earlier for t in e))
     texts = (*secrets, record.name, record.machine, record.made_under, *record.disowned)
+    texts += (record.renamed_from, record.origin)
     try:
         sound = (
             all(type(text) is str and len(to_bytes(text)) <= PASSWORD_LIMIT for text in texts)
@@ -76,7 +80,8 @@ def validated(record: Record) -> Record:
 
 
 def _record(fields: Any) -> Record:
-    known = {name: fields[name] for name in Record._fields}
+    names = (name for name in Record._fields if name not in _OPTIONAL or name in fields)
+    known = {name: fields[name] for name in names}
     known["earlier"] = tuple(Identity(each["password"], each["id"]) for each in known["earlier"])
     known["disowned"] = tuple(known["disowned"])
     return Record(**known)

@@ -1,19 +1,17 @@
-"""The current identity in an NV index of the TPM."""
+"""A record in an NV index of the TPM."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
 from nodepw_agent.config import Section
-from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import Tpm, TpmError, TpmUnusable, memory_file, require_tpm
 from nodepw_agent.identity import Record
 from nodepw_agent.stores import nv_record
-from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading, StoreError
-from nodepw_agent.stores.record import Damaged, Newer
+from nodepw_agent.stores.base import Reading, StoreError
+from nodepw_agent.stores.firmware import FirmwareStore
 
 DEFAULT_INDEX = 0x018E7077
 _LOWEST_INDEX, _HIGHEST_INDEX = 0x01000000, 0x01BFFFFF
@@ -22,19 +20,19 @@ _LOWEST_INDEX, _HIGHEST_INDEX = 0x01000000, 0x01BFFFFF
 _OUR_MARK = "5b99c51724945b0a42703278a041d5963b24c852c741f007690ee380e496faf0"
 # The index's own empty password keeps working after someone gives the owner one.
 _ATTRIBUTES = "ownerread|ownerwrite|authread|authwrite|no_da"
-_ASIDE_FILE = f"{DEFAULT_DIRECTORIES[1]}/tpm-nv"
 _THEIRS = StoreError(
     "the index is not ours, and was left alone",
     "Give the store a free `index`; see: tpm2_getcap handles-nv-index",
 )
 
 
-class NvStore:
+class NvStore(FirmwareStore):
     type = "tpm-nv"
-    holds_history = False
+    location_key = "index"
+    uses_tpm = True
 
     def __init__(self, root: Root, index: int) -> None:
-        self._root = root
+        super().__init__(root)
         self.location = hex(index)
         self.shown = f"TPM NV index {self.location}"
 
@@ -44,48 +42,30 @@ class NvStore:
         return cls(root, section.integer("index", DEFAULT_INDEX, _LOWEST_INDEX, _HIGHEST_INDEX, 16))
 
     def read(self, deadline: Deadline) -> Reading:
-        data = b""
         try:
             with self._tpm() as tpm:
                 state = self._state(tpm, deadline)
                 if state == "theirs":
                     return Reading(self, "empty", cause=_THEIRS.cause, fix=_THEIRS.fix)
-                if state == "written":
-                    data = tpm.run(("tpm2_nvread", self.location, "-C", self.location), deadline)
-            if not data.strip(b"\0"):
-                return Reading(self, "empty")
-            return Reading(self, "ok", nv_record.decode(data), data)
+                read = ("tpm2_nvread", self.location, "-C", self.location)
+                return self._interpret(tpm.run(read, deadline) if state == "written" else b"")
         except StoreError as failure:
-            return Reading(self, "unavailable", cause=failure.cause, fix=failure.fix)
-        except Newer as failure:
-            return Reading(self, "unavailable", cause=str(failure), fix="Upgrade nodepw-agent.")
-        except Damaged as failure:
-            return Reading(self, "damaged", data=data, cause=str(failure))
-
-    def fit(self, record: Record) -> Record:
-        return nv_record.fit(record)
+            reading = Reading(self, "unavailable", cause=failure.cause, fix=failure.fix)
+            return reading._replace(is_hopeless=failure.is_hopeless)
 
     def write(self, record: Record, deadline: Deadline) -> None:
-        try:
-            data = nv_record.encode(record)
-        except ValueError as failure:
-            raise StoreError(str(failure), "Move to a shorter one: nodepw-agent rotate") from None
+        data = self._encode(record)
         with self._tpm() as tpm:
             state = self._state(tpm, deadline)
             if state == "theirs":
                 raise _THEIRS
             if state == "absent":
                 with memory_file(bytes.fromhex(_OUR_MARK)) as (policy, path):
-                    size = ("-s", str(nv_record.SIZE), "-g", "sha256", "-a", _ATTRIBUTES)
-                    define = ("tpm2_nvdefine", self.location, "-C", "o", *size, "-L", path)
+                    # SHA-256 is the default, and tpm2-tools before 5.1 has no option for it.
+                    shape = ("-s", str(nv_record.SIZE), "-a", _ATTRIBUTES, "-L", path)
+                    define = ("tpm2_nvdefine", self.location, "-C", "o", *shape)
                     tpm.run(define, deadline, fds=[policy])
             self._put(tpm, data, deadline)
-
-    def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
-        with self._tpm():
-            path = self._root.path(_ASIDE_FILE)
-            files.make_directory(os.path.dirname(path), 0o700)
-            return files.keep_aside(path, reading.data)
 
     def clear(self, deadline: Deadline) -> bool:
         with self._tpm() as tpm:
@@ -94,10 +74,7 @@ class NvStore:
                 self._put(tpm, bytes(nv_record.SIZE), deadline)
                 with suppress(TpmUnusable):  # With an owner password, zeros are the best we can do.
                     tpm.run(("tpm2_nvundefine", self.location, "-C", "o"), deadline)
-            return files.remove_with_asides(self._root.path(_ASIDE_FILE)) or is_ours
-
-    def why_volatile(self) -> str | None:
-        return None
+        return self._clear_asides() or is_ours
 
     def _state(
         self, tpm: Tpm, deadline: Deadline
@@ -118,7 +95,5 @@ class NvStore:
         try:
             yield require_tpm(self._root)
         except TpmError as failure:
-            fix = "Check the TPM with `tpm2_getrandom --hex 8`, or remove the tpm-nv store."
-            raise StoreError(str(failure), fix) from None
-        except OSError as failure:
-            raise StoreError(files.reason(failure), f"Check {_ASIDE_FILE}.") from None
+            fix = "Check the TPM with: tpm2_getrandom --hex 8"
+            raise StoreError(str(failure), fix, isinstance(failure, TpmUnusable)) from None
