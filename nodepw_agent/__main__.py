@@ -1,6 +1,7 @@
 """The entry point. The hook's own call never loads the command-line library."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -11,15 +12,28 @@ def main() -> int:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
+    _prepare_streams()
     try:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
+        sys.stderr.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 128 + signal.SIGPIPE
+    except OSError as failure:  # Commands catch their own, so this one came from printing.
+        from nodepw_agent.cli.output import lost_output
+
+        return lost_output(failure)
     return status
+
+
+def _prepare_streams() -> None:
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            # Else the next file that we open would take its place. Writing to stdout still fails.
+            os.open(os.devnull, os.O_WRONLY if name == "stderr" else os.O_RDONLY)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _dispatch(arguments: list[str]) -> int:

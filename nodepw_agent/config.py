@@ -1,8 +1,9 @@
 """Our own settings. Stores and seeds validate theirs through `Section`."""
 
 import os
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files, yamltree
@@ -11,7 +12,8 @@ from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 
 CONFIG_DIRECTORY = "/etc/rancher/nodepw-agent"
 CONFIG_FILE = f"{CONFIG_DIRECTORY}/config.yaml"
-KEYS = ("stores", "seed", "name", "bind-to-machine", "heal", "timeout")
+FIRMWARE_FILE = f"{CONFIG_FILE}.d/50-keep-in-firmware.yaml"
+KEYS = ("stores", "seed", "name", "bind-to-machine", "heal", "timeout", "keep-in-firmware")
 _LONGEST_TIMEOUT = 280
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -116,6 +118,7 @@ class Settings(NamedTuple):
     bind_to_machine: bool = True
     heal: bool = True
     timeout: int = 60
+    keep_in_firmware: bool = False
 
 
 def config_files(root: Root) -> list[str]:
@@ -147,6 +150,42 @@ def load_settings(root: Root) -> Settings:
 
 
 def parse_settings(sources: Iterable[tuple[str, bytes | None]]) -> Settings:
+    top = _merged(sources)
+    top.allow(*KEYS)
+    return Settings(**{field: read(top) for field, read in _READERS.items()})
+
+
+def salvage_settings(root: Root) -> Settings:
+    """What still makes sense in an invalid configuration, so that a typo changes nothing else."""
+    # If `name` is what we cannot read, holding the name is the choice that makes no second Node.
+    values: dict[str, Any] = {"name": "always"}
+    with suppress(OSError):
+        for path in config_files(root):
+            try:
+                top = _merged([(path, root.read(path, yamltree.YAML_LIMIT))])
+            except (OSError, Problem):
+                values["name"] = "always"
+                continue
+            for field, read in _READERS.items():
+                if field.replace("_", "-") in top:
+                    values["name"] = "always" if field == "name" else values["name"]
+                    with suppress(Problem):
+                        values[field] = read(top)
+    return Settings(**values)
+
+
+_READERS: dict[str, Callable[[Section], Any]] = {
+    "stores": lambda top: top.sections("stores"),
+    "seed": lambda top: top.section("seed"),
+    "name": lambda top: top.choice("name", ("auto", "always", "never"), "auto"),
+    "bind_to_machine": lambda top: top.switch("bind-to-machine", True),
+    "heal": lambda top: top.switch("heal", True),
+    "timeout": lambda top: top.integer("timeout", 60, 1, _LONGEST_TIMEOUT),
+    "keep_in_firmware": lambda top: top.switch("keep-in-firmware", False),
+}
+
+
+def _merged(sources: Iterable[tuple[str, bytes | None]]) -> Section:
     entries: dict[str, Entry] = {}
     for file, data in sources:
         # Skipping it could start a node without the store or seed that it names.
@@ -154,16 +193,7 @@ def parse_settings(sources: Iterable[tuple[str, bytes | None]]) -> Settings:
             raise _invalid(file, "it is a dangling symlink", "Restore its target, or remove it.")
         if (document := _document(data, file)) is not None:
             entries.update(_section(document, file, "the file")._entries)
-    top = Section(entries, CONFIG_FILE)
-    top.allow(*KEYS)
-    return Settings(
-        stores=top.sections("stores"),
-        seed=top.section("seed"),
-        name=top.choice("name", ("auto", "always", "never"), "auto"),
-        bind_to_machine=top.switch("bind-to-machine", True),
-        heal=top.switch("heal", True),
-        timeout=top.integer("timeout", 60, 1, _LONGEST_TIMEOUT),
-    )
+    return Section(entries, CONFIG_FILE)
 
 
 def _document(data: bytes, file: str) -> Node | None:

@@ -9,8 +9,11 @@ from nodepw_agent.identity import PASSWORD_LIMIT, from_bytes, to_bytes, trim, us
 
 PASSWORD_FILE = "/etc/rancher/node/password"
 ID_FILE = "/etc/rancher/node/id"
+# Shared by all units, with a line for each variable. The first release's drop-in reads this one.
 NAME_FILE = "/run/nodepw-agent/node.env"
+PIN_DIRECTORY = "/run/nodepw-agent.d"
 _READ_LIMIT = 1 << 20
+_MOVE_AWAY = "The agent could not start with it. Mend it, or move it away to have it restored."
 
 
 class LiveFile(NamedTuple):
@@ -55,6 +58,11 @@ class Live(NamedTuple):
         return "" if self.id_file.is_oversized else self.id_file.value
 
 
+def pin_file(unit: str) -> str:
+    """The environment file through which this unit, and no other, gets its node name."""
+    return f"{PIN_DIRECTORY}/{unit.removesuffix('.service')}/node.env"
+
+
 def leftover_file(data_dir: str) -> str:
     return f"{data_dir}/agent/node-password.txt"
 
@@ -84,7 +92,7 @@ def _read(root: Root, path: str) -> LiveFile:
         raise Problem(
             "live-unreadable",
             f"Cannot read {root.shown(path)}: {files.reason(failure)}. It was left alone.",
-            "Run it as root." if denied else "Mend it, or move it away to have it restored.",
+            "Run it as root." if denied else _MOVE_AWAY,
         ) from None
 
 
@@ -93,6 +101,11 @@ def _read_or_skip(root: Root, path: str) -> LiveFile:
         return _read(root, path)
     except Problem:
         return LiveFile(path)
+
+
+def unwritable(shown: str, cause: str, denied: bool = False) -> Problem:
+    fix = "Run it as root." if denied else "Make its file system writable, with room to spare."
+    return Problem("live-unwritable", f"Cannot write {shown}: {cause}.", fix)
 
 
 def too_large(shown: str) -> Problem:

@@ -1,17 +1,18 @@
 """Finding the agent's unit, and what systemd would start for it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nodepw_agent.agent import unit_syntax
-from nodepw_agent.agent.live import NAME_FILE
+from nodepw_agent.agent.live import NAME_FILE, pin_file
 from nodepw_agent.agent.profiles import AGENT_UNITS, DEFAULT_UNIT, SERVER_UNITS, distro_by_name
 from nodepw_agent.findings import usage
 from nodepw_agent.host.machine import read_hostname
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes
 
+DROP_IN = "90-nodepw-agent.conf"
 LOCAL_UNITS = "/etc/systemd/system"
 _DIRECTORIES = (
     "/etc/systemd/system.control",
@@ -36,6 +37,8 @@ class Unit(NamedTuple):
     working_directory: str = "/"
     hook: str = ""  # The ExecStartPre line that runs us, if there is one.
     hook_file: str = ""
+    pins: Mapping[str, str] = {}  # The variables that the hook has given it.
+    has_own_pin_file: bool = False
 
     def __repr__(self) -> str:
         return f"Unit({self.name!r})"
@@ -78,7 +81,10 @@ def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Uni
 
     # With no unit to read, the caller's own environment is all that there is to go by.
     environment = dict(inherited or ({} if main else os.environ))
-    for variable, value in unit_syntax.parse_environment(root.read_setting(NAME_FILE)).items():
+    has_own_pin_file = any(pin_file(name) in each for each in expanded("EnvironmentFile"))
+    our_file = pin_file(name) if has_own_pin_file else NAME_FILE
+    pins = unit_syntax.parse_environment(root.read_setting(our_file))
+    for variable, value in pins.items():
         if environment.get(variable) == value:  # Ours, and not the operator's.
             del environment[variable]
     for word in unit_syntax.split_words(" ".join(expanded("Environment"))):
@@ -88,7 +94,7 @@ def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Uni
     usual = (
         [] if main else [f"/etc/{place}/{specifiers['N']}" for place in ("default", "sysconfig")]
     )
-    for path in _environment_files(root, usual + expanded("EnvironmentFile")):
+    for path in _environment_files(root, usual + expanded("EnvironmentFile"), name):
         environment.update(unit_syntax.parse_environment(_read(root, path)))
     for word in unit_syntax.split_words(" ".join(expanded("UnsetEnvironment"))):
         environment.pop(word, None)
@@ -99,7 +105,19 @@ def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Uni
     if ":" not in written[: len(written) - len(line)]:
         words = unit_syntax.expand_variables(words, environment)
     directory = "".join(expanded("WorkingDirectory")[-1:]).lstrip("-") or "/"
-    return Unit(name, bool(main), tuple(words), written, environment, directory, hook, hook_file)
+    unit = Unit(name, bool(main), tuple(words), written, environment, directory, hook, hook_file)
+    return unit._replace(pins=pins, has_own_pin_file=has_own_pin_file)
+
+
+def hooked_units(root: Root, directories: Iterable[str] = _DIRECTORIES) -> list[str]:
+    """The services that have our drop-in, or a mask in its place."""
+    found = (
+        name.removesuffix(".d")
+        for directory in filter(root.exists, directories)
+        for name in root.names_in(directory)
+        if name.endswith(".service.d") and root.has_entry(f"{directory}/{name}/{DROP_IN}")
+    )
+    return list(dict.fromkeys(found))
 
 
 def _find_unit(root: Root) -> str:
@@ -124,7 +142,13 @@ def _find_unit(root: Root) -> str:
     agents = (
         name for name in sorted(present, key=rank) if name in AGENT_UNITS or _runs_k3s(root, name)
     )
-    return next(agents, DEFAULT_UNIT)
+    agent, hooked = next(agents, None), hooked_units(root)
+    # A plain kubelet, or a unit under a name of its own, counts if it is what the hook serves.
+    others = [name for name in hooked if name not in AGENT_UNITS]
+    others = others if others == hooked else [n for n in others if _unit_files(root, n)[0]]
+    if others and agent not in hooked:
+        return others[0]
+    return agent or DEFAULT_UNIT
 
 
 def _runs_k3s(root: Root, name: str) -> bool:
@@ -148,9 +172,10 @@ def _unit_files(root: Root, name: str) -> tuple[str, list[str]]:
     return "".join(mains[:1]), [drop_ins[entry] for entry in sorted(drop_ins)]
 
 
-def _environment_files(root: Root, settings: list[str]) -> Iterator[str]:
+def _environment_files(root: Root, settings: list[str], unit: str) -> Iterator[str]:
     for path in (setting.removeprefix("-") for setting in settings):
-        if path == NAME_FILE or not path.startswith("/") or unit_syntax.UNKNOWN in path:
+        is_ours = path in (NAME_FILE, pin_file(unit))
+        if is_ours or not path.startswith("/") or unit_syntax.UNKNOWN in path:
             continue
         if any(character in path for character in "*?["):
             import glob

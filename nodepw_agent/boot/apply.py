@@ -1,12 +1,23 @@
 """Writing the agent's files. All of it runs under the lock, and after the stores."""
 
 import os
+from contextlib import suppress
 
-from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, Live, LiveFile, write_live
+from nodepw_agent.agent.live import (
+    ID_FILE,
+    NAME_FILE,
+    PASSWORD_FILE,
+    PIN_DIRECTORY,
+    Live,
+    LiveFile,
+    pin_file,
+    unwritable,
+    write_live,
+)
 from nodepw_agent.boot.observe import COMMAND_SECONDS
 from nodepw_agent.boot.save import save
 from nodepw_agent.findings import Finding, Problem, info, warning
-from nodepw_agent.host import files
+from nodepw_agent.host import efi, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
@@ -15,17 +26,49 @@ from nodepw_agent.policy.observation import Observation
 
 def pin_name(root: Root, observation: Observation, name: str) -> list[Finding]:
     """Hand the name to the agent through its environment; with none, take back any earlier one."""
-    line = f"{observation.agent.profile.variable('NODE_NAME')}={name}"
+    prefix = f"{observation.agent.profile.variable('NODE_NAME')}="
+    own_file, line = pin_file(observation.agent.unit.name), [prefix + name] if name else []
     try:
-        if not name:
-            files.remove_file(root.path(NAME_FILE))
-        elif root.read_setting(NAME_FILE) != line + "\n":
-            files.make_directory(os.path.dirname(root.path(NAME_FILE)), 0o700)
-            write_live(root, NAME_FILE, line)
+        _set_lines(root, own_file, line)
+        # In the shared file, a line that another unit has pinned stays.
+        others = [] if name else root.names_in(PIN_DIRECTORY)
+        pinned = {root.read_setting(pin_file(unit)).strip() for unit in others}
+        shared = root.read_setting(NAME_FILE).split()
+        kept = [each for each in shared if not each.startswith(prefix) or each in pinned]
+        _set_lines(root, NAME_FILE, sorted(kept + line))
     except OSError as failure:
-        message = f"The name is not pinned: {root.shown(NAME_FILE)}: {files.reason(failure)}."
+        message = f"The name is not pinned: {root.shown(own_file)}: {files.reason(failure)}."
         return [warning("name-not-pinned", message, "Check that /run is writable and has room.")]
     return []
+
+
+def _set_lines(root: Root, path: str, lines: list[str]) -> None:
+    if not lines:
+        files.remove_file(root.path(path))
+    elif root.read_setting(path).split() != lines:
+        files.make_directory(os.path.dirname(root.path(path)), 0o700)
+        write_live(root, path, "\n".join(lines))
+
+
+def hide_variable(root: Root) -> list[Finding]:
+    """In case the early-boot unit is missing, or could not."""
+    if not readable_variable(root):
+        return []
+    with suppress(OSError):
+        efi.make_private(root)
+    return readable_variable(root)
+
+
+def readable_variable(root: Root) -> list[Finding]:
+    if not efi.is_readable_by_others(root):
+        return []
+    from nodepw_agent.stores.efi import EfiStore
+
+    if not EfiStore(root).read(Deadline(COMMAND_SECONDS)).data:  # It is not ours to change.
+        return []
+    message = f"Every user can read {root.shown(efi.FILE)}, which holds the password."
+    fix = f"{root.command('install')}\nIf this stays, mount efivarfs read-write."
+    return [warning("firmware-readable", message, fix)]
 
 
 def fill_in(root: Root, live: Live, record: Record) -> list[Finding]:
@@ -50,7 +93,8 @@ def switch_identity(root: Root, observation: Observation, record: Record) -> lis
     """Replace the live identity, as only an operator or the server's verdict may."""
     live = observation.live
     holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
-    safe = {"", record.password, record.id}.union(*(s.fit(record).irreplaceable() for s in holders))
+    lasting = (store.fit(record) for store in holders if not store.why_volatile())
+    safe = {"", record.password, record.id}.union(*(each.irreplaceable() for each in lasting))
 
     def at_risk(file: LiveFile) -> bool:
         return file.is_damaged or file.value not in safe
@@ -81,19 +125,14 @@ def _remove_leftover(root: Root, leftover: LiveFile, keep_old: bool) -> list[Fin
     except OSError as failure:
         raise _unwritable(root, leftover.path, failure) from None
     message = f"{root.shown(leftover.path)} was removed: the agent would have made it the password."
-    return [*findings, info("leftover-removed", message, "None needed.")]
+    return [*findings, info("leftover-removed", message, "")]
 
 
 def _keep_aside(root: Root, file: LiveFile) -> list[Finding]:
     aside = files.keep_aside(root.path(file.path), file.data or b"")
     message = f"What {root.shown(file.path)} held was kept aside as {aside}."
-    return [info("kept-aside", message, "None needed.")]
+    return [info("kept-aside", message, "")]
 
 
 def _unwritable(root: Root, path: str, failure: OSError) -> Problem:
-    denied = isinstance(failure, PermissionError)
-    return Problem(
-        "live-unwritable",
-        f"Cannot write {root.shown(path)}: {files.reason(failure)}.",
-        "Run it as root." if denied else "Make its file system writable, with room to spare.",
-    )
+    return unwritable(root.shown(path), files.reason(failure), isinstance(failure, PermissionError))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
-from nodepw_agent.agent.live import read_live, too_large
+from nodepw_agent.agent.live import read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
@@ -13,26 +13,21 @@ from nodepw_agent.boot.observe import observe
 from nodepw_agent.boot.save import save, store_findings
 from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.boot.volatility import hook_findings
-from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, Problem, warning
+from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, Problem, error, warning
 from nodepw_agent.host.deadline import Deadline, OutOfTime, watchdog
 from nodepw_agent.host.lock import LockBusy, locked
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import random_identity
+from nodepw_agent.policy import decision
+from nodepw_agent.policy.decision import Blocked, SeedAnswer, Wait, Waited, decide_asking
 from nodepw_agent.policy.observation import Observation, Setup
-from nodepw_agent.policy.plan import (
-    Action,
-    Fresh,
-    Plan,
-    current_plan,
-    decide,
-    needs_new_password,
-)
+from nodepw_agent.policy.plan import Action, Plan, current_plan
 
 # A node that has a password is through in 5 s, the interpreter's start included.
 _HEALTHY_SECONDS, _HEALTHY_GRACE = 3.6, 0.7
 _HEALTHY_LOCK_SECONDS = 2.0
 _NAME_SECONDS = 30
-_LEAST_ATTEMPT, _LEAST_SAVE, _GRACE = 1.0, 5.0, 10.0
+_LEAST_ATTEMPT, _LEAST_TPM, _LEAST_SAVE, _GRACE = 1.0, 2.0, 5.0, 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 
 
@@ -49,88 +44,104 @@ def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> HookResu
     setup = load_setup(root)
     patience = Deadline(setup.settings.timeout)
     name_patience = Deadline(min(_NAME_SECONDS, setup.settings.timeout))
-    pause, waiting_for = _FIRST_PAUSE, ""
+    pause, waiting_for, is_last_try = _FIRST_PAUSE, "", False
     while True:
         agent = read_agent(root, name, os.environ)
         if not agent.profile.has_password or read_live(root, agent.data_dir).password:
             return _with_password(root, setup, agent, quick)
-        outcome = _without_password(root, setup, agent, patience, name_patience)
-        if outcome.status != TRY_LATER:
-            return outcome
-        reason = outcome.findings[-1]
+        waited = Waited(is_last_try or not name_patience.remaining, is_last_try)
+        result, is_bounded_wait = _without_password(root, setup, agent, patience, waited)
+        if result.status != TRY_LATER or is_last_try:
+            return result
+        reason = result.findings[-1]
         if reason.message != waiting_for and patience.remaining > pause:
             log(f"Waiting up to {patience.remaining:.0f} s: {(waiting_for := reason.message)}")
-        if not patience.pause(pause) and reason.code != "name-placeholder":
-            return outcome
+        is_last_try = not patience.pause(pause)
+        if is_last_try and not is_bounded_wait:
+            return result
         pause = min(2 * pause, _LONGEST_PAUSE)
         root.look_again()
         setup, quick = load_setup(root), Deadline(_HEALTHY_SECONDS)
 
 
 def _with_password(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> HookResult:
+    # Sealing and a TPM take several steps, and each may be slow. One that hangs still ends it.
+    has_slow_store = any(s.is_sealed or s.uses_tpm for s in (*setup.stores, *setup.firmware))
     try:
-        with watchdog(deadline.remaining + _HEALTHY_GRACE):
+        with watchdog(deadline.remaining + (_GRACE if has_slow_store else _HEALTHY_GRACE)):
             try:
                 with locked(root, Deadline(min(_HEALTHY_LOCK_SECONDS, deadline.remaining))):
                     observation = observe(root, setup, agent, deadline)
-                    return _attempt(root, observation, deadline, deadline, Deadline(0))
+                    outcome = _decide(root, observation, deadline, Waited())
+                    if has_slow_store and all(
+                        r.state != "unavailable" for r in observation.readings
+                    ):
+                        deadline = Deadline(_HEALTHY_SECONDS)
+                    return _carry_out(root, observation, outcome, deadline)
             except LockBusy as busy:
                 return _name_only(root, observe(root, setup, agent, deadline), busy.finding)
     except OutOfTime:
         message = "The disk is too slow for the stores to be checked; the password is in place."
         findings = [warning("timed-out", message, f"Later, run: {root.command('ensure')}")]
-        return _outcome(setup, "unchanged", None, findings)
+        return _started(setup, "unchanged", None, findings)
 
 
 def _without_password(
-    root: Root, setup: Setup, agent: Agent, patience: Deadline, name_patience: Deadline
-) -> HookResult:
+    root: Root, setup: Setup, agent: Agent, patience: Deadline, waited: Waited
+) -> tuple[HookResult, bool]:
+    """One try. Also returns whether it is waiting for something that it will pass over."""
     deadline = patience.at_least(_LEAST_ATTEMPT)
     try:
         with watchdog(deadline.remaining + _GRACE), locked(root, deadline):
             observation = observe(root, setup, agent, deadline)
-            return _attempt(root, observation, deadline, None, name_patience)
+            outcome = _decide(root, observation, deadline, waited)
+            result = _carry_out(root, observation, outcome, deadline.at_least(_LEAST_SAVE))
+            return result, isinstance(outcome, Wait) and outcome.is_bounded
     except LockBusy as busy:
-        return HookResult("failed", None, [busy.finding], TRY_LATER)
+        return HookResult("failed", None, [busy.finding], TRY_LATER), False
     except OutOfTime:
-        problem = Problem("timed-out", "The disk did not answer in time.", "Check the disk.")
-        return HookResult("failed", None, [problem.finding], TRY_LATER)
+        finding = error("timed-out", "The disk did not answer in time.", "Check the disk.")
+        return HookResult("failed", None, [finding], TRY_LATER), False
 
 
-def _attempt(
-    root: Root,
-    observation: Observation,
-    deadline: Deadline,
-    save_deadline: Deadline | None,
-    name_patience: Deadline,
+def _decide(
+    root: Root, observation: Observation, deadline: Deadline, waited: Waited
+) -> decision.Outcome:
+    def ask(base_name: str) -> SeedAnswer:
+        from nodepw_agent.boot.derive import ask_seed  # Most boots need none of it.
+
+        # Even at the last moment, a TPM gets time to answer before it is passed over.
+        least = _LEAST_TPM if observation.seed_kind == "found-tpm" else 0
+        return ask_seed(root, observation, base_name, deadline.at_least(least))
+
+    return decide_asking(observation, ask, random_identity(), waited)
+
+
+def _carry_out(
+    root: Root, observation: Observation, outcome: decision.Outcome, deadline: Deadline
 ) -> HookResult:
-    setup, findings = observation.setup, list(observation.findings)
+    plan = outcome.plan
+    findings = [*observation.findings, *apply.hide_variable(root)]
+    findings += apply.pin_name(root, observation, plan.naming.to_pin)
+    if isinstance(outcome, Blocked):
+        status = TRY_LATER if isinstance(outcome, Wait) else NEEDS_PERSON
+        return _failed(root, observation, findings, outcome.reason, status)
+    findings += [*plan.findings, *plan.naming.findings]
     try:
-        if observation.live.file.is_oversized and not observation.live.password:
-            raise too_large(root.shown(observation.live.file.path))
-        fresh = Fresh(random_identity())
-        if needs_new_password(observation):
-            from nodepw_agent.boot.creation import new_identity  # Most boots need none of it.
-
-            fresh = new_identity(root, observation, deadline, name_patience, findings) or fresh
-        plan = decide(observation, fresh)
-        findings += [*plan.findings, *plan.naming.findings]
-        findings += _apply(root, observation, plan, save_deadline or deadline.at_least(_LEAST_SAVE))
+        findings += _write(root, observation, plan, deadline)
     except Problem as problem:
-        known = [f for f in store_findings(root, observation) if f.message != str(problem)]
-        return HookResult("failed", None, [*findings, *known, problem.finding], problem.status)
+        return _failed(root, observation, findings, problem.finding, problem.status)
     name = observation.agent.full_name(plan.naming.chosen, plan.node_id)
-    return _outcome(setup, plan.action, name or None, findings)
+    return _started(observation.setup, plan.action, name or None, findings)
 
 
-def _apply(root: Root, observation: Observation, plan: Plan, deadline: Deadline) -> list[Finding]:
-    findings = apply.pin_name(root, observation, plan.naming.to_pin)
-    # With an invalid configuration, the default stores may be ones that the operator ruled out.
+def _write(root: Root, observation: Observation, plan: Plan, deadline: Deadline) -> list[Finding]:
+    # With an invalid configuration, the stores that we know may be ones that it rules out.
     if plan.record is None or observation.setup.problem:
-        findings += store_findings(root, observation)
+        findings = store_findings(root, observation)
     else:
         saved = save(root, observation, plan.record, deadline)
-        findings += saved.findings + hook_findings(root, observation, plan.record, saved.holders)
+        findings = saved.findings + hook_findings(root, observation, plan.record, saved.holders)
     if plan.record and observation.agent.profile.has_password:
         findings += apply.fill_in(root, observation.live, plan.record)
     return findings
@@ -142,11 +153,19 @@ def _name_only(root: Root, observation: Observation, busy: Finding) -> HookResul
     findings = [*observation.findings, *plan.naming.findings, busy._replace(severity="warning")]
     findings += apply.pin_name(root, observation, plan.naming.to_pin)
     name = observation.agent.full_name(plan.naming.chosen, observation.live.id)
-    return _outcome(observation.setup, "unchanged", name or None, findings)
+    return _started(observation.setup, "unchanged", name or None, findings)
 
 
-def _outcome(setup: Setup, action: Action, name: str | None, findings: list[Finding]) -> HookResult:
+def _started(setup: Setup, action: Action, name: str | None, findings: list[Finding]) -> HookResult:
     return HookResult(action, name, findings, NEEDS_PERSON if setup.problem else FINE)
+
+
+def _failed(
+    root: Root, observation: Observation, findings: list[Finding], reason: Finding, status: int
+) -> HookResult:
+    others = (*findings, *store_findings(root, observation))
+    known = [each for each in others if each.message != reason.message]
+    return HookResult("failed", None, [*known, reason], status)
 
 
 if not TYPE_CHECKING:

@@ -1,52 +1,75 @@
-"""Everything that a decision depends on, read in one go. Nothing here writes."""
+"""Reading all that a decision depends on. Nothing here writes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from nodepw_agent.agent import names
 from nodepw_agent.agent.certificate import node_name_in
-from nodepw_agent.agent.live import Live, read_live
+from nodepw_agent.agent.live import PASSWORD_FILE, Live, read_live, unwritable
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.boot.setup import load_setup, retired_stores
-from nodepw_agent.findings import Finding, warning
-from nodepw_agent.host import files
+from nodepw_agent.boot.setup import load_setup, retired_stores, unconfigured_firmware
+from nodepw_agent.config import CONFIG_FILE
+from nodepw_agent.findings import Finding, error, warning
+from nodepw_agent.host import durability, files, machine
 from nodepw_agent.host.deadline import Deadline
-from nodepw_agent.host.durability import on_one_device
 from nodepw_agent.host.lock import locked
-from nodepw_agent.host.machine import read_hostname, read_machine
 from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Observation, Setup
-from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading
+from nodepw_agent.policy.ownership import owner_of
+from nodepw_agent.policy.records import (
+    needs_new_password,
+    needs_retired_stores,
+    stored_record,
+    with_fallbacks,
+)
+from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading, Store, StoreError
 
 # How long a command that a person runs waits for the lock, a store or a seed.
 COMMAND_SECONDS = 20
 _CERTIFICATE_LIMIT = 1 << 20
+_LEAST_FIRMWARE_SECONDS = 2.0
 
 
-def observe(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> Observation:
+def observe(
+    root: Root, setup: Setup, agent: Agent, deadline: Deadline, everything: bool = False
+) -> Observation:
+    """The hook reads only what this start needs. `everything` adds what a later one might."""
     live = read_live(root, agent.data_dir) if agent.profile.has_password else Live()
     certified_name, certificate_findings = _read_certificate(root, agent)
-    readings = [store.read(deadline.share()) for store in setup.stores]
-    is_lost = agent.profile.has_password and not live.password
-    if all(reading.state in ("empty", "damaged") for reading in readings):
-        last_resorts = (store.read(deadline.share()) for store in retired_stores(root, setup))
-        readings += [each._replace(retired=True) for each in last_resorts if each.record]
-    machine = read_machine(root)
-    could_hide = bool(certified_name) and (
-        (bool(machine) and not _store_goes_with_certificate(root, setup, agent))
-        or _has_lost_track(readings)
-        or (is_lost and not any(r.record for r in readings) and setup.seed.can_be_copied(root))
+    hostname = machine.visible_hostname(root)
+    seen = Observation(
+        setup,
+        agent,
+        machine.read_hostname(root) if hostname is None else hostname,
+        machine.read_machine(root),
+        live,
+        (),
+        certified_name,
+        findings=(*setup.findings, *agent.findings, *certificate_findings),
+        is_running=machine.is_running(root),
     )
-    findings = (*setup.findings, *agent.findings, *certificate_findings)
-    seen = (read_hostname(root), machine, live, tuple(readings), certified_name)
-    return Observation(setup, agent, *seen, could_hide, findings)
+    if certified_name and seen.machine_id:
+        seen = seen._replace(clone_could_hide=not _store_goes_with_certificate(root, setup, agent))
+    readings = [_read(seen, store, deadline) for store in setup.stores]
+    readings += [_read(seen, store, deadline)._replace(found=True) for store in setup.firmware]
+    seen = seen._replace(readings=tuple(readings))
+    if everything or needs_retired_stores(seen):
+        retired = (_read(seen, store, deadline) for store in retired_stores(root, setup))
+        seen = with_fallbacks(seen._replace(fallbacks=tuple(_unconfigured(*retired))))
+    if everything or needs_new_password(seen):
+        seen = _with_last_resorts(root, seen, deadline)
+    if everything and durability.is_read_only(root, PASSWORD_FILE):
+        read_only = unwritable(root.shown(PASSWORD_FILE), "Read-only file system")
+        seen = seen._replace(read_only_password_file=read_only.finding)
+    return _with_known_name(seen) if hostname is None else seen
 
 
 def observe_node(root: Root, unit: str | None) -> Observation:
     """For commands other than the hook."""
     root.look_again()
     agent = read_agent(root, unit_name(root, unit))
-    return observe(root, load_setup(root), agent, Deadline(COMMAND_SECONDS))
+    return observe(root, load_setup(root), agent, Deadline(COMMAND_SECONDS), everything=True)
 
 
 @contextmanager
@@ -58,17 +81,58 @@ def changing_node(root: Root, unit: str | None) -> Iterator[Observation]:
         yield observation
 
 
-def _has_lost_track(readings: list[Reading]) -> bool:
-    """Whether there has been a record, and yet none says what this node is called."""
-    was_there = any(each.record or each.state == "damaged" for each in readings)
-    return was_there and not any(each.record and each.record.name for each in readings)
+def _read(observation: Observation, store: Store, deadline: Deadline) -> Reading:
+    reading = store.read(deadline.share())
+    if observation.is_foreign(reading):
+        # The disk has been in another machine, or two machines share this store.
+        with suppress(StoreError):
+            asides = filter(None, store.asides(deadline.share()).values())
+            own = (each for each in asides if owner_of(observation, each) == "ours")
+            return reading._replace(own_aside=max(own, key=lambda r: r.serial, default=None))
+    return reading
+
+
+def _unconfigured(*readings: Reading) -> Iterator[Reading]:
+    return (each._replace(retired=True, found=each.store.in_firmware) for each in readings)
+
+
+def _with_last_resorts(root: Root, seen: Observation, deadline: Deadline) -> Observation:
+    """What matters only to a node with neither a password nor a record."""
+    firmware = (
+        _read(seen, store, deadline.share().at_least(_LEAST_FIRMWARE_SECONDS))
+        for store in unconfigured_firmware(root, seen.setup)
+    )
+    seen = seen._replace(
+        fallbacks=(*seen.fallbacks, *_unconfigured(*firmware)),
+        seed_kind=seen.setup.seed.kind(root),
+        missing_mount=_missing_mount(root),
+    )
+    return with_fallbacks(seen)
+
+
+def _missing_mount(root: Root) -> Finding | None:
+    for path in (PASSWORD_FILE, CONFIG_FILE):
+        with suppress(OSError):  # A symlink loop, which reading that file reports.
+            if point := durability.missing_mount(root, path):
+                message = f"{root.shown(path)} is on {point}, which is not mounted."
+                return error("not-mounted", message, f"Mount {point}.")
+    return None
+
+
+def _with_known_name(seen: Observation) -> Observation:
+    """From a pod we cannot see the node's host name, so we take it that it has not changed."""
+    record = stored_record(seen)
+    node_id, with_node_id = seen.live.id or record.id, seen.agent.with_node_id
+    known = record.name or names.without_id(seen.certified_name, node_id, with_node_id)
+    return seen._replace(hostname=known or seen.hostname)
 
 
 def _store_goes_with_certificate(root: Root, setup: Setup, agent: Agent) -> bool:
-    places = (store.location for store in setup.stores if store.type == "dir")
+    places = (store.location for store in setup.stores if not store.in_firmware)
     try:
         return any(
-            place in DEFAULT_DIRECTORIES or on_one_device(root, place, agent.certificate_file)
+            place in DEFAULT_DIRECTORIES
+            or durability.on_one_device(root, place, agent.certificate_file)
             for place in places
         )
     except OSError:

@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.decision import unavailable_finding
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import next_serial
+from nodepw_agent.policy.records import next_serial
 from nodepw_agent.stores.base import Reading, Store, StoreError
 from nodepw_agent.stores.directory import RECORD_FILE
+
+__all__ = ["unavailable_finding"]
 
 
 class Saved(NamedTuple):
@@ -22,43 +26,85 @@ class Saved(NamedTuple):
 def save(root: Root, observation: Observation, record: Record, deadline: Deadline) -> Saved:
     """Under the lock. A store that fails is a finding, and the others are still written."""
     record = record._replace(serial=next_serial(observation, record, int(time.time())))
-    holders, findings, asides = [], [], {}
-    safe: set[str] = set()
-    # Those with room for earlier passwords go first, so that the rest need set none aside.
-    for reading in sorted(observation.writable, key=lambda each: not each.store.holds_history):
+    holders: list[Store] = []
+    failures, asides = [], {}
+    # Those with room for every earlier password go first, so that the rest need set none aside.
+    pending = sorted(
+        observation.writable, key=lambda r: (r.store.in_firmware, r.found, r.store.is_sealed)
+    )
+    while pending:
+        reading = pending.pop(0)
+        if not is_wanted(reading, holders):
+            continue
         store, is_foreign = reading.store, observation.is_foreign(reading)
-        will_be_safe = safe | store.fit(record).irreplaceable()
+        is_slow = [each.store.is_sealed or each.store.uses_tpm for each in (reading, *pending)]
+        allowed = deadline if is_slow[0] and not any(is_slow[1:]) else deadline.share()
         try:
             if is_foreign or not reading.holds(record):
-                at_risk = reading.record.irreplaceable() - will_be_safe if reading.record else None
-                if at_risk or is_foreign or reading.state == "damaged":
-                    asides[store.location] = store.keep_aside(reading, deadline.share())
-                store.write(record, deadline.share())
+                if is_foreign or _would_lose(reading, record, holders):
+                    asides[store.location] = store.keep_aside(reading, allowed)
+                store.write(record, allowed)
         except StoreError as failure:
             message = f"The identity was not saved in {store.shown}: {failure.cause}."
-            findings.append(warning("store-unwritable", message, failure.fix))
+            failures.append((reading, warning("store-unwritable", message, failure.fix)))
         else:
             holders.append(store)
-            safe = will_be_safe
-    return Saved(holders, store_findings(root, observation, asides) + findings)
+    for reading in observation.readings:
+        if reading.retired and reading.found and observation.is_foreign(reading):
+            with suppress(StoreError):  # Only so that `import` has a file after a board swap.
+                asides[reading.store.location] = reading.store.keep_aside(reading, deadline)
+    in_firmware = any(store.in_firmware for store in holders)
+    findings = store_findings(root, observation, asides, in_firmware)
+    findings += [finding for each, finding in failures if not (each.found and in_firmware)]
+    return Saved(holders, findings)
+
+
+def is_wanted(reading: Reading, holders: list[Store]) -> bool:
+    """`keep-in-firmware` fills one kind of firmware, and keeps up any that has a record already."""
+    return not (reading.found and reading.state == "empty" and any(s.in_firmware for s in holders))
+
+
+def _would_lose(reading: Reading, record: Record, holders: list[Store]) -> bool:
+    """Whether writing the record destroys something, which must then be set aside first."""
+    if reading.record is None:
+        return reading.state == "damaged"
+    fitted, displaced = reading.store.fit(record), reading.record.password
+    is_newest_earlier = [each.password for each in record.earlier[:1]] == [displaced]
+    if is_newest_earlier and displaced not in fitted.irreplaceable():
+        # A file would not last as long as the firmware does.
+        cause = "the password that it holds would not fit beside the new one"
+        raise StoreError(cause, "Move to a shorter password: nodepw-agent rotate")
+    safe = fitted.irreplaceable().union(*(s.fit(record).irreplaceable() for s in holders))
+    return not reading.record.irreplaceable() <= safe
 
 
 def store_findings(
-    root: Root, observation: Observation, asides: Mapping[str, str] = {}
+    root: Root,
+    observation: Observation,
+    asides: Mapping[str, str] = {},
+    in_firmware: bool | None = None,
 ) -> list[Finding]:
-    findings = [unavailable_finding(reading) for reading in observation.unavailable]
+    """`in_firmware` says whether a save has just put the record there."""
+    firmware = [r for r in observation.readings if r.store.in_firmware and not r.retired]
+    if in_firmware is None:
+        in_firmware = any(map(observation.own_record, firmware))
+    findings = []
     for reading in observation.readings:
-        if reading.retired:
+        # Firmware that we merely found is not missed if it is not asked for, or another serves.
+        is_missed = not (reading.found and (reading.retired or in_firmware))
+        if reading.state == "unavailable" and is_missed:
+            findings.append(unavailable_finding(reading))
+        if reading.retired and not reading.found:
             findings.append(_retired_finding(root, observation, reading))
-        if reading.state == "empty" and reading.cause:
+        if reading.state == "empty" and reading.cause and is_missed:
             message = f"The identity cannot be saved in {reading.store.shown}: {reading.cause}."
             findings.append(warning("store-unwritable", message, reading.fix))
         if reading.state == "damaged":
-            aside = asides.get(reading.store.location)
-            message = f"The record in {reading.store.shown} is damaged: {reading.cause}."
-            message += f" It was set aside as {aside}." if aside else ""
-            fix = "Check the disk." if aside else f"To write it anew: {root.command('ensure')}"
-            findings.append(warning("store-damaged", message, fix))
+            findings.append(_damaged_finding(root, reading, asides.get(reading.store.location)))
+    if observation.setup.settings.keep_in_firmware and not firmware:
+        message = "`keep-in-firmware` is on, but this machine has neither a TPM nor UEFI variables."
+        fix = "Turn either on in its firmware, or give the node a seed or a disk that is spared."
+        findings.append(info("no-firmware", message, fix))
     foreign = [reading for reading in observation.readings if observation.is_foreign(reading)]
     if foreign:
         newest = max(
@@ -68,9 +114,13 @@ def store_findings(
     return findings
 
 
-def unavailable_finding(reading: Reading) -> Finding:
-    message = f"The store {reading.store.shown} is unavailable: {reading.cause}."
-    return warning("store-unavailable", message, reading.fix)
+def _damaged_finding(root: Root, reading: Reading, aside: str | None) -> Finding:
+    message = f"The record in {reading.store.shown} is damaged: {reading.cause}."
+    message += f" It was set aside as {aside}." if aside else ""
+    fix = "Check the hardware." if aside else f"To write it anew: {root.command('ensure')}"
+    if reading.retired:
+        fix = f"To write it anew: {root.command('install', '--keep-in-firmware')}"
+    return warning("store-damaged", message, fix)
 
 
 def _retired_finding(root: Root, observation: Observation, reading: Reading) -> Finding:
@@ -86,10 +136,15 @@ def _foreign_finding(root: Root, reading: Reading, aside: str | None) -> Finding
     store, record = reading.store, reading.record or Record()
     message = (
         f"The record in {store.shown} is that of {record.name or 'a node'} on another machine "
-        f"({record.machine}): this disk was cloned or moved."
+        f"({record.machine or 'one with no UUID'})."
     )
-    message += f" It was set aside as {aside}." if aside else ""
-    file = aside or (f"{root.path(store.location)}/{RECORD_FILE}" if store.type == "dir" else None)
+    set_aside = f" It was set aside as {aside}." if aside else ""
+    if reading.own_aside:
+        message += f"{set_aside} This machine's own record was found among those set aside."
+        fix = "If two machines share this store, give each a directory of its own."
+        return warning("foreign-identity", message, fix)
+    message += f" This {'machine' if store.in_firmware else 'disk'} was cloned or moved.{set_aside}"
+    file = aside or (None if store.in_firmware else f"{root.path(store.location)}/{RECORD_FILE}")
     claim = root.command("import", "--force", file) if file else root.command("ensure")
     return warning(
         "foreign-identity", message, f"Only if this is that node, on a new board: {claim}"

@@ -1,25 +1,24 @@
 """Our configuration, turned into stores and a seed."""
 
-from nodepw_agent.config import Section, Settings, ignored_files, load_settings
+from nodepw_agent.config import Settings, ignored_files, load_settings, salvage_settings
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Setup
-from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Store
-from nodepw_agent.stores.directory import DirectoryStore
+from nodepw_agent.stores.base import Store
+from nodepw_agent.stores.registry import default_stores, firmware_stores, store_from
 
 
 def load_setup(root: Root) -> Setup:
-    """An invalid configuration gives the default stores, no seed, and its problem."""
+    """An invalid configuration gives what can be salvaged of it, no seed, and its problem."""
     try:
         return setup_from(root, load_settings(root))._replace(findings=tuple(ignored_files(root)))
     except Problem as problem:
-        return setup_from(root, Settings())._replace(problem=problem, findings=(problem.finding,))
-
-
-def retired_stores(root: Root, setup: Setup) -> list[Store]:
-    """The defaults that `stores` has replaced. They may still hold this node's record."""
-    in_use = {store.location for store in setup.stores}
-    return [DirectoryStore(root, path) for path in DEFAULT_DIRECTORIES if path not in in_use]
+        settings = salvage_settings(root)._replace(seed=None)
+        try:
+            setup = setup_from(root, settings)
+        except Problem:
+            setup = setup_from(root, settings._replace(stores=None))
+        return setup._replace(problem=problem, findings=(problem.finding,))
 
 
 def setup_from(root: Root, settings: Settings) -> Setup:
@@ -27,20 +26,28 @@ def setup_from(root: Root, settings: Settings) -> Setup:
         from nodepw_agent.seeds.seed import seed_from
 
         seed_from(settings.seed)
-    if settings.stores is None:
-        return Setup(settings, tuple(DirectoryStore(root, path) for path in DEFAULT_DIRECTORIES))
-    stores: list[Store] = []
-    for section in settings.stores:
-        store = _store(root, section)
+    stores = default_stores(root) if settings.stores is None else []
+    for section in settings.stores or ():
+        store = store_from(root, section)
         if any(store.location == other.location for other in stores):
             raise section.invalid("type", "this store is listed twice", "Remove one.")
         stores.append(store)
-    return Setup(settings, tuple(stores))
+    setup = Setup(settings, tuple(stores))
+    if settings.keep_in_firmware:
+        return setup._replace(firmware=tuple(unconfigured_firmware(root, setup)))
+    return setup
 
 
-def _store(root: Root, section: Section) -> Store:
-    if section.choice("type", ("dir", "tpm-nv"), "dir") == "dir":
-        return DirectoryStore.from_settings(root, section)
-    from nodepw_agent.stores.tpm_nv import NvStore
+def retired_stores(root: Root, setup: Setup) -> list[Store]:
+    """The defaults that `stores` has replaced. They may still hold this node's record."""
+    return _not_in(setup, default_stores(root))
 
-    return NvStore.from_settings(root, section)
+
+def unconfigured_firmware(root: Root, setup: Setup) -> list[Store]:
+    """An earlier image may have left this node's record there."""
+    return _not_in(setup, firmware_stores(root))
+
+
+def _not_in(setup: Setup, stores: list[Store]) -> list[Store]:
+    in_use = {store.location for store in (*setup.stores, *setup.firmware)}
+    return [store for store in stores if store.location not in in_use]

@@ -1,9 +1,10 @@
-"""Saying so when an identity is kept only in RAM."""
+"""Saying so when an identity is kept only in RAM, and where it could be kept instead."""
 
 import json
 from collections.abc import Sequence
 
 from nodepw_agent.agent.live import PASSWORD_FILE
+from nodepw_agent.boot.setup import unconfigured_firmware
 from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host import durability
@@ -20,6 +21,8 @@ def hook_findings(
     if record.derived or observation.unavailable:  # The latter has a finding of its own.
         return []
     if any(store.why_volatile() is None for store in holders):
+        return []
+    if any(held.password == record.password for held in observation.own_firmware_records()):
         return []
     if not observation.setup.stores and observation.setup.seed.source(root):
         return []  # With no record, only the seed knows whether this password is its own.
@@ -43,12 +46,24 @@ def not_durable(root: Root, observation: Observation, survives: bool) -> Finding
     if can_save_durably(observation):
         fix = root.command("ensure" if observation.agent.unit.hook else "install")
     else:
-        fix = where_to_store(root)
+        fix = firmware_command(root, observation) or where_to_store(root)
     if survives:
         return info(
             "not-durable", f"The agent's own file is the only lasting copy: {reasons}.", fix
         )
     return warning("not-durable", f"The identity would not survive a reboot: {reasons}.", fix)
+
+
+def firmware_command(root: Root, observation: Observation) -> str | None:
+    """The command that keeps the identity in firmware, unless it would change nothing here."""
+    useless = {
+        each.store.location
+        for each in observation.fallbacks
+        if not each._replace(retired=False).is_writable or each.store.why_volatile()
+    }
+    if all(store.location in useless for store in unconfigured_firmware(root, observation.setup)):
+        return None
+    return root.command("install", "--keep-in-firmware")
 
 
 def where_to_store(root: Root) -> str:
@@ -57,4 +72,4 @@ def where_to_store(root: Root) -> str:
         fix = f"{mount} would do. Configure `stores: [{json.dumps(store)}]`"
     else:
         fix = "Mount a disk, say at /var/mnt/state, and name a directory on it under `stores`"
-    return f"{fix}, or with a TPM `stores: [{{type: tpm-nv}}]`, in {root.shown(CONFIG_FILE)}."
+    return f"{fix} in {root.shown(CONFIG_FILE)}."

@@ -33,6 +33,8 @@ def run(root: str | None, unit: str | None, as_json: bool) -> int:
     def command() -> Report:
         action, name, findings, status = ensure(Root(root), unit, log)
         text = _SUMMARIES[action].format(name or "this node")
-        return Report(text, {"action": action, "node_name": name}, findings, status)
+        return Report(
+            text, {"action": action, "node_name": name}, findings, status, outlasts_output=True
+        )
 
     return conclude(command, as_json, {"action": "failed", "node_name": None})

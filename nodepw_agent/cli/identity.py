@@ -56,7 +56,10 @@ def forget(
         bool, typer.Option("--name", help="Only accept the present host name as the node's.")
     ] = False,
     store: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Only clear this directory, or tpm-nv.")
+        str | None,
+        typer.Option(
+            metavar="PATH", help="Only clear this store: a directory, efi, tpm-nv or an index."
+        ),
     ] = None,
     root: RootOption = None,
     unit: UnitOption = None,

@@ -9,6 +9,8 @@ from nodepw_agent.cli.output import Report, as_problem
 from nodepw_agent.findings import exit_status, usage
 from nodepw_agent.host.root import Root
 
+_INSTALL_FIELDS = ("node_name", "survives", "next_start")
+
 
 def ensure(root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False) -> None:
     """Keep, restore or derive the node's identity. This is the hook.
@@ -51,6 +53,7 @@ def status(
         return Report(text, fields, found.findings, code, findings_on_stdout=True)
 
     unknown: dict[str, object] = {"node_name": None, "distro": None, "stores": [], "seed": None}
+    unknown["next_start"] = {"action": "failed", "node_name": None, "can_start": False}
     finish(command, as_json, {**unknown, "survives": {"reboot": False, "reimage": False}})
 
 
@@ -67,34 +70,54 @@ def install(
     save_only: Annotated[
         bool, typer.Option("--save-only", help="Save an existing identity, and write no unit.")
     ] = False,
+    keep_in_firmware: Annotated[
+        bool,
+        typer.Option(
+            "--keep-in-firmware",
+            help="Also keep the identity in the TPM or a UEFI variable, to survive a re-image.",
+        ),
+    ] = False,
+    report: Annotated[
+        bool | None,
+        typer.Option(
+            "--report/--no-report",
+            help="Report this node's status to its Node object, for `cluster status`. "
+            "Default: leave that as it is.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
-    """Hook the agent's units, and save an existing identity.
+    """Add the hook to the agent's units, and save the node's password if it has one.
 
-    It restarts nothing and creates no identity, so it is safe on a running node, before the agent
-    is installed, and in an image build.
+    It restarts nothing and creates no password, so it is safe on a running node, before the agent
+    is installed, and in an image build. Run it again after an upgrade, to renew the units.
     """
     from nodepw_agent.boot.setup import load_setup
+    from nodepw_agent.cli import status_views
+    from nodepw_agent.node.current import save_current
     from nodepw_agent.node.status import assess
     from nodepw_agent.provision import install as wiring
+    from nodepw_agent.provision.units import checked_program
 
     def command() -> Report:
-        if program is not None and not program.startswith("/"):
-            raise usage("--program must be an absolute path.", "Start it with /.")
-        node = Root(root)
+        if save_only and report is not None:
+            raise usage("--save-only writes no unit, so it cannot change reporting.", "Drop one.")
+        given, node = checked_program(program), Root(root)
         load_setup(node).require_valid()
-        units = wiring.units_to_hook(node, unit)
-        findings = [] if save_only else wiring.add_wiring(node, units, wiring.locate(node, program))
-        findings += wiring.save_existing(node, unit)
+        units, change = wiring.units_to_hook(node, unit), wiring.Change([], [])
+        turned_on = keep_in_firmware and wiring.keep_in_firmware(node)
+        if not save_only:
+            change = wiring.wire(node, units, wiring.locate(node, given), report, unit)
+        saved, findings = save_current(node, unit)
         found = assess(node, unit)
-        reboot, reimage, _ = found.survival
+        is_fragile = any(each.code == "wiring-not-durable" for each in change.findings)
         lines = [] if save_only else [f"Hooked {', '.join(units)}. Nothing was restarted."]
-        fragile = reboot and any(each.code == "wiring-not-durable" for each in findings)
-        proviso = " only if what is warned of above is supplied again" if fragile else ""
-        lines.append(f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}.")
-        fields = {"node_name": found.node_name, "survives": {"reboot": reboot, "reimage": reimage}}
+        lines += status_views.outlook(found, is_fragile)
+        fields = {key: status_views.fields(found)[key] for key in _INSTALL_FIELDS}
+        fields["changed"] = turned_on or bool(change.files) or saved
         said = {"no-password", *(["wiring-not-durable"] if not save_only else [])}
         relevant = [each for each in found.findings if each.code not in said]
-        return Report("\n".join(lines), fields, findings + relevant)
+        return Report("\n".join(lines), fields, [*change.findings, *findings, *relevant])
 
     finish(command, as_json)
 

@@ -1,11 +1,13 @@
 """How every command ends: one JSON object or text on stdout, findings on stderr."""
 
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
-from nodepw_agent.findings import FINE, Finding, Problem
+from nodepw_agent.findings import FINE, NEEDS_PERSON, Finding, Problem
 from nodepw_agent.host.files import reason
 from nodepw_agent.host.text import printable
 
@@ -17,6 +19,8 @@ class Report(NamedTuple):
     status: int = FINE
     # For commands whose findings are their answer, and so belong on stdout.
     findings_on_stdout: bool = False
+    # For the hook: its work is done, and its status stands, even if it cannot say so.
+    outlasts_output: bool = False
 
 
 def conclude(
@@ -28,18 +32,42 @@ def conclude(
     except Exception as failure:
         problem = as_problem(failure)
         report = Report(fields=on_failure, findings=[problem.finding], status=problem.status)
+    try:
+        _print(report, as_json)
+    except OSError as failure:
+        status = lost_output(failure)
+        return report.status if report.outlasts_output else report.status or status
+    return report.status
+
+
+def lost_output(failure: OSError) -> int:
+    """For a stdout or stderr that is closed or full. Returns the exit status."""
+    is_unwanted = isinstance(failure, BrokenPipeError)  # The reader has all that it wants.
+    if not is_unwanted:
+        log(f"error: Cannot write the output: {reason(failure)}. [io-error]")
+    # Python would try again as it exits, and complain.
+    _discard(sys.stdout)
+    _discard(sys.stderr)
+    return 128 + signal.SIGPIPE if is_unwanted else NEEDS_PERSON
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _print(report: Report, as_json: bool) -> None:
     findings = list(dict.fromkeys(report.findings))
     if as_json:
         print(json.dumps({**report.fields, "findings": [each._asdict() for each in findings]}))
-        return report.status
-    if not report.findings_on_stdout:
-        print_findings(findings, sys.stderr)
-    if report.text:
-        print(printable(report.text))
-    if report.findings_on_stdout and findings:
-        print(end="\n" if report.text else "")
-        print_findings(findings, sys.stdout)
-    return report.status
+    else:
+        if not report.findings_on_stdout:
+            print_findings(findings, sys.stderr)
+        if report.text:
+            print(printable(report.text))
+        if report.findings_on_stdout and findings:
+            print(end="\n" if report.text else "")
+            print_findings(findings, sys.stdout)
+    sys.stdout.flush()
 
 
 def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
@@ -51,7 +79,10 @@ def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
 
 
 def log(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    try:
+        print(printable(message), file=sys.stderr, flush=True)
+    except OSError:  # A full log is no reason to stop working.
+        _discard(sys.stderr)
 
 
 def as_problem(failure: Exception) -> Problem:

@@ -40,7 +40,7 @@ def fields(status: Status) -> dict[str, object]:
             "standby": bool(record and record.standby),
             "earlier": len(record.earlier) if record else 0,
         },
-        "stores": [_store(status, reading) for reading in observation.readings],
+        "stores": [_store(status, reading) for reading in _stores_in_use(status)],
         "seed": {
             "type": seed.type,
             "state": seed.state,
@@ -48,7 +48,26 @@ def fields(status: Status) -> dict[str, object]:
             "in_use": seed.protects,
         },
         "survives": {"reboot": status.survival.reboot, "reimage": status.survival.reimage},
+        "next_start": {
+            "action": status.next_start.action,
+            "node_name": status.next_start.node_name,
+            "can_start": status.next_start.can_start,
+        },
+        "verdict": status.verdict
+        and {"accepted": status.verdict.accepted, "time": status.verdict.time_text},
     }
+
+
+def outlook(status: Status, is_fragile: bool) -> list[str]:
+    """What `install` ends with. `is_fragile` says that the hook itself is in RAM."""
+    reboot, reimage = status.survival[:2]
+    lines = [status.next_start.summary]
+    if status.verdict and not status.verdict.accepted:
+        lines.append(f"The server REFUSED this node's password at {status.verdict.time_text}.")
+    if reimage or status.observation.setup.settings.keep_in_firmware:
+        lines.append(f"This node would {'' if reimage else 'NOT '}survive a re-image.")
+    proviso = " only if what is warned of above is supplied again" if reboot and is_fragile else ""
+    return [*lines, f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}."]
 
 
 def text(status: Status) -> str:
@@ -67,14 +86,22 @@ def text(status: Status) -> str:
         ("Hook", f"{'installed' if status.installed else 'NOT installed'} on {agent.unit.name}"),
         ("Password", ", ".join(password)),
     ]
-    for reading in observation.readings:
+    for reading in _stores_in_use(status):
         notes = [_store_state(status, reading)]
         notes += [f"sealed with {reading.seal.tool}"] if reading.seal else []
         notes += [] if reading.state == "unavailable" else [_lasting(reading)]
+        notes += ["read but not written"] if reading.retired else []
+        kept_aside = status.kept_aside.get(reading.store.location)
+        notes += [f"{kept_aside} set aside"] if kept_aside else []
         rows.append(("Store", f"{reading.store.shown}: {', '.join(notes)}"))
     in_use = "in use" if seed.protects else "not in use"
     in_use += f", sealed with {seed.seal.tool}" if seed.seal else ""
-    rows.append(("Seed", f"{seed.origin}: {in_use}" if seed.state == "ok" else seed.state))
+    if seed.protects or observation.seed_kind in ("provisioned", "tpm"):
+        rows.append(("Seed", f"{seed.origin}: {in_use}" if seed.state == "ok" else seed.state))
+    if verdict := status.verdict:
+        word = "accepted" if verdict.accepted else "REFUSED"
+        rows.append(("Server", f"{word} the password at {verdict.time_text}"))
+    rows.append(("Next start", status.next_start.summary.removeprefix("The next start ")[:-1]))
     reboot, reimage = ("yes" if each else "NO" for each in status.survival[:2])
     if status.survival.reimage and seed.protects and seed.type in ("file", "credential"):
         reimage += ", with the same seed provisioned"
@@ -92,10 +119,18 @@ def metrics(status: Status | None, findings: Sequence[Finding]) -> str:
         events = {"reboot": status.survival.reboot, "reimage": status.survival.reimage}
         stores = [
             ({"type": reading.store.type, "location": reading.store.location}, reading)
-            for reading in status.observation.readings
+            for reading in _stores_in_use(status)
         ]
         lines += _gauge("info", "Which node this is.", [(about, 1)])
         lines += _gauge("installed", "Whether the hook is installed.", [({}, status.installed)])
+        can_start, verdict = status.next_start.can_start, status.verdict
+        lines += _gauge("can_start", "Whether the agent could start now.", [({}, can_start)])
+        is_refused = verdict is not None and not verdict.accepted
+        lines += _gauge("refused", "Whether the server last refused it.", [({}, is_refused)])
+        times: list[tuple[dict[str, str], int]] = (
+            [({}, int(verdict.time.timestamp()))] if verdict else []
+        )
+        lines += _gauge("verdict_timestamp_seconds", "When the server last judged it.", times)
         lines += _gauge(
             "survives",
             "Whether the identity would survive this event.",
@@ -141,11 +176,25 @@ def _password_state(status: Status) -> str:
 def _store(status: Status, reading: Reading) -> dict[str, object]:
     return {
         "type": reading.store.type,
-        "path" if reading.store.type == "dir" else "index": reading.store.location,
+        reading.store.location_key: reading.store.location,
         "state": _store_state(status, reading),
         "durable": _is_durable(reading),
         "sealed_with": reading.seal.tool if reading.seal else None,
+        "configured": not reading.retired,
+        "set_aside": status.kept_aside.get(reading.store.location, 0),
     }
+
+
+def _stores_in_use(status: Status) -> list[Reading]:
+    """Of the firmware that we merely found, only what has a record, or is next to get one."""
+    observation = status.observation
+    readings = [each for each in observation.readings if not (each.found and each.retired)]
+    readings += [each for each in observation.fallbacks if each.found and each.data]
+    in_use = [each for each in readings if not each.found or each.data]
+    if any(each.store.in_firmware and not each.retired for each in in_use):
+        return in_use
+    unused = [each for each in readings if each not in in_use]
+    return in_use + sorted(unused, key=lambda each: not each.is_writable)[:1]
 
 
 def _store_state(status: Status, reading: Reading) -> str:

@@ -1,12 +1,17 @@
-"""The identity as it stands, for commands that need there to be one."""
+"""The identity as it stands, for commands that run while no agent is starting."""
 
 from nodepw_agent.agent.live import too_large
-from nodepw_agent.boot.save import store_findings
-from nodepw_agent.findings import TRY_LATER, Problem
+from nodepw_agent.boot.apply import hide_variable
+from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
+from nodepw_agent.boot.save import save
+from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.policy.decision import unavailable_finding
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.policy.records import next_serial
 
 
 def current_record(root: Root, observation: Observation) -> Record:
@@ -16,11 +21,23 @@ def current_record(root: Root, observation: Observation) -> Record:
         return plan.record
     if observation.live.password:
         raise too_large(root.shown(observation.live.effective.path))
-    for finding in store_findings(root, observation):
-        if finding.code == "store-unavailable":
-            raise Problem(finding.code, finding.message, finding.fix, TRY_LATER)
+    for finding in map(unavailable_finding, observation.unavailable):
+        raise Problem(finding.code, finding.message, finding.fix, TRY_LATER)
     raise Problem(
         "no-password",
         "This node has no password, live or stored.",
         f"Start the agent, or: {root.command('ensure')}",
     )
+
+
+def save_current(root: Root, unit: str | None) -> tuple[bool, list[Finding]]:
+    """Returns whether a store was written. It creates no identity, so it is safe in an image."""
+    with changing_node(root, unit) as observation:
+        plan, findings = current_plan(observation), hide_variable(root)
+        if plan.record is None:
+            return False, findings
+        record = plan.record._replace(serial=next_serial(observation, plan.record, 0))
+        stale = [each.store for each in observation.writable if not each.holds(record)]
+        saved = save(root, observation, plan.record, Deadline(COMMAND_SECONDS))
+        wrote = any(store in saved.holders for store in stale)
+        return wrote, [*findings, *plan.findings, *saved.findings]

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nodepw_agent.boot.apply import switch_identity
-from nodepw_agent.boot.derive import fetch_seed
+from nodepw_agent.boot.derive import ask_seed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import Saved, save
-from nodepw_agent.boot.volatility import where_to_store
+from nodepw_agent.boot.volatility import firmware_command, where_to_store
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
 from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.machine import read_machine
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import Identity, Record, derive_identity, random_identity
+from nodepw_agent.identity import Identity, Record, random_identity
 from nodepw_agent.node.current import current_record
+from nodepw_agent.policy.decision import unavailable_finding
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.plan import current_plan, name_in_use
 from nodepw_agent.seeds.base import Skipped
@@ -41,15 +43,24 @@ def known_passwords(
 ) -> tuple[list[Candidate], list[Finding]]:
     """The live one first. The findings say why the seed's are missing, if they are."""
     labelled = [("live", record.password), ("standby", record.standby)]
-    labelled += [("earlier", identity.password) for identity in record.earlier]
-    current, findings = "", []
-    generation = observation.setup.seed.generation
+    in_firmware = (i for held in observation.own_firmware_records() for i in held.identities())
+    labelled += [("earlier", identity.password) for identity in (*record.earlier, *in_firmware)]
+    unread = (each for each in (*observation.readings, *observation.fallbacks) if each.found)
+    findings = [
+        unavailable_finding(r) for r in unread if r.state == "unavailable" and not r.is_hopeless
+    ]
+    current, generation = "", observation.setup.seed.generation
     try:
         if _may_derive(observation, record, base_name):
             current = _seed_password(root, observation, base_name, generation)
             labelled.append(("seed", current))
             if generation:
                 previous = _seed_password(root, observation, base_name, generation - 1)
+                labelled.append(("previous-seed", previous))
+            # The TPM's password depends on the UUID, whose byte order firmware can change.
+            swapped = observation._replace(machine=read_machine(root, swapped=True))
+            if swapped.machine != observation.machine and observation.seed_kind != "provisioned":
+                previous = _seed_password(root, swapped, base_name, generation)
                 labelled.append(("previous-seed", previous))
     except Problem as problem:
         findings.append(problem.finding._replace(severity="warning"))
@@ -71,9 +82,12 @@ def which_password(
 
 def knows_several(root: Root, observation: Observation, record: Record) -> bool:
     """As far as can be told without touching the seed."""
-    seed = observation.setup.seed
-    seed_adds_one = seed.source(root) is not None and (not record.derived or seed.generation > 0)
-    return len(record.identities()) > 1 or seed_adds_one
+    generation = observation.setup.seed.generation
+    seed_adds_one = observation.seed_kind != "none" and (not record.derived or generation > 0)
+    held = (
+        i.password for r in (record, *observation.own_firmware_records()) for i in r.identities()
+    )
+    return len(set(held)) > 1 or seed_adds_one or bool(observation.late_hardware)
 
 
 def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
@@ -83,7 +97,12 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
         plan = current_plan(observation)
         name, generation = plan.naming.chosen, observation.setup.seed.generation
         _refuse_risks(root, observation, record, name, force)
-        from_seed = _seed_password(root, observation, name, generation)
+        try:
+            from_seed = _seed_password(root, observation, name, generation)
+        except Problem:
+            if observation.seed_kind != "found-tpm":
+                raise
+            from_seed = ""  # As at a start, a TPM that we merely found is passed over.
         if from_seed == record.password:
             raise Problem(
                 "seed-already-live",
@@ -93,16 +112,18 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
         standby = from_seed or record.standby or random_identity().password
         staged = record._replace(standby=standby)
         staged = staged.with_earlier(Identity(record.standby, record.id), *record.earlier)
-        lasting = [s for s in observation.setup.stores if s.holds_history and not s.why_volatile()]
+        stores = (*observation.setup.stores, *observation.setup.firmware)
+        lasting = [s for s in stores if s.fit(staged).standby and not s.why_volatile()]
         holders, findings = Saved([], [])
         if from_seed or lasting:
             holders, findings = save(root, observation, staged, Deadline(COMMAND_SECONDS))
     # A random password that the cluster expects and the node has lost would lock the node out.
     if not from_seed and not any(store in holders for store in lasting):
         causes = "".join(f" {finding.message}" for finding in findings)
-        message = f"A random standby needs a durable `dir` store, and none took it.{causes}"
-        fix = findings[-1].fix if lasting and findings else where_to_store(root)
-        raise Problem("not-durable", message, fix)
+        message = f"A random standby needs a lasting store, and none took it.{causes}"
+        fix = findings[-1].fix if lasting and findings else None
+        advice = fix or firmware_command(root, observation) or where_to_store(root)
+        raise Problem("not-durable", message, advice)
     return Staged(standby, name_in_use(observation, plan), findings)
 
 
@@ -126,7 +147,7 @@ def _refuse_risks(
         raise Problem(
             "name-unknown",
             "The node's name is unknown, so healing could never make a standby live.",
-            "Keep the password with the tpm-nv store instead. `status` says why it is unknown.",
+            f"See why it is unknown: {root.command('status')}",
         )
     may_derive = force or _may_derive(observation, record, base_name)
     if observation.setup.seed.source(root) and not may_derive:
@@ -147,9 +168,7 @@ def _may_derive(observation: Observation, record: Record, base_name: str) -> boo
 
 
 def _seed_password(root: Root, observation: Observation, base_name: str, generation: int) -> str:
-    seed = observation.setup.seed._replace(generation=generation)
-    try:
-        secret = fetch_seed(root, observation, seed, base_name, Deadline(COMMAND_SECONDS))
-    except Skipped:
-        return ""
-    return derive_identity(secret.value, observation.machine).password if secret else ""
+    answer = ask_seed(root, observation, base_name, Deadline(COMMAND_SECONDS), generation)
+    if answer.failure and not isinstance(answer.failure, Skipped):
+        raise answer.failure
+    return answer.identity.password if answer.identity else ""

@@ -1,18 +1,42 @@
-"""Who this node is, where that is kept, and what it would survive. Nothing here writes."""
+"""Who this node is, what its next start does, and what it would survive. Nothing here writes."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from nodepw_agent.agent.unit import Unit
-from nodepw_agent.boot.observe import observe_node
+from nodepw_agent.agent.unit import DROP_IN, Unit
+from nodepw_agent.boot.apply import readable_variable
+from nodepw_agent.boot.observe import COMMAND_SECONDS, observe_node
 from nodepw_agent.boot.save import store_findings
-from nodepw_agent.findings import Finding, info, warning
-from nodepw_agent.host.durability import why_path_volatile
+from nodepw_agent.findings import Finding, error, info, warning
+from nodepw_agent.host import durability
+from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.board_swap import claim_command
+from nodepw_agent.node.forecast import Forecast
+from nodepw_agent.node.last_verdict import LastVerdict, last_verdict, refusal_findings
 from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge
+from nodepw_agent.policy.decision import Blocked, Outcome
+from nodepw_agent.policy.naming import renamed
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import Plan, current_plan, name_in_use
+from nodepw_agent.policy.plan import Action, Plan, current_plan, name_in_use
+
+_SUMMARIES = {
+    "unchanged": "The next start keeps the password.",
+    "adopted": "The next start keeps the password, and saves it.",
+    "restored": "The next start restores the identity from a store.",
+    "derived": "The next start derives the password.",
+    "generated": "The next start makes a new password.",
+}
+
+
+class NextStart(NamedTuple):
+    """`action` and `node_name` are as `ensure` would give them."""
+
+    action: Action = "failed"
+    node_name: str | None = None
+    can_start: bool = False
+    summary: str = "The agent could not start."
 
 
 class Status(NamedTuple):
@@ -22,6 +46,9 @@ class Status(NamedTuple):
     seed: SeedState
     survival: Survival
     findings: list[Finding]
+    next_start: NextStart = NextStart()
+    verdict: LastVerdict | None = None
+    kept_aside: Mapping[str, int] = {}  # How many records, by the store's location.
 
     @property
     def installed(self) -> bool:
@@ -30,74 +57,152 @@ class Status(NamedTuple):
 
 def assess(root: Root, unit: str | None) -> Status:
     observation = observe_node(root, unit)
-    plan = current_plan(observation)
-    seed = examine_seed(root, observation, plan)
-    flaws = _hook_flaws(root, observation.agent.unit)
-    survival = judge(root, observation, plan, seed, all(each.severity == "info" for each in flaws))
+    plan, forecast = current_plan(observation), Forecast(root, observation)
+    seed = examine_seed(root, observation, plan, forecast)
+    broken = _why_hook_cannot_run(root, observation.agent.unit)
+    survival = judge(root, observation, plan, seed, not broken, forecast)
+    blocker = _blocker(observation, forecast.next_start, broken)
     findings = [
+        *refusal_findings(root, observation),
         *observation.findings,
-        *flaws,
-        *_live_flaws(root, observation, plan),
-        *plan.findings,
-        *(_with_claim(root, observation, plan, each) for each in plan.naming.findings),
+        *([broken] if broken else _hook_flaws(root, observation.agent.unit)),
+        *_live_flaws(root, observation, plan, can_start=not blocker),
+        *(each for each in forecast.next_start.plan.findings if each.code != "tpm-skipped"),
+        *_about_name(root, observation, plan, forecast.next_start.plan),
+        *_staged_standby(root, observation, plan),
         *store_findings(root, observation),
+        *readable_variable(root),
         *seed.findings,
         *survival.findings,
     ]
-    if not observation.agent.unit.hook:
-        findings = [_unheld(root) if each.code == "name-held" else each for each in findings]
-    return Status(observation, plan, name_in_use(observation, plan), seed, survival, findings)
+    next_start = _next_start(observation, forecast.next_start)
+    if blocker:
+        hooked = "" if observation.agent.unit.hook else " with the hook installed"
+        summary = f"The agent could not start{hooked}."
+        findings = [each for each in findings if each.message != blocker.message]
+        findings.insert(0, error(blocker.code, f"{summary} {blocker.message}", blocker.fix))
+        next_start = next_start._replace(can_start=False, summary=summary)
+        survival = Survival(False, False, [])
+    found = Status(observation, plan, name_in_use(observation, plan), seed, survival, findings)
+    deadline = Deadline(COMMAND_SECONDS / 2)
+    readable = (
+        r for r in (*observation.readings, *observation.fallbacks) if r.state != "unavailable"
+    )
+    return found._replace(
+        next_start=next_start,
+        verdict=last_verdict(root, observation),
+        kept_aside={r.store.location: r.store.count_asides(deadline) for r in readable},
+    )
+
+
+def _next_start(observation: Observation, outcome: Outcome) -> NextStart:
+    if isinstance(outcome, Blocked):
+        return NextStart()
+    agent, plan = observation.agent, outcome.plan
+    is_id_known = plan.action == "derived" or plan.node_id == current_plan(observation).node_id
+    name = agent.full_name(plan.naming.chosen, plan.node_id if is_id_known else "")
+    summary = _SUMMARIES[plan.action]
+    if not agent.profile.has_password:
+        summary = "The next start needs no password."
+    return NextStart(plan.action, name or None, True, summary)
+
+
+def _blocker(observation: Observation, outcome: Outcome, broken: Finding | None) -> Finding | None:
+    agent = observation.agent
+    if broken and agent.unit.hook and agent.profile.has_password and not observation.live.password:
+        return broken  # The drop-in lets the agent start without the hook only with a password.
+    return outcome.reason if isinstance(outcome, Blocked) else None
+
+
+def _why_hook_cannot_run(root: Root, unit: Unit) -> Finding | None:
+    install = root.command("install", "--unit", unit.name)
+    if not unit.hook:
+        return warning("not-installed", f"The hook is not installed on {unit.name}.", install)
+    program = unit.hook_program
+    if root.is_host and program.startswith("/") and not os.access(program, os.X_OK):
+        message = f"The hook runs {program}, which is missing or not executable."
+        return warning("program-missing", message, f"Put it back, or: {install}")
+    return None
 
 
 def _hook_flaws(root: Root, unit: Unit) -> list[Finding]:
-    install = root.command("install", "--unit", unit.name)
-    if not unit.hook:
-        return [warning("not-installed", f"The hook is not installed on {unit.name}.", install)]
-    if (
-        root.is_host
-        and unit.hook_program.startswith("/")
-        and not os.access(unit.hook_program, os.X_OK)
-    ):
-        message = f"The hook runs {unit.hook_program}, which is missing or not executable."
-        return [warning("program-missing", message, f"Put it back, or: {install}")]
-    if why := why_path_volatile(root, unit.hook_file):
-        message = f"The hook's drop-in is {why}. It is taken to be supplied again at each boot."
-        return [info("wiring-not-durable", message, "See that the provisioning does so.")]
-    return []
+    findings = []
+    if unit.hook_file.endswith(f"/{DROP_IN}") and not unit.has_own_pin_file:
+        message = (
+            f"{root.shown(unit.hook_file)} is from an earlier release. It keeps a healthy node "
+            "down if the unit's PATH lacks /usr/bin."
+        )
+        fix = f"{root.command('install')}\nIf provisioning supplies the file, render that again."
+        findings.append(warning("hook-outdated", message, fix))
+    has_program = root.is_host and unit.hook_program.startswith("/")
+    for path in (unit.hook_file, *([unit.hook_program] if has_program else [])):
+        if not durability.comes_back_at_boot(root, path):
+            message = (
+                f"{root.shown(path)} is {durability.why_path_volatile(root, path)}, so the hook "
+                "is there after a reboot only if something installs it again."
+            )
+            fix = "Add the hook to what boots this host: nodepw-agent render ignition"
+            return [*findings, info("wiring-not-durable", message, fix)]
+    return findings
 
 
-def _live_flaws(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
+def _live_flaws(root: Root, observation: Observation, plan: Plan, can_start: bool) -> list[Finding]:
     agent, live = observation.agent, observation.live
     findings: list[Finding] = []
     if not agent.profile.has_password:
         return findings
-    ensure = f"The hook mends this at the agent's next start, or now: {root.command('ensure')}"
+    fix = root.command("ensure") if can_start else ""
+    if can_start and agent.unit.hook:
+        fix = f"The hook mends this at the agent's next start, or now: {fix}"
     for file in (live.file, live.leftover):
         if file.data is not None and not file.value and not live.leftover.value:
             message = f"{root.shown(file.path)} is {'damaged' if file.is_damaged else 'empty'}."
-            findings.append(warning("empty-password", message, ensure))
+            findings.append(warning("empty-password", message, fix))
     if live.file.data is None and not live.password:
         absent = "in no store that can be read" if observation.unavailable else "yet to be made"
         where = "only in a store" if plan.action == "restored" else absent
-        findings.append(info("no-password", f"The node's password is {where}.", ensure))
+        findings.append(info("no-password", f"The node's password is {where}.", fix))
     if agent.with_node_id and not name_in_use(observation, plan) and plan.naming.present:
         message = "The node's name is unknown: `with-node-id` is on, and there is no id yet."
-        findings.append(info("no-id", message, ensure))
+        findings.append(info("no-id", message, fix))
     if agent.name_source == "cloud":
         message = "The node's name comes from the cloud provider, which is not asked."
-        findings.append(info("name-from-cloud", message, "None needed."))
+        findings.append(info("name-from-cloud", message, ""))
     return findings
 
 
-def _with_claim(root: Root, observation: Observation, plan: Plan, finding: Finding) -> Finding:
-    if finding.code != "foreign-identity":
-        return finding
-    claim = claim_command(root, observation, plan) or root.command("forget", "--name")
-    return finding._replace(
-        fix=f"Rename a clone. Only if this is that node, on a new board: {claim}"
-    )
+def _about_name(root: Root, observation: Observation, plan: Plan, start: Plan) -> list[Finding]:
+    agent, findings = observation.agent, []
+    for finding in plan.naming.findings:
+        if finding.code == "foreign-identity":
+            claim = claim_command(root, observation, plan) or root.command("forget", "--name")
+            fix = f"Rename a clone. Only if this is that node, on a new board: {claim}"
+            finding = finding._replace(fix=fix)
+        if finding.code == "name-held" and not agent.unit.hook:
+            message = "The host name has changed, and without the hook the node would be renamed."
+            finding = warning("name-not-held", message, root.command("install"))
+        findings.append(finding)
+    old = start.naming.renamed_from
+    if old and all(each.code != "renamed" for each in findings):
+        new = name_in_use(observation, plan) or "another name"
+        findings.append(renamed(old, new, agent, plan.node_id))
+    forget = root.command("forget", "--name")
+    return [
+        each._replace(fix=each.fix.replace("nodepw-agent forget --name\n", f"{forget}\n"))
+        for each in findings
+    ]
 
 
-def _unheld(root: Root) -> Finding:
-    message = "The host name has drifted, and without the hook the node would register again."
-    return warning("name-not-held", message, root.command("install"))
+def _staged_standby(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
+    if not (plan.record and plan.record.standby):
+        return []
+    name = name_in_use(observation, plan) or "NODE"
+    return [
+        info(
+            "standby-staged",
+            "A rotation is not finished: the new password is staged, but not yet in use.",
+            f"If the node's Secret has the new hash already: {root.command('check', '--heal')}\n"
+            f"Else first, with the hash that `{root.command('rotate')}` prints again: "
+            f"nodepw-agent cluster repair {name} --yes --hash HASH",
+        )
+    ]

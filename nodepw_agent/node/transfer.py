@@ -7,6 +7,7 @@ from nodepw_agent.agent import names
 from nodepw_agent.boot.apply import switch_identity
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node, observe_node
 from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.host import efi
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import read_argument, write_argument
@@ -14,6 +15,7 @@ from nodepw_agent.identity import Record
 from nodepw_agent.node.current import current_record
 from nodepw_agent.policy.naming import is_real
 from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.ownership import machine_id, owner_of
 from nodepw_agent.policy.plan import current_plan
 from nodepw_agent.policy.records import stored_record
 from nodepw_agent.stores import nv_record
@@ -48,7 +50,9 @@ def import_identity(
         record = incoming._replace(
             id=incoming.id or plan.node_id,
             name=incoming.name or present.name,
-            machine=observation.machine,
+            machine=observation.machine_id,
+            origin="" if observation.machine_id else "import",
+            renamed_from="",
             disowned=present.disowned,
         )
         record = record.claiming(observation.agent.full_name(record.name, record.id))
@@ -61,9 +65,8 @@ def import_identity(
 
 def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> None:
     here, there = current_plan(observation).naming.chosen, incoming.name
-    machines = {observation.machine, incoming.machine}
     fix = "If this machine is to be that node, and the other is gone for good, add --force."
-    if observation.setup.settings.bind_to_machine and len(machines - {""}) > 1:
+    if machine_id(incoming.machine) and owner_of(observation, incoming) == "theirs":
         message = f"{path} is the identity of {there or 'a node'} on another machine."
         raise Problem("foreign-identity", message, fix)
     if is_real(here) and there and here != there and not names.only_domain_differs(here, there):
@@ -81,6 +84,8 @@ def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> 
 
 def _read(root: Root, path: str) -> Record:
     data = read_argument(path, codec.RECORD_LIMIT)
+    if data.startswith(efi.ATTRIBUTES + nv_record.MAGIC):
+        data = data.removeprefix(efi.ATTRIBUTES)
     try:
         if data.startswith(nv_record.MAGIC):
             record = nv_record.decode(data)

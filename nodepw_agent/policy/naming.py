@@ -1,17 +1,14 @@
-"""Which name the node goes by. Pure."""
+"""Which name the node goes by."""
 
 from typing import NamedTuple
 
 from nodepw_agent.agent import names
+from nodepw_agent.agent.settings import Agent
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.records import (
-    awaits_store,
-    doubts_certificate,
-    existing_id,
-    trusted_certificate,
-)
+from nodepw_agent.policy.ownership import awaits_store, doubts_certificate, trusted_certificate
+from nodepw_agent.policy.records import existing_id
 
 
 class Naming(NamedTuple):
@@ -25,6 +22,7 @@ class Naming(NamedTuple):
     to_record: str
     to_pin: str = ""
     findings: tuple[Finding, ...] = ()
+    renamed_from: str = ""  # In full. Kept until an operator confirms the rename or undoes it.
 
 
 def is_real(name: str) -> bool:
@@ -33,10 +31,8 @@ def is_real(name: str) -> bool:
 
 def choose_name(observation: Observation, record: Record) -> Naming:
     agent, policy = observation.agent, observation.setup.settings.name
-    node_id = existing_id(observation, record)
+    node_id, present = existing_id(observation, record), observation.present_name
     from_host = agent.name_source == "hostname"
-    is_given = agent.name_source in ("flag", "config", "environment")
-    present = observation.hostname.lower() if from_host else agent.given_name if is_given else ""
     registered, origin = record.name, "record" if record.name else ""
     certified = trusted_certificate(observation, record)
     certified_base = names.without_id(certified, node_id, agent.with_node_id)
@@ -52,17 +48,23 @@ def choose_name(observation: Observation, record: Record) -> Naming:
     is_disowned = agent.full_name(wanted, node_id) in record.disowned
     is_ours = is_real(wanted) and not is_disowned
     is_doubted = doubts_certificate(observation, record)
-    # A recorded name would end the doubt, and the next drift would then hold the certificate's.
+    # A record with a name marks the disk as ours, and the certificate would then be trusted.
     may_record = is_ours and not is_doubted and not awaits_store(observation, record)
-    findings = []
+
     full_name = agent.full_name(chosen, node_id or "<id>").lower()
-    if drifted:
-        findings.append(_drift(observation, registered_in_full, present, hold))
-    elif certified and chosen == registered and full_name not in ("", registered_in_full):
-        findings.append(renamed(registered_in_full, full_name))  # Its id came, went or changed.
+    id_changed = certified and chosen == registered and full_name not in ("", registered_in_full)
+    is_back = bool(full_name) and full_name == record.renamed_from
+    renamed_from, findings = "" if is_back else record.renamed_from, []
+    if hold and agent.can_hold:
+        findings.append(_held(registered_in_full, present))
+    elif (drifted or id_changed) and not is_back:
+        old = renamed_from or registered_in_full
+        renamed_from = old if is_real(old) else ""
+        finding = renamed(old, full_name, agent, node_id)
+        findings.append(_not_holdable(agent, finding) if hold else finding)
     elif from_host and is_doubted:
         findings.append(_unconfirmed(observation.certified_name))
-    if from_host or is_given:
+    if from_host or present:
         findings += _flaws(present, from_host, held=chosen != present, is_disowned=is_disowned)
     return Naming(
         present,
@@ -73,7 +75,48 @@ def choose_name(observation: Observation, record: Record) -> Naming:
         to_record=wanted if may_record else record.name,
         to_pin=wanted if is_ours and from_host and policy != "never" else "",
         findings=tuple(findings),
+        renamed_from=renamed_from,
     )
+
+
+def renamed(old: str, new: str, agent: Agent | None = None, node_id: str = "") -> Finding:
+    old = old if names.is_valid(old) else "OLD-NAME"  # It goes into a command line.
+    return warning(
+        "renamed",
+        f"The node was {old}, and registers as {new} now. The old Node remains.",
+        f"If that is an accident, {_way_back(old, agent, node_id)}, and restart the agent.\n"
+        f"If it is meant: nodepw-agent forget --name\n{old_node_advice(old, agent)}",
+    )
+
+
+def old_node_advice(old: str, agent: Agent | None) -> str:
+    if agent and agent.is_server:
+        return (
+            f"Keep the Node {old} if this server runs etcd: deleting it would remove this "
+            "server's own etcd member."
+        )
+    return (
+        "Deleting an etcd server's old Node removes its etcd member. "
+        f"For any other node, once the new Node is Ready: kubectl delete node {old}"
+    )
+
+
+def _way_back(old: str, agent: Agent | None, node_id: str) -> str:
+    if agent and not agent.profile.has_password:
+        return f"give the kubelet --hostname-override={old}"
+    file = agent.profile.config_file if agent else "the agent's config.yaml"
+    has_id = bool(agent and agent.with_node_id)
+    # The agent adds the id to whichever name it is given.
+    base_name = old.removesuffix(f"-{node_id.lower()}") if has_id else old
+    # YAML would read 0123 or `no` as something else than text.
+    is_plain = base_name[0].isalpha() and base_name not in _YAML_WORDS
+    setting = f"`node-name: {base_name}`" if is_plain else f'`node-name: "{base_name}"`'
+    return f"put {setting} in {file}" + (
+        ", turn `with-node-id` off" * (has_id and base_name == old)
+    )
+
+
+_YAML_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 
 
 def _holds(policy: str, registered: str, present: str) -> bool:
@@ -82,22 +125,13 @@ def _holds(policy: str, registered: str, present: str) -> bool:
     return not is_real(present) or names.only_domain_differs(registered, present)
 
 
-def renamed(old: str, new: str) -> Finding:
-    old = old if names.is_valid(old) else "OLD-NAME"  # It goes into a command line.
-    message = f"The node was {old} and will now register as {new}. The old Node remains."
-    return warning("renamed", message, f"Once the new one is Ready: kubectl delete node {old}")
+def _held(registered: str, present: str) -> Finding:
+    message = f"The host name is now {present or 'unset'}; the node stays {registered}."
+    return info("name-held", message, "To take the new name instead: nodepw-agent forget --name")
 
 
-def _drift(observation: Observation, registered: str, present: str, hold: bool) -> Finding:
-    agent, finding = observation.agent, renamed(registered, present)
-    if not hold:
-        return finding
-    if agent.can_hold:
-        message = f"The host name is now {present or 'unset'}; the node stays {registered}."
-        fix = "None needed. To take the new name instead: nodepw-agent forget --name"
-        return info("name-held", message, fix)
-    variable = agent.profile.variable("NODE_NAME")
-    how = f"give the kubelet --hostname-override=${{{variable}}}"
+def _not_holdable(agent: Agent, finding: Finding) -> Finding:
+    how = f"give the kubelet --hostname-override=${{{agent.profile.variable('NODE_NAME')}}}"
     how = "remove the empty `node-name`" if agent.profile.has_password else how
     return finding._replace(message=f"{finding.message} To have the name held, {how}.")
 
@@ -107,7 +141,7 @@ def _unconfirmed(certified: str) -> Finding:
         "name-unconfirmed",
         f"The kubelet's certificate is for {certified}, but no record shows that this machine is "
         "that node and not a clone of it. So that name is not held.",
-        "If it is that node, give the host that name again.",
+        "If it is that node, give the host that name again, and restart the agent.",
     )
 
 

@@ -1,4 +1,4 @@
-"""The decision table. Pure: randomness, the seed and the clock are handed in."""
+"""The record and the name that go with keeping, restoring or making a password."""
 
 from typing import Literal, NamedTuple
 
@@ -7,7 +7,8 @@ from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.identity import Identity, Record
 from nodepw_agent.policy.naming import Naming, choose_name, is_real
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.records import doubts_certificate, existing_id, stored_record
+from nodepw_agent.policy.ownership import doubts_certificate, machine_id
+from nodepw_agent.policy.records import existing_id, stored_record
 
 Action = Literal["unchanged", "adopted", "restored", "derived", "generated", "failed"]
 
@@ -27,49 +28,39 @@ class Plan(NamedTuple):
     findings: tuple[Finding, ...] = ()
 
 
-def needs_new_password(observation: Observation) -> bool:
-    if not observation.agent.profile.has_password:
-        return False
-    return not observation.live.password and not stored_record(observation).password
+def current_plan(observation: Observation) -> Plan:
+    """The identity and name as they stand, for commands that run while no agent is starting."""
+    return make_plan(observation, None)
 
 
-def decide(observation: Observation, fresh: Fresh | None) -> Plan:
+def make_plan(observation: Observation, fresh: Fresh | None) -> Plan:
     """With no `fresh`, the agent is not starting: nothing is created and no rename is accepted."""
     stored, live = stored_record(observation), observation.live
     naming, node_id = choose_name(observation, stored), existing_id(observation, stored)
-    name = naming.to_record
-    if fresh is None and is_real(naming.registered):
-        name = naming.registered
-    record = stored._replace(name=name, machine=observation.machine or stored.machine)
+    record = _for_this_machine(observation, stored, is_starting=fresh is not None)
+    if fresh:
+        record = record._replace(name=naming.to_record, renamed_from=naming.renamed_from)
+    else:
+        name = naming.registered if is_real(naming.registered) else naming.to_record
+        record = record._replace(name=name)
     plan = Plan("unchanged", None, naming, node_id)
 
     if not observation.agent.profile.has_password:
-        if not (naming.registered or record.disowned or (fresh and name)):
+        if not (naming.registered or record.disowned or (fresh and record.name)):
             return plan
         return plan._replace(action="unchanged" if stored.serial else "adopted", record=record)
     if live.effective.is_oversized:
         finding = too_large(live.effective.path).finding._replace(severity="warning")
         return plan._replace(findings=(finding,))
-    may_create = fresh is not None and not observation.unavailable
-    is_new = needs_new_password(observation)
-    if fresh and may_create and not node_id and (is_new or observation.agent.with_node_id):
+    is_new = not live.password and not stored.password
+    fresh = None if observation.unavailable else fresh
+    if fresh and not node_id and (is_new or observation.agent.with_node_id):
         plan = plan._replace(node_id=fresh.identity.id)
     if live.password:
         return _keep(observation, plan, record)
-    if not is_new:
+    if stored.password:
         return _restore(observation, plan, record)
-    if not fresh or not may_create:
-        return plan._replace(action="failed")
-    record = record.switched_to(fresh.identity.password, plan.node_id)
-    record = record._replace(
-        derived=fresh.derived, made_under=_made_under(observation, plan, record, is_new=True)
-    )
-    return plan._replace(action="derived" if fresh.derived else "generated", record=record)
-
-
-def current_plan(observation: Observation) -> Plan:
-    """The identity and name as they stand, for commands that run while no agent is starting."""
-    return decide(observation, None)
+    return _create(observation, plan, record, fresh) if fresh else plan._replace(action="failed")
 
 
 def name_in_use(observation: Observation, plan: Plan) -> str | None:
@@ -80,26 +71,13 @@ def name_in_use(observation: Observation, plan: Plan) -> str | None:
     return agent.full_name(plan.naming.present, observation.live.id) or None
 
 
-def next_serial(observation: Observation, record: Record, now: int) -> int:
-    """It moves only on a change, so that a boot where nothing changed writes nothing."""
-    own = [r for r in observation.readings if r.record and not observation.is_foreign(r)]
-    highest = max((reading.record.serial for reading in own if reading.record), default=0)
-    newest = [reading for reading in own if reading.record and reading.record.serial == highest]
-    if any(reading.record == record._replace(serial=highest) for reading in newest):
-        return highest
-    # A store that cannot be read may hold any serial so far; the clock outruns those.
-    return max(highest + 1, now if observation.unavailable else 0)
-
-
-def repeats_another_machine(observation: Observation, password: str) -> bool:
-    """Whether this password and this name are both those of the node that the disk came from."""
-    stored = stored_record(observation)
-    name = choose_name(observation, stored).chosen
-    foreign = (r.record for r in observation.readings if observation.is_foreign(r))
-    is_theirs = any(record and password in record.irreplaceable() for record in foreign)
-    full_name = observation.agent.full_name(name, observation.live.id)
-    # A host that has no name yet may still be given theirs.
-    return is_theirs and (full_name in stored.disowned or not is_real(name))
+def _for_this_machine(observation: Observation, stored: Record, is_starting: bool) -> Record:
+    if machine := observation.machine_id or machine_id(stored.machine):
+        return stored._replace(machine=machine, origin="")
+    is_in_use_here = is_starting or (observation.is_running and not stored.origin)
+    return stored._replace(
+        machine="", origin="host-without-id" if is_in_use_here else stored.origin
+    )
 
 
 def _made_under(observation: Observation, plan: Plan, record: Record, is_new: bool) -> str:
@@ -111,17 +89,17 @@ def _made_under(observation: Observation, plan: Plan, record: Record, is_new: bo
 
 
 def _keep(observation: Observation, plan: Plan, stored: Record) -> Plan:
-    live = observation.live
+    live, readings = observation.live, observation.readings
     record = stored.switched_to(live.password, plan.node_id)
     if live.file.value and not live.file.is_oversized:  # A leftover is about to overwrite it.
         record = record.with_earlier(*record.earlier, Identity(live.file.value, live.id))
     if not stored.password:
         record = record._replace(made_under=_made_under(observation, plan, record, is_new=False))
-        can_save = len(observation.unavailable) < len(observation.readings)
+        can_save = any(each.state != "unavailable" for each in readings)
         return plan._replace(action="adopted" if can_save else "unchanged", record=record)
     if stored.password == live.password:
         id_was_lost = bool(stored.id) and not live.id
-        is_moving = observation.setup.stores and any(r.retired for r in observation.readings)
+        is_moving = observation.setup.stores and any(each.retired for each in readings)
         action: Action = "restored" if id_was_lost else "adopted" if is_moving else "unchanged"
         return plan._replace(action=action, record=record)
     changed = warning(
@@ -134,7 +112,7 @@ def _keep(observation: Observation, plan: Plan, stored: Record) -> Plan:
 
 def _restore(observation: Observation, plan: Plan, stored: Record) -> Plan:
     plan = plan._replace(action="restored", record=stored._replace(id=plan.node_id))
-    if observation.setup.settings.bind_to_machine and not (observation.machine and stored.machine):
+    if observation.setup.settings.bind_to_machine and not observation.machine_id:
         unknown = info(
             "machine-unknown",
             "This machine has no known UUID or serial number, so clones cannot be noticed.",
@@ -142,3 +120,26 @@ def _restore(observation: Observation, plan: Plan, stored: Record) -> Plan:
         )
         return plan._replace(findings=(unknown,))
     return plan
+
+
+def _create(observation: Observation, plan: Plan, stored: Record, fresh: Fresh) -> Plan:
+    record = stored.switched_to(fresh.identity.password, plan.node_id)
+    beaten = (each for held in observation.own_firmware_records() for each in held.identities())
+    record = record.with_earlier(*record.earlier, *beaten)._replace(
+        derived=fresh.derived, made_under=_made_under(observation, plan, record, is_new=True)
+    )
+    plan = plan._replace(action="derived" if fresh.derived else "generated", record=record)
+    had_joined = observation.certified_name not in ("", *record.disowned)
+    # With no store to look in, deriving the same password again is what every start does.
+    if not had_joined or (fresh.derived and not observation.setup.stores):
+        return plan
+    unless = ", unless the old one came from this seed too" if fresh.derived else ""
+    lost = warning(
+        "password-lost",
+        f"The kubelet's certificate shows that this node had joined as "
+        f"{observation.certified_name}, but its password is in no store. It gets a new one, "
+        f"which the server will refuse under that name{unless}.",
+        "If you have a backup or an export: nodepw-agent import --force FILE\n"
+        "Else see whether the server refuses it, and what to do then: nodepw-agent check --heal",
+    )
+    return plan._replace(findings=(lost,))

@@ -1,8 +1,9 @@
-"""What the stores know, taken together. Pure."""
+"""What the stores know, taken together."""
 
 from nodepw_agent.agent import names
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.ownership import trusted_certificate
 
 _MOST_DISOWNED = 8
 
@@ -10,14 +11,14 @@ _MOST_DISOWNED = 8
 def stored_record(observation: Observation) -> Record:
     """This machine's record; a blank one if no store has any."""
     own = [
-        (reading.record, reading.store.holds_history)
+        (record, reading.store.holds_history)
         for reading in observation.readings
-        if reading.record and not observation.is_foreign(reading)
+        if (record := observation.own_record(reading))
     ]
     own.sort(key=lambda each: (bool(each[0].password), each[0].serial, each[1]), reverse=True)
     records = [record for record, _ in own] or [Record()]
     best, others = records[0], records[1:]
-    if own and not own[0][1]:  # The newest copy has no room for a standby, so another's counts.
+    if own and not own[0][1] and not best.standby:  # Firmware may have had no room for it.
         standbys = (other.standby for other in others if other.password == best.password)
         best = best._replace(standby=next(standbys, ""))
     best = best.with_earlier(*best.earlier, *(i for other in others for i in other.identities()))
@@ -29,30 +30,29 @@ def stored_record(observation: Observation) -> Record:
     return best._replace(disowned=tuple(sorted(kept[:_MOST_DISOWNED])))
 
 
-def trusted_certificate(observation: Observation, record: Record) -> str:
-    """The name in the kubelet's certificate, unless that may have come with a cloned disk."""
-    name = observation.certified_name
-    return "" if name in record.disowned or doubts_certificate(observation, record) else name
+def needs_retired_stores(observation: Observation) -> bool:
+    """Whether no configured store has a record, or could have one."""
+    return not observation.unavailable and not any(each.record for each in observation.readings)
 
 
-def doubts_certificate(observation: Observation, record: Record) -> bool:
-    """With no record to tell a clone by, only the host's own name can vouch for it."""
-    settings, agent = observation.setup.settings, observation.agent
-    could_hide = observation.clone_could_hide and settings.bind_to_machine and not record.name
-    if observation.certified_name in record.disowned:
+def needs_new_password(observation: Observation) -> bool:
+    if not observation.agent.profile.has_password:
         return False
-    if not (could_hide or awaits_store(observation, record)):
-        return False
-    node_id = observation.live.id or record.id
-    base_name = names.without_id(observation.certified_name, node_id, agent.with_node_id)
-    present = agent.given_name or observation.hostname.lower()
-    return not (names.is_placeholder(base_name) or names.only_domain_differs(base_name, present))
+    return not observation.live.password and not stored_record(observation).password
 
 
-def awaits_store(observation: Observation, record: Record) -> bool:
-    """A store that we cannot read might show that this disk is another machine's."""
-    can_tell = observation.setup.settings.bind_to_machine and bool(observation.machine)
-    return can_tell and not record.name and bool(observation.unavailable)
+def with_fallbacks(observation: Observation) -> Observation:
+    """Add to the readings those of the unconfigured stores that count for this node."""
+    seen = observation._replace(readings=tuple(r for r in observation.readings if not r.retired))
+    if needs_retired_stores(seen):
+        retired = (r for r in seen.fallbacks if r.record and not r.store.in_firmware)
+        seen = seen._replace(readings=(*seen.readings, *retired))
+    if needs_new_password(seen):
+        firmware = [r for r in seen.fallbacks if r.store.in_firmware and r.state != "empty"]
+        if seen.seed_kind == "provisioned":  # The operator's seed beats what we merely found.
+            firmware = [each._replace(own_aside=None) for each in firmware if seen.is_foreign(each)]
+        seen = seen._replace(readings=(*seen.readings, *firmware))
+    return seen
 
 
 def existing_id(observation: Observation, record: Record) -> str:
@@ -61,6 +61,19 @@ def existing_id(observation: Observation, record: Record) -> str:
     if observation.agent.with_node_id:
         return names.split_id(trusted_certificate(observation, record))[1]
     return ""
+
+
+def next_serial(observation: Observation, record: Record, now: int) -> int:
+    """It moves only on a change, so that a boot where nothing changed writes nothing."""
+    own = [(each, held) for each in observation.readings if (held := observation.own_record(each))]
+    highest = max((held.serial for _, held in own), default=0)
+    # Firmware holds only a part of the record, so it has a say only if it is ahead or alone.
+    newest = [(each.store, held) for each, held in own if held.serial == highest]
+    newest = [pair for pair in newest if pair[0].holds_history] or newest
+    if any(held == store.fit(record._replace(serial=highest)) for store, held in newest):
+        return highest
+    # A store that cannot be read may hold any serial so far; the clock outruns those.
+    return max(highest + 1, now if observation.unavailable or observation.late_hardware else 0)
 
 
 def _foreign_names(observation: Observation, own: Record) -> list[str]:

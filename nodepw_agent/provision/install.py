@@ -3,49 +3,141 @@
 import os
 import shutil
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
+from nodepw_agent import moved_names
+from nodepw_agent.agent.live import leftover_file
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
-from nodepw_agent.agent.unit import LOCAL_UNITS, is_masked, unit_name
-from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
-from nodepw_agent.boot.save import save
-from nodepw_agent.config import config_files
+from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, hooked_units, is_masked, unit_name
+from nodepw_agent.boot.setup import load_setup
+from nodepw_agent.config import FIRMWARE_FILE, config_files
 from nodepw_agent.findings import Finding, Problem, info, warning
-from nodepw_agent.host import durability, files, process
+from nodepw_agent.host import durability, efi, files, process
 from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
-from nodepw_agent.policy.plan import current_plan
-from nodepw_agent.provision.units import DROP_IN, HEAL_UNIT, unit_files
+from nodepw_agent.provision import units as texts
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
 _EXTENSION_MARK = "/usr/lib/extension-release.d/extension-release.nodepw-agent"
+_PROGRAM = "nodepw-agent"
+_USUAL_PLACES = ("/usr/local/bin", "/usr/bin", "/opt/bin")
+
+
+class Change(NamedTuple):
+    files: list[str]  # Written or removed.
+    findings: list[Finding]
 
 
 def locate(root: Root, given: str | None) -> str:
-    """The path that the user ran, with its symlinks: those are what upgrades keep."""
+    """The path that the user ran, with its symlinks: those are what upgrades keep.
+
+    An image that has no copy yet gets the bare name, which the hook looks up at each start.
+    """
     if given:
         return given
-    path = os.path.abspath(sys.argv[0])
-    if not path.endswith("__main__.py"):
-        return root.inside(path)
-    if found := shutil.which("nodepw-agent", path=os.path.dirname(sys.executable)):
-        return found
+    path: str | None = os.path.abspath(sys.argv[0])
+    if sys.argv[0].endswith("__main__.py"):
+        path = shutil.which(_PROGRAM, path=os.path.dirname(sys.executable))
+    if root.directory:
+        own = [root.inside(path)] if path and is_within(path, root.directory) else []
+        places = [*own, *(f"{place}/{_PROGRAM}" for place in _USUAL_PLACES), *filter(None, [path])]
+        return next((place for place in places if root.exists(place)), _PROGRAM)
+    if path:
+        return path
     fix = "Install the package, and run `nodepw-agent install` or give --program."
     raise Problem("program-missing", "There is no nodepw-agent command for the hook to run.", fix)
 
 
 def units_to_hook(root: Root, unit: str | None) -> list[str]:
-    return list(dict.fromkeys([*([] if unit else AGENT_UNITS), unit_name(root, unit)]))
+    """Unless one is named, that includes those hooked before, so that each drop-in is renewed."""
+    if unit:
+        return [unit_name(root, unit)]
+    hooked = hooked_units(root, [LOCAL_UNITS])
+    hooked = [name for name in hooked if not is_masked(root, _drop_in(name))]
+    found = unit_name(root, None)
+    is_plain_kubelet = not read_agent(root, found).profile.has_password
+    return list(dict.fromkeys([*([] if is_plain_kubelet else AGENT_UNITS), found, *hooked]))
 
 
-def add_wiring(root: Root, units: list[str], program: str) -> list[Finding]:
+def wire(
+    root: Root, units: list[str], program: str, report: bool | None = None, unit: str | None = None
+) -> Change:
+    """With `report` None, reporting stays on or off as it is. `unit` is the one to report on."""
+    agents = {name: read_agent(root, name) for name in units}
     findings = [
         warning("unit-not-found", f"There is no {name} here yet.", "Check its spelling.")
-        for name in units
-        if name not in (*AGENT_UNITS, "kubelet.service") and not read_agent(root, name).unit.found
+        for name, agent in agents.items()
+        if name not in (*AGENT_UNITS, "kubelet.service") and not agent.unit.found
     ]
-    for name, text in unit_files(program, units).items():
+    leftovers = {
+        name: leftover_file(agent.data_dir)
+        for name, agent in agents.items()
+        if agent.data_dir != agent.profile.data_dir
+    }
+    wanted = texts.unit_files(program, units, leftovers)
+    was_reporting = _is_reporting(root)
+    if report or (report is None and was_reporting):
+        wanted |= texts.report_files(program, unit)
+    written = _write(root, wanted)
+    changed, findings = written.files, findings + written.findings
+    if report is False and was_reporting:
+        stopped = _stop_reporting(root, unit)
+        changed, findings = changed + stopped.files, findings + stopped.findings
+    if changed:
+        findings += _systemctl(root, "daemon-reload")
+    if report and not was_reporting:
+        findings += _systemctl(root, "start", "--no-block", texts.REPORT_TIMER, texts.REPORT_UNIT)
+    return Change(changed, findings + _about_program(root, program) + _volatile(root, program))
+
+
+def keep_in_firmware(root: Root) -> bool:
+    """Turn the setting on. Returns whether it was off."""
+    if load_setup(root).settings.keep_in_firmware:
+        return False
+    files.make_directory(os.path.dirname(root.path(FIRMWARE_FILE)))
+    files.write_file(root.path(FIRMWARE_FILE), b"keep-in-firmware: true\n")
+    if not load_setup(root).settings.keep_in_firmware:
+        files.remove_file(root.path(FIRMWARE_FILE))
+        raise Problem(
+            "config-invalid",
+            f"A file after {root.shown(FIRMWARE_FILE)} turns `keep-in-firmware` off.",
+            "Remove the setting from that file, and try again.",
+        )
+    return True
+
+
+def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
+    """Returns the files that were removed. Stores, the live identity and masks stay."""
+    chosen = unit_name(root, unit) if unit else None
+    local = hooked_units(root, [LOCAL_UNITS])
+    going = [name for name in local if chosen in (None, name)]
+    staying = [n for n in local if n not in going and not is_masked(root, _drop_in(n))]
+    removed, findings = Change([], [])
+    if not staying and _is_reporting(root):
+        removed, findings = _stop_reporting(root, unit)
+    paths = [f"{name}.d/{DROP_IN}" for name in going] + ([] if staying else [texts.HEAL_UNIT])
+    if not staying and not root.exists(efi.FILE):  # While the variable exists, it must be hidden.
+        paths += texts.FIRMWARE_FILES
+    removed += _remove(root, paths)
+    findings += _systemctl(root, "daemon-reload") if removed else []
+    packaged = (name for name in hooked_units(root, [_PACKAGED_UNITS]) if chosen in (None, name))
+    if any(not is_masked(root, _drop_in(name)) for name in packaged):
+        message = f"The hook is still in force through {root.shown(_PACKAGED_UNITS)}."
+        findings.append(warning("still-packaged", message, "Remove the nodepw-agent package."))
+    return removed, findings
+
+
+def _drop_in(unit: str) -> str:
+    return f"{LOCAL_UNITS}/{unit}.d/{DROP_IN}"
+
+
+def _write(root: Root, wanted: Mapping[str, str]) -> Change:
+    change = Change([], [])
+    for name, text in wanted.items():
         local = f"{LOCAL_UNITS}/{name}"
         # A copy of the package's own file would hide that file's later versions.
         # An extension's files come too late: at boot, units are read before it is merged.
@@ -53,78 +145,80 @@ def add_wiring(root: Root, units: list[str], program: str) -> list[Finding]:
         in_force = local if needs_local else f"{_PACKAGED_UNITS}/{name}"
         if is_masked(root, local):
             message = f"{root.shown(local)} is masked, and was left so."
-            findings.append(warning("unit-masked", message, "To use it, remove that link."))
+            change.findings.append(warning("unit-masked", message, "To use it, remove that link."))
         elif root.read_setting(in_force) != text:
             files.make_directory(os.path.dirname(root.path(local)))
             files.write_file(root.path(local), os.fsencode(text), 0o644)
-    return findings + _reload(root) + _volatile_wiring(root, program)
+            change.files.append(root.shown(local))
+    return change
 
 
-def save_existing(root: Root, unit: str | None) -> list[Finding]:
-    """Never creates an identity, so it is safe in an image build."""
-    with changing_node(root, unit) as observation:
-        plan = current_plan(observation)
-        if plan.record is None:
-            return []
-        saved = save(root, observation, plan.record, Deadline(COMMAND_SECONDS))
-        return [*plan.findings, *saved.findings]
-
-
-def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
-    """Returns the files that were removed. Stores and the live identity stay."""
-    chosen = f"{unit_name(root, unit)}.d" if unit else None
+def _remove(root: Root, names: Iterable[str]) -> list[str]:
     removed = []
-    for directory in _drop_in_directories(root, LOCAL_UNITS):
-        if chosen in (None, os.path.basename(directory)):
-            files.remove_file(root.link_path(f"{directory}/{DROP_IN}"))
-            removed.append(root.shown(f"{directory}/{DROP_IN}"))
-            with suppress(OSError):  # It holds someone else's drop-in.
-                os.rmdir(root.path(directory))
-    heal = f"{LOCAL_UNITS}/{HEAL_UNIT}"
-    if not _drop_in_directories(root, LOCAL_UNITS) and files.remove_file(root.link_path(heal)):
-        removed.append(root.shown(heal))
-    findings = _reload(root) if removed else []
-    packaged = map(os.path.basename, _drop_in_directories(root, _PACKAGED_UNITS))
-    if any(chosen in (None, directory) for directory in packaged):
-        message = f"The hook is still in force through {root.shown(_PACKAGED_UNITS)}."
-        findings.append(warning("still-packaged", message, "Remove the nodepw-agent package."))
-    return removed, findings
+    for path in (f"{LOCAL_UNITS}/{name}" for name in names):
+        if not is_masked(root, path) and files.remove_file(root.link_path(path)):
+            removed.append(root.shown(path))
+            if (directory := os.path.dirname(path)) != LOCAL_UNITS:
+                with suppress(OSError):  # It holds someone else's drop-in.
+                    os.rmdir(root.path(directory))
+    return removed
 
 
-def _drop_in_directories(root: Root, top: str) -> list[str]:
-    directories = (f"{top}/{name}" for name in root.names_in(top) if name.endswith(".service.d"))
-    return [directory for directory in directories if root.has_entry(f"{directory}/{DROP_IN}")]
+def _is_reporting(root: Root) -> bool:
+    return root.has_entry(f"{LOCAL_UNITS}/timers.target.d/{DROP_IN}")
 
 
-def _reload(root: Root) -> list[Finding]:
+def _stop_reporting(root: Root, unit: str | None) -> Change:
+    findings = _systemctl(root, "stop", texts.REPORT_TIMER, texts.REPORT_UNIT)
+    return Change(_remove(root, texts.REPORT_FILES), findings)
+
+
+def _systemctl(root: Root, *arguments: str) -> list[Finding]:
     if not root.is_host or not os.path.isdir("/run/systemd/system"):
         return []
+    argv = ["systemctl", *arguments]
     try:
-        result = process.run(["systemctl", "daemon-reload"], Deadline(120))
+        result = process.run(argv, Deadline(120))
         cause = result.complaint() if result.status else ""
     except process.ProgramError as failure:
         cause = str(failure)
-    message = f"systemd has not re-read its units: {cause}."
-    return [warning("reload-failed", message, "systemctl daemon-reload")] if cause else []
+    message = f"systemctl {arguments[0]} failed: {cause}."
+    return [warning("reload-failed", message, " ".join(argv))] if cause else []
 
 
-def _volatile_wiring(root: Root, program: str) -> list[Finding]:
-    places = {root.shown(path): root.path(path) for path in [LOCAL_UNITS, *config_files(root)]}
-    if root.is_host:
-        places[program] = os.path.realpath(program)
-    reasons = {shown: durability.why_volatile(real) for shown, real in places.items()}
+def _about_program(root: Root, program: str) -> list[Finding]:
+    if program == _PROGRAM:
+        message = (
+            f"{root.directory} has no {_PROGRAM} yet. The hook will look for it at each start, "
+            "and a node with no password does not start without it."
+        )
+        fix = f"Put it in {' or '.join(_USUAL_PLACES)} of the image, or give --program."
+        return [warning("program-missing", message, fix)]
+    if root.is_host and os.path.exists(program) and os.stat(program).st_uid != 0:
+        message = f"Root will run {program}, which belongs to another user."
+        return [info("program-not-roots", message, "Install it under /usr/local as root.")]
+    return []
+
+
+def _volatile(root: Root, program: str) -> list[Finding]:
+    paths = [LOCAL_UNITS, *config_files(root), *([program] if root.is_host else [])]
+    reasons = {
+        root.shown(path): durability.why_path_volatile(root, path)
+        for path in paths
+        if path == LOCAL_UNITS or not durability.comes_back_at_boot(root, path)
+    }
     if root.is_host and program.startswith(("/tmp/", "/var/tmp/")):
         reasons[program] = "in a temporary directory"
-    findings = [
+    return [
         warning(
             "wiring-not-durable",
             f"{shown} would not survive a reboot: it is {why}.",
-            "Put it on a disk or in the image, or supply it at each boot: nodepw-agent render",
+            "Put it on a disk, or add it to what boots this host: nodepw-agent render ignition",
         )
         for shown, why in reasons.items()
         if why
     ]
-    if root.is_host and os.path.exists(program) and os.stat(program).st_uid != 0:
-        message = f"Root will run {program}, which belongs to another user."
-        findings.append(info("program-not-roots", message, "Install it under /usr/local as root."))
-    return findings
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -2,26 +2,56 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
+from nodepw_agent.agent.unit import DROP_IN
+from nodepw_agent.findings import usage
 
-DROP_IN = "90-nodepw-agent.conf"
+__all__ = ["DROP_IN"]
+
 HEAL_UNIT = "nodepw-agent-heal@.service"
+REPORT_UNIT, REPORT_TIMER = "nodepw-agent-report.service", "nodepw-agent-report.timer"
 PACKAGED_PROGRAM = "/usr/bin/nodepw-agent"
+# Each file's template, by its path below a unit directory. A target's drop-in enables a unit as a
+# symlink would, and every provisioning format can carry it.
+FIRMWARE_FILES = {
+    "nodepw-agent-firmware.service": "nodepw-agent-firmware.service",
+    f"sysinit.target.d/{DROP_IN}": "sysinit.conf",
+}
+REPORT_FILES = {
+    REPORT_UNIT: REPORT_UNIT,
+    REPORT_TIMER: REPORT_TIMER,
+    f"timers.target.d/{DROP_IN}": "timers.conf",
+}
 
 
-def unit_files(program: str, units: Iterable[str] = AGENT_UNITS) -> dict[str, str]:
-    """Each file's text, by its path below a unit directory."""
-    templates = {
-        f"{unit}.d/{DROP_IN}": "kubelet.conf" if distro_by_name(unit) == "kubelet" else "agent.conf"
-        for unit in units
-    }
-    if "agent.conf" in templates.values():
-        templates[HEAL_UNIT] = HEAL_UNIT
-    quoted = _quote_for_unit(shlex.quote(program))
+def unit_files(
+    program: str, units: Iterable[str] = AGENT_UNITS, leftovers: Mapping[str, str] = {}
+) -> dict[str, str]:
+    """Each file's text, by its path below a unit directory.
+
+    `leftovers` has, by unit, the path of node-password.txt where the data directory is unusual.
+    """
+    texts = {}
+    for unit in units:
+        is_kubelet = distro_by_name(unit) == "kubelet"
+        text = _template("kubelet.conf" if is_kubelet else "agent.conf")
+        if unit in leftovers:
+            text = text.replace(PASSWORD_FILE, f"{PASSWORD_FILE} {_word(leftovers[unit])}")
+        texts[f"{unit}.d/{DROP_IN}"] = text
+        if not is_kubelet:
+            texts[HEAL_UNIT] = _template(HEAL_UNIT)
+            texts |= {path: _template(name) for path, name in FIRMWARE_FILES.items()}
+    return {path: text.replace(PACKAGED_PROGRAM, _word(program)) for path, text in texts.items()}
+
+
+def report_files(program: str, unit: str | None) -> dict[str, str]:
+    command = f"{_word(program)} report" + (f" --unit {_word(unit)}" if unit else "")
     return {
-        path: _template(name).replace(PACKAGED_PROGRAM, quoted) for path, name in templates.items()
+        path: _template(name).replace(f"{PACKAGED_PROGRAM} report", command)
+        for path, name in REPORT_FILES.items()
     }
 
 
@@ -29,8 +59,15 @@ def gate() -> str:
     return _template("gate.conf")
 
 
-def _quote_for_unit(text: str) -> str:
-    """For use between the single quotes of an Exec line."""
+def checked_program(program: str | None) -> str | None:
+    if program is not None and not (program.startswith("/") and program.isprintable()):
+        raise usage("--program must be an absolute path, on one line.", "Start it with /.")
+    return program
+
+
+def _word(text: str) -> str:
+    """One word for the shell, between the single quotes of an Exec line."""
+    text = shlex.quote(text)
     for plain, escaped in (("\\", "\\\\"), ("'", "\\'"), ("%", "%%"), ("$", "$$")):
         text = text.replace(plain, escaped)
     return "".join(c if c >= " " else f"\\x{ord(c):02x}" for c in text)

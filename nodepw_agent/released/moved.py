@@ -17,10 +17,12 @@ _PACKAGE = "nodepw_agent"
 # A released module, and the modules that have its names now, in the order that they are tried.
 HOMES: dict[str, tuple[str, ...]] = {
     "boot.board_swap": ("node.board_swap",),
+    "boot.creation": ("released.node",),
     "boot.current": ("node.current",),
-    "boot.decide": ("policy.plan",),
+    "boot.decide": ("policy.plan", "policy.records", "policy.decision"),
+    "boot.derive": ("released.node",),
     "boot.forget": ("node.forget",),
-    "boot.merge": ("policy.records",),
+    "boot.merge": ("policy.records", "policy.ownership"),
     "boot.naming": ("policy.naming",),
     "boot.rotation": ("node.rotation",),
     "boot.status": ("node.status",),
@@ -36,15 +38,17 @@ HOMES: dict[str, tuple[str, ...]] = {
     "cluster.trust": ("supervisor.trust",),
     "cluster.unattended": ("supervisor.unattended",),
     "cluster.verdict": ("supervisor.verdict",),
+    "provision.install": ("released.node",),
 }
 
 RENAMED: dict[str, str] = {
+    "boot.decide.decide": "policy.plan.make_plan",
     "boot.ensure.Outcome": "boot.ensure.HookResult",
     "cluster.repair.Outcome": "cluster.repair.RepairResult",
     "cluster.request.Request": "cluster.request.RepairOrder",
     "diagnose.verdicts.Verdict": "diagnose.verdicts.Conclusion",
     "provision.request.Request": "provision.request.RenderOptions",
-    "seeds.base.Request": "seeds.base.SeedQuery",
+    "seeds.base.Request": "released.node.SeedRequest",
 }
 
 # Names that have lost their last caller live on in these files, by the package that had them.

@@ -20,7 +20,6 @@ class SeedQuery(NamedTuple):
     machine: str
     base_name: str  # Empty when unknown.
     generation: int
-    patient: bool = False  # Wait for a TPM that is announced but not there yet.
 
 
 class Secret(NamedTuple):
@@ -36,6 +35,9 @@ class Secret(NamedTuple):
 
 
 class Source(Protocol):
+    in_hardware: bool  # It belongs to this machine, so no copy of the disk has it.
+    takes_name: bool
+
     def present(self, root: Root) -> bool:
         """Whether there is anything to fetch. Starts no process and never waits."""
 

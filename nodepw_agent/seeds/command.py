@@ -11,6 +11,8 @@ _NAME = "{node}"
 class CommandSource:
     """Its arguments and its stderr are never shown: either may hold a token, or the seed."""
 
+    in_hardware = False
+
     def __init__(self, argv: list[str]) -> None:
         self._argv = argv
         self.takes_name = any(_NAME in word for word in argv)

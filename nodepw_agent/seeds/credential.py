@@ -4,7 +4,13 @@ It is read here and not through the unit, where one that does not decrypt would 
 """
 
 from nodepw_agent.host.root import Root
-from nodepw_agent.seeds.base import CREDENTIAL_NAME, Secret, SeedQuery, read_secret, unavailable
+from nodepw_agent.seeds.base import (
+    CREDENTIAL_NAME,
+    Secret,
+    SeedQuery,
+    read_secret,
+    unavailable,
+)
 
 _DIRECTORIES = (
     "/run/credentials/@system",
@@ -18,6 +24,8 @@ _DIRECTORIES = (
 
 
 class CredentialSource:
+    in_hardware = takes_name = False
+
     def present(self, root: Root) -> bool:
         return self._find(root) is not None
 

@@ -8,6 +8,8 @@ SEED_FILE = f"{CONFIG_DIRECTORY}/seed"
 
 
 class FileSource:
+    in_hardware = takes_name = False
+
     def __init__(self, path: str = SEED_FILE) -> None:
         self.path = path
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nodepw_agent.config import Section
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import HIGHEST_GENERATION, derive_node_seed
+from nodepw_agent.identity import HIGHEST_GENERATION, SeedKind, derive_node_seed
 from nodepw_agent.seeds.base import Secret, SeedQuery, Source, need_name
 from nodepw_agent.seeds.command import CommandSource
 from nodepw_agent.seeds.credential import CredentialSource
@@ -22,15 +22,23 @@ class Seed(NamedTuple):
 
     @property
     def depends_on_name(self) -> bool:
-        by_command = any(isinstance(s, CommandSource) and s.takes_name for s in self.sources)
-        return self.scope == "fleet" or by_command
+        return self.scope == "fleet" or any(source.takes_name for source in self.sources)
+
+    def kind(self, root: Root) -> SeedKind:
+        """Starts no process, and reads no seed."""
+        source = self.source(root)
+        if source is None:
+            return "none"
+        if not source.in_hardware:
+            return "provisioned"
+        return "found-tpm" if self.type == "auto" else "tpm"
 
     def can_be_copied(self, root: Root) -> bool:
         """Whether a clone of this node would derive the same password."""
-        return not isinstance(self.source(root), TpmSource | None)
+        return self.kind(root) == "provisioned"
 
     def how_to_renew(self, root: Root) -> str:
-        if self.scope == "fleet" or isinstance(self.source(root), TpmSource):
+        if self.scope == "fleet" or self.kind(root) in ("tpm", "found-tpm"):
             return f"raise `seed.generation` to {self.generation + 1}"
         return "replace the seed, which `seed.generation` does not change"
 

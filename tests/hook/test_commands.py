@@ -23,14 +23,17 @@ DROP_IN = "90-nodepw-agent.conf"
 
 
 def test_install_writes_the_shipped_drop_in_and_creates_no_identity(node):
+    node.write("/opt/bin/nodepw-agent", "", 0o755)
     before = node.disk()
     assert node.ok("install").stdout.splitlines()[-1] == "This node would survive a reboot."
     units = ("rke2-agent", "rke2-server", "k3s", "k3s-agent")
     expected = {f"{UNITS}/{unit}.service.d/{DROP_IN}" for unit in units}
-    assert set(node.disk()) - set(before) == {*expected, f"{UNITS}/nodepw-agent-heal@.service"}
+    ours = ("nodepw-agent-heal@.service", "nodepw-agent-firmware.service")
+    others = {f"{UNITS}/{name}" for name in (*ours, f"sysinit.target.d/{DROP_IN}")}
+    assert set(node.disk()) - set(before) == expected | others
     shipped = (REPOSITORY / "systemd/agent.conf").read_text().strip()
     assert {node.read(path) for path in expected} == {
-        shipped.replace("/usr/bin/nodepw-agent", PROGRAM)
+        shipped.replace("/usr/bin/nodepw-agent", "/opt/bin/nodepw-agent")
     }
 
 
@@ -70,7 +73,7 @@ def test_uninstall_removes_only_our_wiring(joined):
     joined.ok("install", "--unit", "kubelet")
     joined.ok("uninstall", "--unit", "k3s")
     assert joined.status().json["installed"]
-    assert len(joined.ok("uninstall", "--json").json["removed"]) == 5
+    assert len(joined.ok("uninstall", "--json").json["removed"]) == 7
     assert joined.disk() == before
     assert "not-installed" in joined.status().codes
 

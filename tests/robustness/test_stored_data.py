@@ -56,6 +56,7 @@ def test_an_nv_index_opens(node, its_tpm):
 
 
 def test_the_same_tpm_gives_the_same_password(stored, node, its_tpm):
+    node.ok("forget", "--yes")  # Its NV index has a record, which would come first.
     node.ensure()
     assert node.password == (stored / "tpm-password").read_text().strip()
 

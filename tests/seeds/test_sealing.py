@@ -70,6 +70,7 @@ def test_status_warns_when_the_only_copy_is_bound_to_pcrs(node, tpm):
     node.ensure()
     assert node.status().finding("pcr-bound")["severity"] == "info"
     node.configure(stores=[])
+    node.remove(*STORES)
     assert node.status().finding("pcr-bound")["severity"] == "warning"
     seal(node, *CLEVIS_TPM)
     assert "pcr-bound" not in node.status().codes

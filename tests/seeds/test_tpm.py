@@ -9,6 +9,7 @@ from tests.support.node import (
     CONFIG,
     ID,
     MACHINE_A,
+    MACHINE_A_SWAPPED,
     MACHINE_B,
     PASSWORD,
     RECORDS,
@@ -102,7 +103,7 @@ def test_a_seed_file_comes_before_the_tpm(node, tpm):
 
 def test_a_tpm_that_does_not_answer_is_waited_for(node, tpm):
     tpm.cut_power()
-    node.configure(timeout=1)
+    node.configure(timeout=1, seed={"type": "tpm"})
     before = node.disk()
     assert "does not answer" in node.ensure(status=75).finding("seed-unavailable")["message"]
     assert node.disk() == before
@@ -149,9 +150,8 @@ def test_a_joined_diskless_node_is_told_that_the_tpm_does_not_protect_it(node, t
     node.ok("install")
     status = node.status()
     assert (status.status, status.json["survives"]) == (1, {"reboot": False, "reimage": False})
-    assert "tpm-nv" in status.finding("seed-not-in-use")["fix"]
-    node.configure(stores=NV)
-    node.ensure()
+    assert status.finding("seed-not-in-use")["fix"] == status.finding("not-durable")["fix"]
+    node.follow(status.finding("not-durable")["fix"])
     status = node.status()
     assert (status.status, status.json["survives"]) == (0, {"reboot": True, "reimage": True})
 
@@ -168,7 +168,6 @@ def test_nv_brings_a_joined_nodes_password_back_and_is_written_once(joined, tpm,
     log = logging_tools(joined, tmp_path, "tpm2_nvwrite")
     joined.configure(stores=NV)
     assert joined.ensure().codes == joined.ensure().codes == []
-    joined.ok("rotate")
     tpm.tool("tpm2_changeauth", "-c", "o", "an-owner-password")
     joined.wipe()
     tpm.restart()
@@ -195,13 +194,15 @@ def test_an_index_that_is_not_ours_is_left_alone(joined, tpm, written):
     assert not written or tpm.tool("tpm2_nvread", INDEX).strip() == "theirs"
 
 
-def test_nv_alone_keeps_a_displaced_password_aside_where_import_reads_it(joined, tpm):
+def test_nv_alone_keeps_earlier_passwords_and_sets_aside_what_no_longer_fits(joined, tpm):
     joined.configure(stores=[{"type": "tpm-nv", "index": "0x1800100"}])
     joined.ensure()
-    joined.write(PASSWORD, "overwritten")
-    joined.ensure()
+    for number in range(5):
+        assert joined.read(f"{STORES[1]}/tpm-nv.aside-1") is None
+        joined.write(PASSWORD, f"stray-{number}")
+        joined.ensure()
     joined.ok("import", "--force", joined.path(f"{STORES[1]}/tpm-nv.aside-1"))
-    assert joined.password == "the-joined-password"
+    assert b"the-joined-password" in joined.ok("export", "-").stdout.encode()
     joined.ok("forget", "--store", "tpm-nv", "--yes")
     assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
 
@@ -220,11 +221,80 @@ def test_a_password_too_long_for_nv_is_reported(node, tpm):
     assert not node.status().json["survives"]["reimage"]
 
 
-def test_the_advice_to_use_the_nv_store_works_as_written(joined, tpm):
-    fix = joined.status().finding("seed-not-in-use")["fix"]
-    joined.write(CONFIG, fix.split("`")[1])
-    assert "written: nodepw-agent ensure" in joined.status().finding("seed-not-in-use")["fix"]
+def failing_tools(node, tmp_path, code, *tools):
+    """As a TPM that is broken for good makes tpm2-tools behave. swtpm cannot be made to."""
+    (directory := tmp_path / "broken").mkdir()
+    for tool in tools:
+        (directory / tool).write_text(f'#!/bin/sh\necho "Esys_Call({code}) - no" >&2; exit 1\n')
+        (directory / tool).chmod(0o755)
+    node.env["PATH"] = f"{directory}:/usr/bin:/bin"
+
+
+@pytest.mark.parametrize(
+    ("code", "tool"), [("0x70001", "tpm2_createprimary"), ("0x101", "tpm2_getcap"), ("hang", "")]
+)
+def test_a_tpm_that_has_not_served_by_the_deadline_is_skipped(node, tpm, tmp_path, code, tool):
+    failing_tools(node, tmp_path, code, tool, "tpm2_hmac") if tool else tpm.stall()
+    node.configure(timeout=1)
+    result = node.ensure()
+    assert (result.json["action"], result.codes) == ("generated", ["tpm-skipped"])
+    assert result.finding("tpm-skipped")["severity"] == "warning"
+    assert "Waiting up to 1 s" in result.stderr or not tool
+
+
+def test_healing_goes_back_to_a_tpm_that_was_skipped(node, tpm, supervisor, tmp_path):
+    node.ensure()
+    supervisor.secrets["node-1"] = derived = node.password
+    node.remove("/etc/rancher/node", "/var")
+    failing_tools(node, tmp_path, "0x2CA", "tpm2_createprimary")
+    node.configure(timeout=1)
+    assert node.status().json["next_start"]["action"] == node.ensure().json["action"] == "generated"
+    assert "seed-unavailable" in node.run("check", "--heal", "--json").codes
+    del node.env["PATH"]
+    assert node.ok("check", "--heal", "--json").json["healed_with"] == "seed"
+    assert node.password == derived
+
+
+def test_healing_tries_the_other_byte_order_of_the_uuid(node, tpm, supervisor):
+    node.ensure()
+    supervisor.secrets["node-1"] = derived = node.password
+    node.remove("/etc/rancher/node", "/var")
+    node.set_machine(MACHINE_A_SWAPPED)
+    node.ensure()
+    assert node.password != derived
+    node.ok("check", "--heal")
+    assert node.password == derived
+
+
+def test_one_stray_password_does_not_cost_a_diskless_node_its_real_one(node, tpm, supervisor):
+    supervisor.secrets["node-1"] = "the-real-one"
+    for password in ("the-real-one", "stray", None):
+        node.remove("/etc/rancher/node", "/var", "/run")
+        node.configure(stores=[{"type": "tpm-nv"}])
+        if password:
+            node.write(PASSWORD, password)
+        node.ensure()
+    assert node.password == "stray"
+    assert node.ok("check", "--heal", "--json").json["healed_with"] == "earlier"
+    assert node.password == "the-real-one"
+
+
+@pytest.mark.parametrize(("index", "named"), [(INDEX, "tpm-nv"), ("0x1800100", "0x01800100")])
+def test_forget_store_clears_an_index_that_is_no_longer_configured(joined, tpm, index, named):
+    joined.configure(stores=[{"type": "tpm-nv", "index": index}])
     joined.ensure()
-    status = joined.status().json
-    assert [store["state"] for store in status["stores"]] == ["ok"] * 3
-    assert status["survives"]["reimage"]
+    joined.remove(CONFIG)
+    assert joined.ok("forget", "--store", named, "--yes", "--json").json["cleared"]
+    assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
+    assert joined.password == "the-joined-password"
+
+
+def test_the_index_is_made_without_the_option_that_old_tools_lack(joined, tpm, tmp_path):
+    old = tmp_path / "tpm2_nvdefine"
+    old.write_text(
+        f'#!/bin/sh\ncase " $* " in *" -g "*) exit 2;; esac\nexec {shutil.which(old.name)} "$@"\n'
+    )
+    old.chmod(0o755)
+    joined.configure(stores=NV)
+    assert joined.ensure(env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).codes == []
+    assert "sha256" in tpm.tool("tpm2_nvreadpublic", INDEX)

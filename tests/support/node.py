@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,9 @@ AGENT_CONFIG = "/etc/rancher/rke2/config.yaml"
 CERTIFICATE = "/var/lib/rancher/rke2/agent/client-kubelet.crt"
 LEFTOVER = "/var/lib/rancher/rke2/agent/node-password.txt"
 MACHINE_A = "6f1c2a3b-0d4e-4f50-8a61-72839405a6b7"
+MACHINE_A_SWAPPED = "3b2a1c6f-4e0d-504f-8a61-72839405a6b7"
+EFI_DIRECTORY = "/sys/firmware/efi/efivars"
+VARIABLE = f"{EFI_DIRECTORY}/NodepwAgent-7c1f3a52-9b0e-4d6a-8f21-5e0c6b9d4a17"
 MACHINE_B = "11111111-2222-4333-8444-555555555555"
 
 
@@ -148,6 +152,12 @@ class Node:
         result = self.run(*arguments, **options)
         assert result.status == 0, result
         return result
+
+    def follow(self, fix):
+        """Run the command that a fix ends with, as it is printed."""
+        words = shlex.split(fix.rpartition("nodepw-agent ")[2])
+        assert words[-2:] == ["--root", str(self.root)], fix
+        return self.ok(*words[:-2])
 
     def ensure(self, *arguments, status=0, **options):
         result = self.run("ensure", "--json", *arguments, **options)

@@ -66,7 +66,7 @@ def test_an_unchanged_boot_starts_no_process_and_imports_nothing_heavy(joined, t
     calls = trace.read_text()
     assert "identity.json" in calls
     assert calls.count("execve(") == 1
-    assert not re.search(r"clone|fork\(|socket\(|/(typer|requests|cryptography)/", calls)
+    assert not re.search(r"\b(clone3?|v?fork|socket)\(|/(typer|requests|cryptography)/", calls)
 
 
 def test_a_changed_password_is_kept_and_the_stored_one_becomes_earlier(joined):
