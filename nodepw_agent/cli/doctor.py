@@ -51,13 +51,17 @@ def doctor(
             return Report("", _fields(result), result.findings, status)
         return Report("\n\n".join([_heading(result), *map(_shown, result.findings)]), status=status)
 
-    finish(command, as_json, {"node_name": None, "lines_read": {}, "causes": []})
+    finish(
+        command, as_json, {"node_name": None, "next_start": None, "lines_read": {}, "causes": []}
+    )
 
 
 def _heading(result: "Diagnosis") -> str:
     lines = []
     if node := result.node:
         lines.append(f"Node {node.name or '(name unknown)'}.")
+        if node.next_start:
+            lines.append(node.next_start.summary)
         if node.acceptance:
             lines.append(f"The server accepted its password at {node.acceptance.time_text}.")
     lines += [f"Read {log} (lines: {count})." for log, count in result.lines_read.items()]
@@ -78,8 +82,11 @@ def _shown(finding: Finding) -> str:
 
 
 def _fields(result: "Diagnosis") -> dict[str, object]:
+    start = result.node.next_start if result.node else None
     return {
         "node_name": (result.node.name or None) if result.node else None,
+        "next_start": start
+        and {"action": start.action, "node_name": start.node_name, "can_start": start.can_start},
         "lines_read": result.lines_read,
         "causes": [
             {

@@ -212,13 +212,13 @@ WRONG_URL = error(
     f"Set `server` in the agent's configuration: it is {_SERVER_URL}. Then restart its unit.",
 )
 WRONG_CLOCK = error(
-    "server-certificate",
+    "ca-mismatch",
     "By this node's clock, the server's certificate has expired or is not valid yet.",
     "Compare `date -u` on the node and on the server, and set the clock that is wrong. If both "
     "are right, restart the server's unit, which renews its certificates.",
 )
 UNTRUSTED_SERVER = error(
-    "server-certificate",
+    "ca-mismatch",
     "A server answers, but its certificate does not fit the cluster's CA or the address used.",
     "If a load balancer or proxy is in between, have it pass TCP through and not end TLS. If the "
     'line says "is valid for", add the address in `server` to `tls-san` on each server, and '

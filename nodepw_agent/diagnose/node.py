@@ -1,5 +1,6 @@
 """What the node's own files show: its status, the server's last verdict, and damaged keys."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from nodepw_agent.diagnose.clues import Clue
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import LastVerdict, last_verdict
-from nodepw_agent.node.status import assess
+from nodepw_agent.node.last_verdict import LastVerdict
+from nodepw_agent.node.status import NextStart, assess
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
 
 _PEM_LIMIT = 1 << 20
@@ -30,6 +31,7 @@ class NodeState(NamedTuple):
     findings: list[Finding]
     # Set if the server's last verdict was to accept the password that the node has now.
     acceptance: LastVerdict | None = None
+    next_start: NextStart | None = None  # None if it is not known.
 
 
 def examine_node(root: Root, unit: str | None) -> NodeState | None:
@@ -56,9 +58,14 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     try:
         status = assess(root, agent.unit.name)
         name, findings = status.node_name or "", status.findings
-        verdict = last_verdict(root, status.observation)
+        verdict = status.verdict
+        next_start: NextStart | None = status.next_start
     except Problem as problem:  # The keys and the logs may still say why it does not join.
         name, findings, verdict = "", [problem.finding], None
+        # The hook reads the same files, but as root, which we may not be.
+        next_start = NextStart() if _may_read_password(root) else None
+        if next_start:
+            findings = [problem.finding._replace(message=f"{next_start.summary} {problem}")]
     clues = [Clue(causes.DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]
     clues += [
         Clue(causes.EMPTY_PASSWORD, finding.message, name)
@@ -69,9 +76,15 @@ def _examine(root: Root, agent: Agent) -> NodeState:
         evidence = f"The server refused this node when it was asked at {verdict.time_text}."
         clues.append(Clue(verdict.refusal, evidence, verdict.node_name))
     covered = {clue.cause.code for clue in clues}
-    others = [finding for finding in findings if finding.code not in covered]
+    # The finding that holds the agent back comes first, and is always shown as the hook words it.
+    kept = 1 if next_start and not next_start.can_start else 0
+    others = [*findings[:kept], *(each for each in findings[kept:] if each.code not in covered)]
     acceptance = verdict if verdict and verdict.accepted else None
-    return NodeState(name, agent.unit.name, clues, others, acceptance)
+    return NodeState(name, agent.unit.name, clues, others, acceptance, next_start)
+
+
+def _may_read_password(root: Root) -> bool:
+    return os.geteuid() == 0 or os.access(root.path(PASSWORD_FILE), os.R_OK)
 
 
 def _data_directories(agent: Agent) -> list[str]:

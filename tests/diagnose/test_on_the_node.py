@@ -1,0 +1,102 @@
+"""What doctor makes of the node's next start, and of the server's last verdict on it."""
+
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from nodepw_agent.diagnose.moments import is_surely_before
+from tests.diagnose.samples import FAILED, REJECTED, event, logrus, mismatch, syslog
+from tests.support.node import PASSWORD, SEED
+
+DEFERRED = FAILED + "unable to verify password for node node-1: hash does not match"
+
+
+def doctor(node, *lines):
+    return node.run("doctor", "-", "--json", stdin="\n".join(lines))
+
+
+def severities(result):
+    return {each["node"]: each["severity"] for each in result.json["causes"]}
+
+
+@pytest.fixture
+def refused(joined, supervisor):
+    supervisor.secrets["node-1"] = joined.password
+    joined.write(PASSWORD, "overwritten")
+    joined.ensure()
+    return joined
+
+
+def test_a_server_that_has_healed_itself_is_no_longer_an_error(refused):
+    log = [logrus(DEFERRED), event(DEFERRED, "3h")]
+    assert severities(doctor(refused, *log)) == {"node-1": "error"}
+    refused.ok("check", "--heal")
+
+    healed = doctor(refused, *log, syslog(mismatch("node-2"), "node-1"))
+    assert severities(healed) == {"node-1": "info", "node-2": "error"}
+    [over] = [each for each in healed.json["findings"] if "accepted it at" in each["message"]]
+    assert (over["code"], over["fix"]) == ("password-mismatch", "")
+
+    since = logrus(DEFERRED).replace("2024", str(datetime.now().year + 1))
+    assert severities(doctor(refused, since)) == {"node-1": "error"}
+    refused.write(PASSWORD, "changed-again")
+    assert severities(doctor(refused, *log)) == {"node-1": "error"}
+
+
+def test_the_refusal_that_check_saw_explains_the_agents_line(refused):
+    assert refused.run("check").status == 1
+    result = doctor(refused, syslog(REJECTED, "node-1"))
+    assert result.codes.count("password-mismatch") == 1
+    assert "rejected-cause-unknown" not in result.codes
+    [cause] = result.json["causes"]
+    assert cause["evidence"][0].startswith("The server refused this node")
+    assert cause["evidence"][1].endswith("Node password rejected")
+
+
+@pytest.mark.parametrize(
+    "form", ["%b %d %H:%M:%S", "%m%d %H:%M:%S.000000", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S%z"]
+)
+def test_stamps_without_a_year_or_a_zone_are_compared_with_the_verdict(form):
+    now = datetime.now(timezone.utc)
+    stamp = (now - timedelta(hours=3)).astimezone().strftime(form).encode()
+    assert is_surely_before(stamp, now - timedelta(hours=1))
+    assert not is_surely_before(stamp, now - timedelta(hours=5))
+
+
+def test_a_line_of_unknown_age_is_not_taken_to_be_old():
+    an_hour_ago = datetime.now(timezone.utc) - timedelta(hours=1)
+    assert is_surely_before(b"2h", an_hour_ago)
+    assert not is_surely_before(b"5m", an_hour_ago)
+    assert not is_surely_before(b"", an_hour_ago)
+
+
+def test_it_prints_the_next_start_as_status_does(joined):
+    joined.unit("rke2-agent", "/usr/bin/rke2 agent")
+    joined.ok("install")
+    joined.remove(PASSWORD)
+    next_start = joined.run("doctor", "--json").json["next_start"]
+    assert (next_start["action"], next_start["node_name"]) == ("restored", "node-1")
+    assert next_start == joined.status().json["next_start"]
+    assert "\nThe next start restores" in joined.run("doctor").stdout
+
+
+@pytest.mark.parametrize("obstacle", ["missing seed", "unreadable password"])
+def test_an_agent_that_could_not_start_gives_the_hooks_own_finding(node, obstacle):
+    node.unit("rke2-agent", "/usr/bin/rke2 agent")
+    node.ok("install")
+    node.remove(PASSWORD, "/var/lib")
+    if obstacle == "missing seed":
+        node.configure(seed={"type": "file", "path": SEED}, timeout=0)
+    else:
+        node.path(PASSWORD).mkdir(parents=True)
+    hook = node.run("ensure", "--json")
+    reason = hook.json["findings"][-1]
+    assert hook.json["action"] == "failed"
+
+    result = node.run("doctor", "--json")
+    assert result.status == 1 and result.json["next_start"]["action"] == "failed"
+    found = result.finding(reason["code"])
+    assert found["severity"] == "error"
+    assert found["message"] == f"The agent could not start. {reason['message']}"
+    text = node.run("doctor").stdout
+    assert "\nThe agent could not start.\n" in text and "mends this" not in text
