@@ -1,0 +1,91 @@
+"""The commands of docs/guides.md, run as they are written."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import yaml
+
+from tests.provision.rendering import CASES, FLEET
+from tests.support import ignition
+from tests.support.dist import bundle
+from tests.support.guest import PROGRAM_IN_GUEST, Guest
+from tests.support.node import PASSWORD, PROGRAM, Node, run
+from tests.support.parts import REPOSITORY, part, sh
+
+GUIDES = (REPOSITORY / "docs/guides.md").read_text()
+
+
+def blocks(language, word=""):
+    found = re.findall(rf"^```{language}\n(.*?)```", GUIDES, re.S | re.M)
+    return [block for block in found if word in block]
+
+
+def shell(script, directory):
+    env = {"PATH": f"{os.path.dirname(PROGRAM)}:{os.defpath}"}
+    return sh("sh", "-ec", script, cwd=directory, env=env)
+
+
+def test_every_render_command_gives_output_with_the_hook(tmp_path):
+    Node(tmp_path).write("dist/nodepw-agent-1-x86_64.run", "#!/bin/sh\n")
+    shutil.copytree(REPOSITORY / "ignition/inputs", tmp_path / "ignition/inputs")
+    bases = {"user-data": "user-data.sh", "node.tftpl": "directive.yaml.tftpl"}
+    for name, case in {**bases, "cluster.yaml": "capi-aws.yaml"}.items():
+        shutil.copy(CASES / "bases" / case, tmp_path / name)
+    commands = "".join(blocks("sh", "BUNDLE"))
+    shell(commands, tmp_path)
+    outputs = [*re.findall(r"(?:render|--base) .*> (\S+)", commands), "per-node/worker-2.yaml"]
+    assert len(outputs) == commands.count(" render ")
+    for name in outputs:
+        text = (tmp_path / name).read_text()
+        assert "ensure --unit" in text and "https://boot.example/nodepw-agent-1-x86_64.run" in text
+    assert "/opt/bin/nodepw-agent" in (tmp_path / "flatcar.bu").read_text()
+
+
+def test_a_host_with_no_tpm_and_no_disk_keeps_its_password(tmp_path, node):
+    (command,) = blocks("sh", "diskless.ign")
+    shell(command, tmp_path)
+    node.path("/sys/firmware/efi/efivars").mkdir(parents=True)
+    passwords = []
+    for _ in range(2):
+        node.wipe()
+        assert ignition.apply(tmp_path / "diskless.ign", node).returncode == 0
+        node.ensure()
+        passwords.append(node.password)
+    assert passwords[0] and passwords[0] == passwords[1]
+
+
+def test_the_metal3_annotation_is_the_one_that_the_node_asks_for(tmp_path):
+    (tmp_path / "fleet.key").write_text(FLEET["fleet_key"])
+    patch = json.loads(shell("kubectl() { cat; }\n" + blocks("sh", "baremetalhost")[0], tmp_path))
+    (copied,) = yaml.safe_load(*blocks("yaml", "fromAnn"))["spec"]["metaData"]["fromAnnotations"]
+    assert patch["metadata"]["annotations"][copied["annotation"]] == FLEET["seed"]
+    result = run("render", "capi", "--config", "-", stdin=blocks("yaml", "cloud-init, query")[0])
+    assert result.status == 0 and f"ds.meta_data.{copied['key']}]" in result.stdout
+
+
+def test_the_guides_that_take_the_defaults_need_no_special_words():
+    defaults = GUIDES.partition("\n## When firmware cannot help")[0]
+    assert re.findall(r"(?i)\b(?:seed|scope|generation|standby|seal)\w*", defaults) == []
+
+
+@pytest.mark.slow
+def test_the_ansible_play_protects_a_joined_node_and_then_changes_nothing(tmp_path):
+    guest, ansible = Guest(tmp_path), part("ansible")
+    guest.image.write("/play/nodepw.yaml", *blocks("yaml", "ansible.builtin"))
+    guest.image.write("/play/bundle.run", bundle().read_bytes())
+    here = f"ansible_connection=local ansible_python_interpreter={ansible}/bin/python"
+    guest.image.write("/play/hosts.ini", f"node-1 {here}\n")
+    (command,) = blocks("sh", "ansible-playbook")
+    play = f"{ansible}/bin/python {ansible}/bin/{command}"
+    boot = guest.boot(
+        f"await joined; cd /play; file=bundle.run; export HOME=/root LANG=C.UTF-8\n{play}{play}"
+        f"test -x {PROGRAM_IN_GUEST}; rm {PASSWORD}; systemctl restart rke2-agent",
+        f"--bind-ro={ansible}",
+        "--tmpfs=/sys/firmware",
+    )
+    assert re.findall(r"ok=2 +changed=(\d)", boot.stdout) == ["2", "0"]
+    before, after = boot.tries
+    assert before == after
