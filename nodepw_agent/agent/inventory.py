@@ -6,10 +6,12 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from nodepw_agent import moved_names
 from nodepw_agent.agent import names
 from nodepw_agent.findings import Problem
-from nodepw_agent.host.text import decode, read_argument
+from nodepw_agent.host.text import decode
 
 INVENTORY_LIMIT = 16 << 20
 
@@ -22,10 +24,6 @@ _LAST_RESORT_HEADINGS = ("server", "servername", "machine", "machinename", "vm",
 _KUBECTL_ROW = re.compile(r"(\S+)\s+(Ready|NotReady|Unknown)\b")
 _ANSIBLE_COUNT = re.compile(r"hosts \((\d{1,9})\):")
 _ONE_TO_A_LINE = "Put one name on each line"
-
-
-def read_inventory(path: str) -> list[str]:
-    return parse_inventory(read_argument(path, INVENTORY_LIMIT), path)
 
 
 def parse_inventory(data: bytes, where: str) -> list[str]:
@@ -211,3 +209,7 @@ def _invalid(message: str, fix: str) -> Problem:
 def _shown(line: str) -> str:
     # A long line may be a key, in a file that was named by mistake.
     return ascii(line) if len(line) < 32 else ascii(line[:8]) + "..."
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

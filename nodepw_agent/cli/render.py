@@ -106,7 +106,6 @@ def render(
 
     Without --bundle, the program is taken to be installed on the node.
     """
-    from nodepw_agent.agent.inventory import read_inventory
     from nodepw_agent.provision import render as provision
     from nodepw_agent.provision.request import RenderOptions
 
@@ -156,3 +155,9 @@ def read_inputs(options: "RenderOptions") -> "Inputs":
         embedded=read_argument(options.embedded_file, SEED_LIMIT) if options.embedded_file else b"",
         fleet_key=read_seed_argument(key) if key else b"",
     )
+
+
+def read_inventory(path: str) -> list[str]:
+    from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
+
+    return parse_inventory(read_argument(path, INVENTORY_LIMIT), path)

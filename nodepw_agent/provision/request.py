@@ -10,11 +10,13 @@ from nodepw_agent import moved_names, sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
-from nodepw_agent.config import CONFIG_DIRECTORY, CONFIG_FILE, Settings, parse_settings
+from nodepw_agent.config import CONFIG_DIRECTORY, CONFIG_FILE, FIRMWARE_FILE, parse_settings
 from nodepw_agent.findings import Finding, Problem, info, usage
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import decode
+from nodepw_agent.policy.observation import Setup
 from nodepw_agent.provision.payload import Bundle, Payload
+from nodepw_agent.provision.units import checked_program
 from nodepw_agent.seeds.base import CREDENTIAL_NAME
 from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
 from nodepw_agent.seeds.file import SEED_FILE, FileSource
@@ -22,7 +24,6 @@ from nodepw_agent.seeds.seed import Seed, seed_from
 
 _WEB = ("https", "http")
 _NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar", ".tar.gz", ".tgz", ".whl", ".tsv")  # Also in dist/.
-_FIRMWARE_FILE = f"{CONFIG_FILE}.d/50-keep-in-firmware.yaml"
 _SEED_SETTING_FILE = f"{CONFIG_FILE}.d/50-seed.yaml"
 _FLEET_KEY_FILE = f"{CONFIG_DIRECTORY}/fleet-key"
 
@@ -76,7 +77,7 @@ class Prepared(NamedTuple):
 
 def check_options(options: RenderOptions) -> None:
     for name, value in options._asdict().items():
-        if value == "":
+        if value == "" and name != "program":  # That has its own rule, shared with `install`.
             raise usage(f"--{name.replace('_', '-')} is empty.", "Check the variable behind it.")
     if [value for name, value in options._asdict().items() if name != "out"].count("-") > 1:
         raise usage("Only one file can come from standard input.", "Name the others.")
@@ -103,13 +104,10 @@ def check_options(options: RenderOptions) -> None:
         raise usage(message, "Add --bundle-url, or put the package in the image.")
     if bool(options.inventory) != bool(options.out):
         raise usage("--inventory and --out go together.", "Give the list and a directory.")
-    program = options.program
-    if program is not None and not (program.startswith("/") and program.isprintable()):
-        raise usage("--program must be an absolute path.", "Start it with /.")
 
 
 def prepared_from(options: RenderOptions, inputs: Inputs) -> Prepared:
-    settings = _settings(options, inputs)
+    settings = _setup(options, inputs).settings
     files = {} if inputs.config is None else {CONFIG_FILE: decode(inputs.config)}
     seed = seed_from(settings.seed) if settings.seed else None
     generation = seed.generation if seed else 0
@@ -123,7 +121,7 @@ def prepared_from(options: RenderOptions, inputs: Inputs) -> Prepared:
         setting = "seed:\n  type: auto\n" + (f"  generation: {generation}\n" if generation else "")
         files[_SEED_SETTING_FILE if files else CONFIG_FILE] = setting
     if options.keep_in_firmware:
-        files[_FIRMWARE_FILE] = "keep-in-firmware: true\n"
+        files[FIRMWARE_FILE] = "keep-in-firmware: true\n"
     if options.embedded_file:
         files[path] = _embeddable(inputs.embedded, options.embedded_file)
     bundle = None
@@ -131,18 +129,18 @@ def prepared_from(options: RenderOptions, inputs: Inputs) -> Prepared:
         schemes = (*_WEB, "s3", "gs", "tftp") if options.format in ("butane", "ignition") else _WEB
         bundle = checked_bundle(inputs.bundle, options.bundle, options.bundle_url, schemes)
     units = tuple(dict.fromkeys(unit_name(Root(), unit) for unit in options.units)) or AGENT_UNITS
-    payload = Payload(files, units, bundle, program_path=options.program)
+    payload = Payload(files, units, bundle, program_path=checked_program(options.program))
     payload = payload.for_flatcar() if options.variant == "flatcar" else payload
     return Prepared(payload, path, generation)
 
 
 def unprotected_hosts(options: RenderOptions, inputs: Inputs) -> list[Finding]:
     """One line on the hosts that would still lose their password."""
-    settings = _settings(options, inputs)
-    seed = seed_from(settings.seed)
+    setup = _setup(options, inputs)
+    settings, seed = setup.settings, seed_from(setup.settings.seed)
     has_seed = options.embedded_file or options.is_per_node or seed.scope == "fleet"
-    in_firmware = options.keep_in_firmware or getattr(settings, "keep_in_firmware", False)
-    in_firmware |= any("path" not in store for store in settings.stores or [])
+    in_firmware = options.keep_in_firmware or settings.keep_in_firmware
+    in_firmware |= any(store.in_firmware for store in setup.stores)
     if has_seed or in_firmware or seed.type not in ("auto", "none"):
         return []
     hosts = "hosts with no usable TPM" if seed.type == "auto" else "hosts"
@@ -151,12 +149,10 @@ def unprotected_hosts(options: RenderOptions, inputs: Inputs) -> list[Finding]:
     return [info("hosts-unprotected", message, "")]
 
 
-def _settings(options: RenderOptions, inputs: Inputs) -> Settings:
-    if inputs.config is None:
-        return Settings()
-    settings = parse_settings([(options.config or CONFIG_FILE, inputs.config)])
-    setup_from(Root(), settings)  # The stores and the seed check their own keys.
-    return settings
+def _setup(options: RenderOptions, inputs: Inputs) -> Setup:
+    """Only to check --config and see what it names: no store of this machine is read."""
+    sources = [] if inputs.config is None else [(options.config or CONFIG_FILE, inputs.config)]
+    return setup_from(Root(), parse_settings(sources))
 
 
 def checked_bundle(data: bytes, path: str, url: str | None, schemes: tuple[str, ...]) -> Bundle:

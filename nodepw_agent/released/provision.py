@@ -2,15 +2,21 @@
 
 from collections.abc import Callable
 
-from nodepw_agent.agent.inventory import read_inventory
-from nodepw_agent.cli.render import BUNDLE_LIMIT, read_inputs
+from nodepw_agent.cli.render import BUNDLE_LIMIT, read_inputs, read_inventory
 from nodepw_agent.host.text import read_argument
 from nodepw_agent.provision.capi import render_capi
 from nodepw_agent.provision.payload import Bundle
 from nodepw_agent.provision.render import render, single_text, write_for_nodes
 from nodepw_agent.provision.request import Prepared, RenderOptions, checked_bundle, prepared_from
 
-__all__ = ["pinned_bundle", "prepare", "render_capi", "render_inventory", "render_one"]
+__all__ = [
+    "pinned_bundle",
+    "prepare",
+    "read_inventory",
+    "render_capi",
+    "render_inventory",
+    "render_one",
+]
 
 
 def pinned_bundle(path: str, url: str, schemes: tuple[str, ...]) -> Bundle:

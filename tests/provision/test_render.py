@@ -351,3 +351,13 @@ def test_an_empty_bundle_is_refused(inputs):
     (inputs / "bundle").write_text("")
     result = run("render", "butane", "--bundle", "bundle")
     assert result.status == 1 and "bundle is empty. [file-unreadable]" in result.stderr
+
+
+@pytest.mark.parametrize("program", ["relative", "/a\nb", ""])
+def test_program_is_checked_as_install_checks_it(program, node):
+    by_install, by_render = (
+        run(*command, "--program", program)
+        for command in (("install", "--root", node.root), ("render", "butane"))
+    )
+    assert by_install.status == 2
+    assert (by_render.status, by_render.stderr) == (2, by_install.stderr)

@@ -51,6 +51,7 @@ def test_the_derived_password_outlasts_a_config_yaml_that_has_lost_its_scope(tmp
         ({"config": "stores: [{path: /state}]"}, "that lose the stores in --config"),
         ({"config": "stores: [{type: tpm-nv}]"}, None),
         ({"config": "seed: {type: tpm}"}, None),
+        ({"config": "keep-in-firmware: true"}, None),
         ({"keep_in_firmware": True}, None),
         (OWN_SEED, None),
         (SHARED, None),
