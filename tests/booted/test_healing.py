@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from tests.support.guest import Guest
 from tests.support.node import PASSWORD, SEED, SEED_PASSWORD, SEED_TEXT
+from tests.support.proxy import Proxy
 from tests.support.supervisor import Supervisor
 
 pytestmark = pytest.mark.slow
@@ -68,3 +71,17 @@ def test_the_probe_registers_only_what_the_agent_sends_and_stops_with_it(server,
     assert set(server.probes) == {("node-1", "live", 200)} and len(server.probes) == 2
     server.starting = True
     guest.boot(f"await logged server-not-ready; systemctl stop rke2-agent; {ENDED}")
+
+
+def test_a_refusal_shows_with_one_password_and_a_proxy_that_every_unit_has(server, tmp_path):
+    server.secrets["node-1"] = "the-first-machines"
+    guest = Guest(tmp_path / "node").install()
+    settings = f"RKE2_URL=https://vip.invalid:9345\nRKE2_TOKEN={server.token}\n"
+    guest.image.write("/etc/default/rke2-agent", f"{settings}RKE2_AGENT_HTTP_PROXY_ALLOWED=true\n")
+    for_every_unit = "DefaultEnvironment=HTTPS_PROXY=http://127.0.0.1:3128 NO_PROXY=*.svc"
+    guest.image.write("/etc/systemd/system.conf.d/proxy.conf", f"[Manager]\n{for_every_unit}\n")
+    guest.servers.append(f"socat TCP-LISTEN:3128,bind=127.0.0.1,fork UNIX-CONNECT:{tmp_path}/proxy")
+    with server.serving(), Proxy("http", server.port, tmp_path).serving(tmp_path / "proxy"):
+        boot = guest.boot(f"await systemctl is-failed -q {HEAL}; ! nodepw-agent status --json")
+    findings = {each["code"]: each["message"] for each in json.loads(boot.stdout)["findings"]}
+    assert "The server refused node-1 at" in findings["password-mismatch"]
