@@ -19,7 +19,7 @@ _VERDICTS = {
 
 def check(
     heal: Annotated[
-        bool, typer.Option("--heal", help="If refused, try the other passwords that it knows.")
+        bool, typer.Option("--heal", help="If refused, try the node's other passwords.")
     ] = False,
     unattended: Annotated[
         bool,
@@ -31,14 +31,17 @@ def check(
 ) -> None:
     """Ask the supervisor whether it accepts this node.
 
-    Exits 0 if accepted, 1 if rejected, 75 if unknown. If the cluster has no Secret for the node's
-    name, asking registers the live password, just as starting the agent would.
+    Exits 0 if accepted, 1 if rejected, 75 if unknown. `status` shows a refusal from then on. If the
+    cluster has no Secret for the node's name, asking registers the live password, just as starting
+    the agent would.
     """
 
     def command() -> Report:
         from nodepw_agent.supervisor import unattended as loop
 
         node = Root(root)
+        if unattended:
+            print_findings(loop.save_to_slow_stores(node, unit), sys.stderr)
         if not unattended:
             from nodepw_agent.supervisor.check import check as ask
 
@@ -49,10 +52,10 @@ def check(
             )
         else:
             return Report(
-                "There is nothing to heal with.", {"verdict": "unknown", "healed_with": None}
+                "There is no need to ask the server.", {"verdict": "unknown", "healed_with": None}
             )
         fields = {"verdict": verdict.word, "healed_with": verdict.healed_with}
-        # A name that cannot be known is no failure of the unit.
+        # Only a refusal fails the healing unit.
         status = FINE if unattended and verdict.word == "unknown" else verdict.status
         return Report(_VERDICTS[verdict.word], fields, verdict.findings, status)
 
@@ -61,7 +64,11 @@ def check(
 
 def hash_(
     verify: Annotated[
-        str | None, typer.Option(metavar="HASH", help="Say which known password HASH is for.")
+        str | None,
+        typer.Option(
+            metavar="HASH",
+            help="Say which known password HASH is for. The Secret's base64 will do too.",
+        ),
     ] = None,
     root: RootOption = None,
     unit: UnitOption = None,
@@ -69,12 +76,12 @@ def hash_(
 ) -> None:
     """Print the password's hash, as the node's Secret holds it."""
     from nodepw_agent.boot.observe import observe_node
-    from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
+    from nodepw_agent.cluster.secret_hash import make_hash, parse_given_hash
     from nodepw_agent.node.current import current_record
     from nodepw_agent.node.rotation import which_password
 
     def command() -> Report:
-        node, wanted = Root(root), None if verify is None else parse_hash(verify)
+        node, wanted = Root(root), None if verify is None else parse_given_hash(verify)
         observation = observe_node(node, unit)
         if wanted is None:
             made = make_hash(current_record(node, observation).password)
@@ -92,13 +99,17 @@ def hash_(
 
 def rotate(
     force: Annotated[
-        bool, typer.Option("--force", help="Derive although the node has changed its name.")
+        bool,
+        typer.Option("--force", help="Derive from a fleet key even though the node was renamed."),
     ] = False,
     root: RootOption = None,
     unit: UnitOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Stage a standby password, and print its hash. The live one stays until the server says so."""
+    """Stage a standby password, and print its hash.
+
+    The live password stays in use until the server refuses it and accepts the standby.
+    """
     from nodepw_agent.agent.names import is_valid
     from nodepw_agent.cluster.secret_hash import make_hash
     from nodepw_agent.node.rotation import stage_standby

@@ -111,7 +111,7 @@ def forget_verdict(root: Root, observation: Observation) -> None:
 
 def _lasting_places(observation: Observation) -> list[str]:
     """Beside a stored record if that lasts, since /var may be in RAM where a store is not."""
-    stores = (each.store for each in observation.writable if os.path.isabs(each.store.location))
+    stores = (each.store for each in observation.writable if not each.store.in_firmware)
     lasting = (f"{store.location}/verdict.json" for store in stores if not store.why_volatile())
     # The default comes first where it lasts: the report's sandbox can write nowhere else.
     return list(dict.fromkeys([*sorted(lasting, key=lambda place: place != _ON_DISK), _ON_DISK]))
@@ -129,7 +129,7 @@ def _password_files(root: Root, observation: Observation) -> dict[str, int]:
     paths += [
         f"{each.store.location}/{RECORD_FILE}"
         for each in observation.readings
-        if os.path.isabs(each.store.location) and each.record and each.record.password == password
+        if not each.store.in_firmware and each.record and each.record.password == password
     ]
     times = {}
     for path in paths:

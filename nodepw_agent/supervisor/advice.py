@@ -10,7 +10,6 @@ MEND_POLICY = (
     "that the message names, then try again."
 )
 WAIT_FOR_API = "It is retried by itself. If it goes on, look at the API server and etcd."
-NOTHING_TO_DO = ""
 USE_AGENT_TOKEN = (
     "Give the node the agent token: server/agent-token in a server's data directory. "
     "token-file wins over token, and a bootstrap token expires. Then restart the agent's unit."
@@ -54,13 +53,6 @@ def replace_secret(node: str, *, try_healing: bool = False) -> str:
         "Where kubectl works, put that in the Secret: "
         f"nodepw-agent cluster repair {node} --hash 'HASH' --yes",
         "On the node, confirm it: nodepw-agent check",
-    )
-
-
-def stop_and_repair(node: str) -> str:
-    return (
-        "stop the agent, and once the Node is not Ready run on a server: "
-        f"nodepw-agent cluster repair {node} --yes"
     )
 
 

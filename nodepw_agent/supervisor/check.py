@@ -1,10 +1,7 @@
 """Asking the supervisor whether it accepts this node, and healing when it does not."""
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.live import NAME_FILE
-from nodepw_agent.agent.unit_syntax import parse_environment
 from nodepw_agent.boot.observe import observe_node
-from nodepw_agent.boot.save import unavailable_finding
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
@@ -12,6 +9,7 @@ from nodepw_agent.node.board_swap import claim_command
 from nodepw_agent.node.current import current_record
 from nodepw_agent.node.last_verdict import remember_verdict
 from nodepw_agent.node.rotation import known_passwords, promote
+from nodepw_agent.policy.decision import unavailable_finding
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.plan import current_plan
 from nodepw_agent.supervisor import advice
@@ -123,7 +121,7 @@ def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
     is_certain = True
     if agent.unit.hook and agent.name_source == "hostname":
         # The running agent has the name that the hook pinned, or else the one that it recorded.
-        pins = parse_environment(root.read_setting(NAME_FILE)) if agent.can_hold else {}
+        pins = agent.unit.pins if agent.can_hold else {}
         pinned = pins.get(agent.profile.variable("NODE_NAME"))
         expects_pin = agent.can_hold and observation.setup.settings.name != "never"
         is_certain = bool(pinned) or not expects_pin or plan.naming.registered in ("", base_name)

@@ -9,7 +9,7 @@ from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import LastVerdict, last_verdict
+from nodepw_agent.node.last_verdict import LastVerdict
 from nodepw_agent.node.status import Status, assess
 from nodepw_agent.supervisor.check import check
 from nodepw_agent.supervisor.own_node import OwnNode
@@ -50,13 +50,11 @@ def send_report(root: Root, unit: str | None, check_now: bool = False) -> Report
         report = NodeReport(now, findings=(problem.finding.code,), version=__version__)
     else:
         _refuse_if_clone(root, status, node.name)
-        verdict = last_verdict(root, status.observation)
         has_password = status.observation.agent.profile.has_password
-        if has_password and (check_now or _is_due(verdict, now)):
+        if has_password and (check_now or _is_due(status.verdict, now)):
             findings += check(root, unit, heal=False, only_as=node.name).findings
             status = assess(root, unit)
-            verdict = last_verdict(root, status.observation)
-        report = _describe(status, verdict, now)
+        report = _describe(status, now)
     if is_new := _is_new(node, report):
         node.write(annotation_text(report), _timed_conditions(node, report))
     return Reported(node.name, report, is_new, findings)
@@ -90,7 +88,8 @@ def _is_due(verdict: LastVerdict | None, now: datetime) -> bool:
     return abs(now - verdict.time) >= timedelta(hours=draw.uniform(*_HOURS_BETWEEN_CHECKS))
 
 
-def _describe(status: Status, verdict: LastVerdict | None, now: datetime) -> NodeReport:
+def _describe(status: Status, now: datetime) -> NodeReport:
+    verdict = status.verdict
     if verdict and verdict.accepted and abs(now - verdict.time) > _ACCEPTANCE_LASTS:
         verdict = None
     worst_first = sorted(status.findings, key=lambda each: each.severity == "info")
@@ -99,8 +98,7 @@ def _describe(status: Status, verdict: LastVerdict | None, now: datetime) -> Nod
         now,
         hooked=status.installed,
         accepted=verdict.accepted if verdict else None,
-        # `status` assumes that provisioning supplies a hook in RAM again at each boot. The chart's
-        # pod cannot: it runs only after the node has joined.
+        # The chart's pod runs only once the node has joined: too late to put a lost hook back.
         survives_reboot=status.survival.reboot and "wiring-not-durable" not in codes,
         survives_reimage=status.survival.reimage,
         checked=verdict.time if verdict else None,

@@ -302,11 +302,6 @@ def error_in_reply(status: int, said: str) -> ServerError:
     return {403: UNEXPLAINED_REFUSAL, 429: BUSY, 503: BUSY}.get(status, UNEXPECTED_REPLY)
 
 
-def blames_stored_hash(said: str) -> bool:
-    """Takes the reason alone, too."""
-    return CORRUPT_HASH in (error_in(said), error_in(f"{VERIFYING[0]} {said}"))
-
-
 @cache
 def _pattern(texts: tuple[str, ...]) -> re.Pattern[str]:
     def translate(text: str) -> str:

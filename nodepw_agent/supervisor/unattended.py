@@ -1,4 +1,4 @@
-"""What the healing unit does: decide whether to ask the server, then ask until it is sure."""
+"""What the healing unit does: finish the hook's saves, then ask the server if there is need."""
 
 import random
 import time
@@ -9,10 +9,11 @@ from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.boot.setup import load_setup
-from nodepw_agent.findings import Finding
+from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.current import save_current
 from nodepw_agent.node.last_verdict import refusal_findings
 from nodepw_agent.node.rotation import knows_several
 from nodepw_agent.policy.plan import current_plan
@@ -27,14 +28,27 @@ _JOIN_SECONDS = 15
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
+def save_to_slow_stores(root: Root, unit: str | None) -> list[Finding]:
+    """A sealing tool or a TPM may need longer than the hook, which holds up the agent, can give."""
+    setup = load_setup(root)
+    stores = (*setup.stores, *setup.firmware)
+    if setup.problem or not any(store.is_sealed or store.in_firmware for store in stores):
+        return []
+    _await_hook(root, unit)
+    try:
+        observation = observe_node(root, unit)
+        password = observation.live.password
+        held = (each.record and each.record.password for each in observation.writable)
+        is_behind = bool(password) and any(each != password for each in held)
+        return save_current(root, unit)[1] if is_behind else []
+    except Problem as problem:
+        return [problem.finding._replace(severity="warning")]
+
+
 def needs_healing_unit(root: Root, unit: str | None) -> bool:
-    """Waits for the hook first: until it has run, the node may have no password or no name."""
     if not load_setup(root).settings.heal:
         return False
-    pause = 0.1
-    while root.is_host and _state(unit_name(root, unit)) not in _HOOK_IS_OVER:
-        time.sleep(pause)
-        pause = min(1.5 * pause, 2.0)
+    _await_hook(root, unit)
     observation = observe_node(root, unit)
     record = current_plan(observation).record
     if observation.setup.problem or not record or not observation.live.password:
@@ -71,6 +85,14 @@ def heal_until_verdict(
         # Spread out, so that a fleet that lost power does not ask all at once.
         time.sleep(pause * random.uniform(0.5, 1.0))
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _await_hook(root: Root, unit: str | None) -> None:
+    """Until the hook has run, the node may have no password or no name."""
+    pause = 0.1
+    while root.is_host and _state(unit_name(root, unit)) not in _HOOK_IS_OVER:
+        time.sleep(pause)
+        pause = min(1.5 * pause, 2.0)
 
 
 def _joined_anyway(root: Root, unit: str | None, verdict: "Verdict") -> bool:

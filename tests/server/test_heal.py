@@ -1,3 +1,4 @@
+import base64
 import fcntl
 
 import pytest
@@ -6,7 +7,7 @@ from nodepw_agent.findings import error, warning
 from nodepw_agent.host.root import Root
 from nodepw_agent.supervisor.unattended import heal_until_verdict
 from nodepw_agent.supervisor.verdict import Verdict
-from tests.server.commands import check
+from tests.server.commands import check, run_json
 from tests.support.node import (
     AGENT_CONFIG,
     CONFIG,
@@ -135,6 +136,8 @@ def test_a_random_standby_needs_a_durable_store(node, namespace):
 def test_hash_verify_agrees_with_upstream(node, case):
     node.write(PASSWORD, case["password"])
     assert "live password" in node.ok("hash", "--verify", case["hash"]).stdout
+    as_in_the_secret = base64.b64encode(case["hash"].encode()).decode()
+    assert run_json(node, "hash", "--verify", as_in_the_secret).json["matches"] == "live"
     node.write(PASSWORD, case["password"] + "x")
     refused = node.run("hash", "--verify", case["hash"], "--json")
     assert (refused.status, refused.codes) == (1, ["password-mismatch"])
@@ -212,3 +215,12 @@ def test_the_unit_keeps_trying_while_a_password_is_out_of_reach(node, monkeypatc
     monkeypatch.setattr("time.sleep", lambda _: None)
     heal_until_verdict(Root(str(node.root)), None, lambda _: None)
     assert 2 - len(verdicts) == tries
+
+
+def test_the_unit_writes_firmware_that_the_hook_did_not_even_with_healing_off(joined, supervisor):
+    variables = joined.path("/sys/firmware/efi/efivars")
+    variables.mkdir(parents=True)
+    joined.configure(keep_in_firmware=True, heal=False)
+    assert run_json(joined, "check", "--heal", "--unattended").status == 0
+    (variable,) = variables.iterdir()
+    assert b"the-joined-password" in variable.read_bytes() and supervisor.requests == []

@@ -8,7 +8,7 @@ import pytest
 from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.last_verdict import IN_RAM, last_verdict, refusal_findings
-from tests.server.commands import check
+from tests.server.commands import check, run_json
 from tests.server.test_heal import MISMATCH, overwrite
 from tests.support.node import AGENT_CONFIG, MACHINE_B, PASSWORD, STORES
 
@@ -46,6 +46,13 @@ def test_a_refusal_is_kept_with_its_time_until_a_check_is_accepted(joined, super
     assert remembered(joined).accepted and remembered(joined, refusal_findings) == []
     joined.remove("/run")
     assert remembered(joined) is None
+
+
+def test_status_its_metrics_and_install_show_a_refusal(refused):
+    for command in (("status",), ("install", "--program", "/usr/bin/nodepw-agent")):
+        finding = run_json(refused, *command).finding("password-mismatch")
+        assert remembered(refused).time_text in finding["message"]
+    assert 'code="password-mismatch"' in refused.run("status", "--prometheus").stdout
 
 
 def test_a_refusal_outlasts_a_reboot_that_wipes_the_live_password(refused):
