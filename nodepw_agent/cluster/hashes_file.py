@@ -28,11 +28,15 @@ def parse_whole_hash(text: str) -> SecretHash:
 
 
 def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
-    """No message quotes a line: the file may be one of passwords, named by mistake."""
+    """No message quotes a line, in case a file of passwords was named by mistake."""
     hashes: dict[str, SecretHash] = {}
     for number, line in numbered_lines(data, where):
         place = f"{where}, line {number}"
-        match = _NAME_AND_REST.match(line)
+        row = line.rstrip(",; \t")  # A spreadsheet pads its rows with empty cells.
+        match = _NAME_AND_REST.match(row)
+        is_header = not hashes and match and match[3].strip("\"'").lower() == "hash"
+        if not row or is_header:
+            continue
         if not match or not match[3] or not names.is_valid(name := match[2].lower()):
             raise Problem("hashes-invalid", f"{place}: expected a name and a hash.", _FORMAT)
         try:

@@ -10,7 +10,7 @@ from nodepw_agent.cluster.kubectl import Document, Kubectl
 from nodepw_agent.cluster.parallel import REQUESTS_AT_ONCE, in_parallel
 from nodepw_agent.cluster.password_secrets import DISTROS
 from nodepw_agent.cluster.wording import parse_time
-from nodepw_agent.host.machine import is_real_uuid
+from nodepw_agent.host.machine import is_real_uuid, other_byte_order
 from nodepw_agent.supervisor.report_format import NodeReport, report_on
 
 _NODES_PATH = "/api/v1/nodes"
@@ -32,7 +32,10 @@ class ClusterNode(NamedTuple):
 
     @property
     def machine_key(self) -> str:
-        return self.machine
+        """The same for two Nodes of one machine, even if firmware changed the UUID's byte order."""
+        if not self.machine.startswith(_UUID):
+            return self.machine
+        return min(self.machine, _UUID + other_byte_order(self.machine.removeprefix(_UUID)))
 
 
 def read_nodes(kubectl: Kubectl) -> dict[str, ClusterNode]:

@@ -107,7 +107,7 @@ def _replace(kubectl: Kubectl, step: Step, manifest: Document, saved: list[str])
 
 
 def _swap(kubectl: Kubectl, old: PasswordSecret | None, new: Document, saved: list[str]) -> bool:
-    """The data is immutable, so it takes a delete and a create. False if the name was taken."""
+    """A Secret is immutable, so this deletes and creates. False if another took the name."""
     if not old:
         return _create(kubectl, new)
     try:
@@ -116,7 +116,7 @@ def _swap(kubectl: Kubectl, old: PasswordSecret | None, new: Document, saved: li
         raise Problem(
             "kubectl-failed",
             f"Deleting {old.name} failed: {failure.said}.",
-            "Mend that, then run this again: it creates the Secret if the delete did go through.",
+            "Mend that, then run this again. If the Secret was deleted after all, that creates it.",
         ) from None
     try:
         return _create(kubectl, new)

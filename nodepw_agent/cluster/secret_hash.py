@@ -14,7 +14,7 @@ KEY_SIZE = 64
 _SALT_SIZE = 8
 _LONGEST_TEXT = 1024
 _START_IN_BASE64 = "JDE6"  # `$1:`
-# The server's own parameters take 32 MiB, and 2^18 of the steps that _MOST_STEPS counts.
+# Limits on what a hash may ask of scrypt. A server's own hashes take 32 MiB and 2^18 steps.
 _MOST_MEMORY = 256 << 20
 _MOST_STEPS = 1 << 22
 _MOST_BLOCKS = 1 << 10

@@ -79,6 +79,14 @@ def test_one_machine_under_two_names_is_told_from_clones(cluster):
     assert [cluster.request("GET", f"{NODES}/{n}-name").ok for n in ("old", "new")] == [False, True]
 
 
+def test_a_uuid_in_the_other_byte_order_is_the_same_machine(cluster):
+    join(cluster, "before", systemUUID="6f1c2a3b-0d4e-4f50-8a61-72839405a6b7")
+    join(cluster, "after", systemUUID="3B2A1C6F-4E0D-504F-8A61-72839405A6B7", ready=True)
+    join(cluster, "other", systemUUID="3b2a1c6f-4e0d-504f-618a-72839405a6b7")
+    [message] = messages(cluster.run("audit", "--json"), "duplicate-node")
+    assert message.endswith(": after (Ready), before (not Ready).")
+
+
 def test_does_not_offer_to_delete_an_etcd_servers_old_node(cluster):
     member = {"etcd.rke2.cattle.io/node-name": "cp-1-0123abcd"}
     join(cluster, "cp-1", systemUUID=MACHINE_A, annotations=member)

@@ -182,6 +182,14 @@ def test_a_report_of_a_refusal_does_not_unlock_a_ready_nodes_secret(cluster):
     assert cluster.hash_of("worker") == OLD
 
 
+def test_takes_what_kubectl_prints_as_an_inventory(cluster):
+    for name in ("a", "b"):
+        join(cluster, name)
+    table = sh("kubectl", "get", "nodes", env=cluster.environment())
+    result = cluster.run("repair", "--inventory=-", "--json", stdin=table)
+    assert actions(result) == {"a": "delete", "b": "delete"}
+
+
 def test_takes_a_hash_as_the_secrets_base64(cluster):
     join(cluster, "worker")
     cluster.add_password("donor", NEW)

@@ -83,6 +83,11 @@ def test_a_hash_may_be_in_base64(encode, ending):
     assert str(parse_whole_hash(encode((NEW + ending).encode()).decode())) == NEW
 
 
+def test_a_hashes_file_may_come_from_a_spreadsheet():
+    table = f"Node,Hash,\na,{OLD},\n,,\nb,{NEW},\n".encode()
+    assert {k: str(v) for k, v in parse_hashes(table, "f").items()} == {"a": OLD, "b": NEW}
+
+
 def test_a_hashes_file_may_have_base64_too():
     line = b"worker: " + base64.b64encode(NEW.encode())
     assert str(parse_hashes(line, "f")["worker"]) == NEW
