@@ -36,5 +36,6 @@ def run_offline(script, scratch, env=None, through=NO_NETWORK, port=None, cwd=No
         f'sa_family=AF_INET, sin_port=htons({port}), sin_addr=inet_addr("127.0.0.1")',
         'sa_family=AF_UNIX, sun_path="/var/run/nscd/socket"',  # glibc, when it looks up a user.
     )
-    assert set(re.findall(r"connect\(\d+, \{(.*?)\}", trace.read_text())) <= set(allowed)
+    done.connections = set(re.findall(r"connect\(\d+, \{(.*?)\}", trace.read_text()))
+    assert done.connections <= set(allowed)
     return done

@@ -92,6 +92,8 @@ def test_the_files_and_the_image_verify(run, download):
     done = run(documented("cosign verify"), download)
     assert done.returncode == 0, done.stderr
     assert "verified against the specified public key" in done.stderr
+    # The trace does show cosign's connections, so it would show one to another host.
+    assert any(f"htons({PORT})" in each for each in done.connections)
 
 
 def test_a_changed_file_fails_even_with_checksums_to_match(run, download):
