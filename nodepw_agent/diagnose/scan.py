@@ -8,7 +8,7 @@ found too. Only the lines that hold an anchor are looked at one by one.
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, compress
 
 from nodepw_agent.diagnose.headers import Header, split_header, starts_message
 from nodepw_agent.diagnose.signatures import ANCHORS
@@ -104,14 +104,34 @@ def _boundary(window: bytes) -> int:
 
 def _anchored_lines(block: bytes) -> set[int]:
     letters = block.translate(_LOWER, _NOT_LETTERS).split(b"\n")
-    stream = b"".join(letters)
+    if not _is_one_message_a_line(block, len(letters)):
+        return _search(letters)
+    # Without their digits most lines are repeats, so each different one is searched only once.
+    different = list(set(letters))
+    found = {different[index] for index in _search(different, separator=b"\n")}
+    return set(compress(range(len(letters)), map(found.__contains__, letters)))
+
+
+def _is_one_message_a_line(block: bytes, lines: int) -> bool:
+    """Whether every line starts as the first one does, with a header. Then none is wrapped."""
+    # The last of the lines is the empty one after the final line break.
+    return (
+        starts_message(block[:200])
+        and block.count(b"\n" + block[:3]) == lines - 2
+        and block.endswith(b"\n")
+    )
+
+
+def _search(letters: list[bytes], separator: bytes = b"") -> set[int]:
+    """The index of each line in which an anchor starts."""
+    stream = separator.join(letters)
     places = []
     for anchor in _ANCHORS:
         place = stream.find(anchor)
         while place >= 0:
             places.append(place)
             place = stream.find(anchor, place + 1)
-    ends = list(accumulate(map(len, letters))) if places else []
+    ends = list(accumulate(len(line) + len(separator) for line in letters)) if places else []
     return {bisect_right(ends, place) for place in places}
 
 

@@ -97,6 +97,12 @@ def test_a_line_that_went_through_a_chat_program():
     assert summary([pasted]) == summary([line]) == [("name-mismatch", "error", "a", 1)]
 
 
+def test_a_log_with_no_wrapped_line_is_searched_to_the_same_result():
+    lines = [syslog(message, f"host-{n}") for n, (message, _) in enumerate(MESSAGES * 2)]
+    # A line without a header makes the scanner allow for wrapping.
+    assert summary([*lines, ""]) == summary([*lines, "", "no header", ""]) != []
+
+
 def test_what_systemctl_status_leaves_of_a_line():
     line = 'Jul 08 22:24:21 worker-a rke2[1]: time="2024-07-08T22:24:21Z" level=in...node-id flag"'
     assert summary([line]) == [("rejected-cause-unknown", "error", "worker-a", 1)]
