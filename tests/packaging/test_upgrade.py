@@ -19,11 +19,13 @@ AGENT = f"""
 Type=oneshot
 RemainAfterExit=yes
 ExecStart=/bin/cp {PASSWORD} /run/password-used
+ExecStart=/bin/sh -c 'env >/run/environment-used'
 """
 START_AGENT = "[Unit]\nWants=rke2-agent.service\nAfter=rke2-agent.service\n"
 REPORT = """
 nodepw-agent --version
 cat /run/password-used
+echo "$(sed -n 's/^RKE2_NODE_NAME=//p' /run/environment-used)"
 systemctl list-units --failed --plain --no-legend '*nodepw*' 'rke2*'
 """
 
@@ -37,9 +39,9 @@ def joined(guest):
     return guest
 
 
-def assert_starts_after_losing_its_password(guest, version_line):
+def assert_starts_after_losing_its_password(guest, version_line, pinned_name="node-1"):
     guest.inside("rm -r /etc/rancher/node")
-    assert guest.boot(REPORT) == f"{version_line}{JOINED}\n"
+    assert guest.boot(REPORT) == f"{version_line}{JOINED}\n{pinned_name}\n"
 
 
 @pytest.mark.parametrize("kind", PACKAGE_COMMANDS)
@@ -64,12 +66,16 @@ def test_by_bundle(joined, old_release):
     joined.add(old_release("run"), PROGRAM)
     joined.inside("nodepw-agent install")
     assert_starts_after_losing_its_password(joined, OLD_VERSION_LINE)
-    for file, version_line in (
-        (release_file("run"), VERSION_LINE),
-        (old_release("run"), OLD_VERSION_LINE),
-    ):
-        # First under the other release's units, then under its own.
-        joined.add(file, PROGRAM)
-        assert_starts_after_losing_its_password(joined, version_line)
-        joined.inside("nodepw-agent install")
-        assert_starts_after_losing_its_password(joined, version_line)
+
+    # Each program runs first under the other release's units, then under its own.
+    joined.add(release_file("run"), PROGRAM)
+    assert_starts_after_losing_its_password(joined, VERSION_LINE)
+    joined.inside("nodepw-agent install --report")
+    assert_starts_after_losing_its_password(joined, VERSION_LINE)
+
+    joined.inside("nodepw-agent install --no-report")
+    joined.add(old_release("run"), PROGRAM)
+    # The old program writes the name where the new drop-in does not look. The manual says so.
+    assert_starts_after_losing_its_password(joined, OLD_VERSION_LINE, pinned_name="")
+    joined.inside("nodepw-agent install")
+    assert_starts_after_losing_its_password(joined, OLD_VERSION_LINE)
