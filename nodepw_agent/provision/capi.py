@@ -144,7 +144,7 @@ def _outlast(
 
 def _always_gives_a_list(source: Node | None) -> bool:
     """A template that prints nothing gives null, and adding to that would fail."""
-    template = re.sub(r"(?m)^\s*#.*", "", base.text_at(source, "template"))
+    template = re.sub(r"(?m)^[ \t]*#.*", "", base.text_at(source, "template"))
     depth = 0
     for token in re.finditer(r"\{\{-?\s*(if|range|with|end)\b|^[ \t]*(?:- |\[)", template, re.M):
         if not token[1] and depth == 0:

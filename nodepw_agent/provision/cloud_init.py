@@ -39,7 +39,7 @@ _LOOK_ALIKES = (
         "Add the package to the image (docs/guides.md), or use the Helm chart (docs/fleet.md).",
     ),
     (
-        r"\A[A-Za-z0-9+/\r\n]{40,}={0,2}\s*\Z",
+        r"\A[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s]*\Z",
         "user data in base64",
         "Decode it with `base64 -d`, and encode the output again.",
     ),

@@ -156,7 +156,7 @@ def _mounted_after_ignition(config: Mapping) -> list[str]:
     filesystems = base.items_at(base.get(config, "storage"), "filesystems")
     early = {os.path.normpath(base.text_at(each, "path")) for each in filesystems}
     mounts = (each.text or "" for each in base_units.in_document(config))
-    points = (point for text in mounts for point in re.findall(r"(?m)^\s*Where=(/\S+)", text))
+    points = (point for text in mounts for point in re.findall(r"(?m)^[ \t]*Where=(/\S+)", text))
     return ["/run", "/tmp", *(each for each in map(os.path.normpath, points) if each not in early)]
 
 
