@@ -8,6 +8,13 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
 
 _VERSION_TAG = 0xA0
+_DAMAGE = (
+    IndexError,
+    ValueError,
+    x509.InvalidVersion,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
 _RSA_SCHEMES = (padding.PKCS1v15, padding.PSS)
 
 
@@ -25,7 +32,7 @@ def chain_from_root(encoded: list[bytes]) -> list[bytes]:
     try:
         certificates = [_read(der) for der in encoded]
         roots = [each for each in certificates[1:] if _is_root(each.fields)]
-    except (IndexError, x509.InvalidVersion, x509.DuplicateExtension):
+    except _DAMAGE:
         raise ValueError("a certificate is damaged") from None
     for root in roots:
         chain = [root]
@@ -75,7 +82,7 @@ def _issued_by(certificate: _Certificate, issuer: _Certificate) -> bool:
             and all(each.not_valid_before_utc <= now <= each.not_valid_after_utc for each in both)
             and _is_signed_by(certificate, issuer.fields)
         )
-    except (ValueError, UnsupportedAlgorithm, x509.ExtensionNotFound, x509.DuplicateExtension):
+    except (*_DAMAGE, UnsupportedAlgorithm, x509.ExtensionNotFound):
         return False
 
 

@@ -34,8 +34,8 @@ joined
 test $(systemctl show -P MainPID rke2-agent) = $agent
 """
 _SOON = "[Timer]\nOnActiveSec=1\nOnUnitInactiveSec=1\nRandomizedDelaySec=0\n"
-_READ_ONLY = (
-    "[Service]\nExecStartPre=/bin/sh -c "
+_OFTEN_AND_READ_ONLY = (
+    "[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStartPre=/bin/sh -c "
     "'test -r /etc/rancher/node/password && ! test -w /etc/rancher/node/password'\n"
 )
 
@@ -55,7 +55,9 @@ def test_the_timer_reports_what_status_says_and_a_failure_stops_nothing(tmp_path
         guest.servers.append(f"socat TCP-LISTEN:6443,bind=127.0.0.1,fork UNIX-CONNECT:{relay}")
         give_login(Node(guest.top), cluster, url="https://127.0.0.1:6443")  # Into its /var.
         guest.image.write(f"{UNITS}/nodepw-agent-report.timer.d/soon.conf", _SOON, 0o644)
-        guest.image.write(f"{UNITS}/nodepw-agent-report.service.d/test.conf", _READ_ONLY, 0o644)
+        guest.image.write(
+            f"{UNITS}/nodepw-agent-report.service.d/test.conf", _OFTEN_AND_READ_ONLY, 0o644
+        )
         boot = guest.boot(_SCENARIO)
         sent = report_on(read(cluster))
     status = json.loads(boot.stdout)
