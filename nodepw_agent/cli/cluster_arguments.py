@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.inventory import INVENTORY_LIMIT, read_inventory
+from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
 from nodepw_agent.cluster.fleet import Fleet
 from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
@@ -65,7 +65,7 @@ def check_pod_options(
 
 
 def read_hashes(path: str) -> dict[str, SecretHash]:
-    return parse_hashes(read_argument(path, INVENTORY_LIMIT), path)
+    return parse_hashes(_read(path), path)
 
 
 def read_fleet(path: str | None, generation: int | None) -> Fleet | None:
@@ -99,7 +99,7 @@ def read_request(
     if distro not in (None, *DISTROS):
         raise usage(f"--distro must be {' or '.join(DISTROS)}.", "Or leave it out.")
     hashes = {} if hashes_file is None else read_hashes(hashes_file)
-    listed = [] if inventory is None else read_inventory(inventory)
+    listed = [] if inventory is None else parse_inventory(_read(inventory), inventory)
     wanted = list(dict.fromkeys([*node_names(nodes), *listed])) or list(hashes)
     if not wanted:
         raise usage("No node is named.", "Name the nodes, or give --inventory FILE.")
@@ -115,3 +115,7 @@ def read_request(
         )
     fleet = read_fleet(fleet_key, generation)
     return RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node)
+
+
+def _read(path: str) -> bytes:
+    return read_argument(path, INVENTORY_LIMIT)

@@ -98,7 +98,7 @@ def _next_steps(
         yield "To keep the password from now on, run on the node: nodepw-agent install"
     if written and from_node:
         status = kubectl.command("nodepw-agent", "cluster", "status", *written[:MOST_NAMED])
-        yield f"No restart is needed. Once the node has asked the server again, see: {status}"
+        yield f"No restart is needed. After the node's next report, confirm it with: {status}"
     elif written:
         yield f"On {some_of(written)}, confirm that it is accepted: nodepw-agent check --heal"
 
