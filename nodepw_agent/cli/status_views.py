@@ -28,7 +28,7 @@ def fields(status: Status) -> dict[str, object]:
         "distro": agent.profile.distro,
         "unit": agent.unit.name,
         "installed": status.installed,
-        "machine": observation.machine or None,
+        "machine": observation.machine_id or None,
         "name": {
             "present": naming.present or None,
             "present_from": agent.name_source,

@@ -1,11 +1,13 @@
 """Which machine this is, and what it is called."""
 
 import os
+from contextlib import suppress
 
 from nodepw_agent.host.root import Root
 
 _PLACEHOLDER_UUID = "03000200-0400-0500-0006-000700080009"
 _KERNEL_HOSTNAME = "/proc/sys/kernel/hostname"
+_FIRST_NAMESPACE = "uts:[4026531838]"  # The kernel fixes this number.
 
 
 def read_machine(root: Root, swapped: bool = False) -> str:
@@ -63,10 +65,13 @@ def _has_own_hostname(root: Root) -> bool:
     if root.is_host and "INVOCATION_ID" in os.environ:
         return False  # A sandboxed unit's namespace starts with a copy of the host's name.
     try:
-        return os.readlink(root.shown("/proc/1/ns/uts")) != os.readlink("/proc/self/ns/uts")
-    except OSError as failure:
-        # An unprivileged pod may not look at init, but Kubernetes marks its environment.
-        return isinstance(failure, PermissionError) and "KUBERNETES_SERVICE_HOST" in os.environ
+        own = os.readlink("/proc/self/ns/uts")
+        with suppress(PermissionError):
+            return os.readlink(root.shown("/proc/1/ns/uts")) != own
+    except OSError:
+        return False
+    # An unprivileged pod may not look at init. It has the node under --root, or a mark of its own.
+    return own != _FIRST_NAMESPACE and (not root.is_host or "KUBERNETES_SERVICE_HOST" in os.environ)
 
 
 def _static_hostname(root: Root) -> str:

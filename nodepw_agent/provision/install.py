@@ -170,6 +170,13 @@ def _is_reporting(root: Root) -> bool:
 
 def _stop_reporting(root: Root, unit: str | None) -> Change:
     findings = _systemctl(root, "stop", texts.REPORT_TIMER, texts.REPORT_UNIT)
+    if root.is_host:
+        from nodepw_agent.supervisor.report import withdraw_report
+
+        try:
+            withdraw_report(root, unit)
+        except Problem as problem:  # The Node keeps its last report, and shows as silent.
+            findings.append(problem.finding._replace(severity="info"))
     return Change(_remove(root, texts.REPORT_FILES), findings)
 
 

@@ -5,21 +5,25 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from nodepw_agent.boot.ensure import ensure
-from nodepw_agent.cluster import check
 from nodepw_agent.findings import Problem
+from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import derive_identity
 from nodepw_agent.node.rotation import stage_standby
 from nodepw_agent.node.status import assess
+from nodepw_agent.supervisor import check
 from nodepw_agent.supervisor.client import Answer
 from tests.support.node import (
+    AGENT_CONFIG,
     CERTIFICATE,
+    CONFIG,
+    EFI_DIRECTORY,
     MACHINE_B,
     NAME_FILE,
     PASSWORD,
@@ -30,6 +34,10 @@ from tests.support.node import (
 )
 from tests.support.pki import kubelet_certificate
 
+HOOK = (
+    "/etc/systemd/system/rke2-agent.service.d/a.conf",
+    "[Service]\nExecStartPre=x ensure --unit %n",
+)
 machines = st.integers(0, 1)
 stores = st.sampled_from([0, 1])
 
@@ -46,7 +54,18 @@ class ModelServer:
         return Answer(200, "") if accepted else Answer(403, "hash does not match")
 
 
-class Histories(RuleBasedStateMachine):
+def start_as_foretold(node, log):
+    root = Root(str(node.root))
+    foretold = assess(root, None).next_start
+    result = ensure(root, None, log)
+    assert foretold.action == result.action, "6: status predicts the start"
+    assert foretold.can_start == bool(node.password), "6: status predicts the start"
+    is_id_random = foretold.node_name is None and node.read(AGENT_CONFIG)
+    assert foretold.node_name == result.node_name or is_id_random, "6: status predicts the name"
+    return result
+
+
+class World(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.top = Path(tempfile.mkdtemp(dir="/var/tmp"))
@@ -67,14 +86,13 @@ class Histories(RuleBasedStateMachine):
             patch.stop()
         shutil.rmtree(self.top)
 
+
+class Histories(World):
     @initialize(seeded=st.booleans(), policy=st.sampled_from(["auto", "always", "never"]))
     def provision(self, seeded, policy):
         node = Node(self.top / "a", "alder")
         self.nodes.append(node)
-        node.write(
-            "/etc/systemd/system/rke2-agent.service.d/hook.conf",
-            "[Service]\nExecStartPre=x ensure --unit %n",
-        )
+        node.write(*HOOK)
         node.configure(name=policy)
         node.seed, node.late, node.stem = bytes(32) if seeded else None, None, "a"
         if seeded:
@@ -114,7 +132,7 @@ class Histories(RuleBasedStateMachine):
         )
         reachable = [password for index, password in copies.items() if index != node.late]
         is_nameless_clone = self.is_nameless_clone(node)
-        outcome = ensure(Root(str(node.root)), None, self.said.append)
+        outcome = start_as_foretold(node, self.said.append)
         self.said.append(repr(outcome))
 
         if live:
@@ -217,5 +235,90 @@ class Histories(RuleBasedStateMachine):
         assert not [secret for secret in self.secrets if secret in "".join(self.said)], "6: no leak"
 
 
-Histories.TestCase.settings = settings(max_examples=60, stateful_step_count=40)
-TestHistories = Histories.TestCase
+class Promises(World):
+    """One machine with any mix of RAM, disks, firmware and seed, rebooted and re-imaged."""
+
+    @initialize(
+        in_ram=st.sets(st.sampled_from(["/etc/rancher/node", CONFIG, "/var", "/state"])),
+        has_uefi=st.booleans(),
+        seed=st.sampled_from([None, "node", "fleet"]),
+        with_id=st.booleans(),
+    )
+    def provision(self, in_ram, has_uefi, seed, with_id):
+        self.node, self.in_ram = Node(self.top, "alder"), in_ram
+        self.settings = {"seed": {"path": "/seed", "scope": seed}} if seed else {}
+        self.image = dict(
+            [HOOK, ("/seed", "ab" * 32), (AGENT_CONFIG, "with-node-id: true" * with_id)]
+        )
+        ram = tuple(f"{self.node.path(path)}/" for path in in_ram)
+        self.patches.append(
+            mock.patch.object(
+                durability, "why_volatile", lambda p: "RAM" if f"{p}/".startswith(ram) else None
+            )
+        )
+        self.patches[-1].start()
+        if has_uefi:
+            self.node.path(EFI_DIRECTORY).mkdir(parents=True)
+        self.write_image()
+        self.node.configure(**self.settings)
+
+    def write_image(self):
+        for path, text in self.image.items():
+            self.node.write(path, text)
+
+    @rule(
+        change=st.sampled_from(
+            [
+                {"keep_in_firmware": True},
+                {"keep_in_firmware": False},
+                {"stores": []},
+                {"stores": [{"path": "/state"}]},
+                {"stores": [{"type": "efi"}]},
+                {"name": "always"},
+            ]
+        )
+    )
+    def configure(self, change):
+        self.settings |= change
+        self.node.configure(**self.settings)
+
+    @rule(hostname=st.sampled_from(["alder", "alder.lan", "ash"]))
+    def rename(self, hostname):
+        self.node.set_hostname(hostname)
+
+    @rule()
+    def overwrite(self):
+        self.intruders += 1
+        self.node.write(PASSWORD, f"intruder-{self.intruders}")
+
+    @rule()
+    def start(self):
+        result = start_as_foretold(self.node, self.said.append)
+        if result.node_name:
+            self.node.write(CERTIFICATE, kubelet_certificate(result.node_name).pem)
+
+    @precondition(lambda self: self.node.password)
+    @rule(event=st.sampled_from(["reboot", "reimage"]))
+    def go_through(self, event):
+        node, password = self.node, self.node.password
+        before = assess(Root(str(node.root)), None)
+        configuration = node.read(CONFIG) if CONFIG not in self.in_ram else None
+        node.remove("/run", *(self.in_ram if event == "reboot" else ["/etc", "/var", "/state"]))
+        self.write_image()
+        if configuration:
+            node.write(CONFIG, configuration)
+        result = start_as_foretold(node, self.said.append)
+        came_back = node.password == password and before.next_start.node_name in (
+            None,
+            result.node_name,
+        )
+        if getattr(before.survival, event):
+            assert came_back, "6: a node that is said to survive an event does"
+        elif before.next_start.node_name:
+            assert not came_back, "6: nor is a safe node said to be at risk"
+
+
+_PHASES = [Phase.generate]  # Shrinking a history takes minutes.
+Histories.TestCase.settings = settings(max_examples=40, stateful_step_count=40, phases=_PHASES)
+Promises.TestCase.settings = settings(max_examples=80, stateful_step_count=15, phases=_PHASES)
+TestHistories, TestPromises = Histories.TestCase, Promises.TestCase

@@ -201,8 +201,10 @@ def test_nv_alone_keeps_earlier_passwords_and_sets_aside_what_no_longer_fits(joi
         assert joined.read(f"{STORES[1]}/tpm-nv.aside-1") is None
         joined.write(PASSWORD, f"stray-{number}")
         joined.ensure()
-    joined.ok("import", "--force", joined.path(f"{STORES[1]}/tpm-nv.aside-1"))
-    assert b"the-joined-password" in joined.ok("export", "-").stdout.encode()
+    aside = joined.path(f"{STORES[1]}/tpm-nv.aside-1")
+    assert b"the-joined-password" in aside.read_bytes()
+    joined.ok("import", "--force", aside)
+    assert joined.password == "stray-3"
     joined.ok("forget", "--store", "tpm-nv", "--yes")
     assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
 

@@ -1,0 +1,293 @@
+"""The UEFI variable, `keep-in-firmware`, and reading firmware with no configuration."""
+
+import re
+import shutil
+import stat
+
+import pytest
+
+from nodepw_agent.stores import nv_record
+from tests.support.node import (
+    CONFIG,
+    EFI_DIRECTORY,
+    ID,
+    MACHINE_B,
+    PASSWORD,
+    SEED,
+    SEED_PASSWORD,
+    SEED_TEXT,
+    VARIABLE,
+)
+from tests.support.parts import need_programs, need_root, sh
+
+OTHER_VARIABLE = f"{EFI_DIRECTORY}/BootOrder-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+RAM_MARK = f"{EFI_DIRECTORY}/RTStorageVolatile-b2ac5fc9-92b7-4acd-aeac-11e818c3130c"
+BOTH = {"reboot": True, "reimage": True}
+
+
+@pytest.fixture
+def uefi(joined):
+    joined.write(OTHER_VARIABLE, b"\7\0\0\0\1\0", 0o644)
+    before = joined.disk()[OTHER_VARIABLE]
+    yield joined
+    assert joined.disk().get(OTHER_VARIABLE, before) == before
+
+
+@pytest.fixture
+def kept(uefi):
+    assert uefi.ok("install", "--keep-in-firmware", "--json").json["survives"] == BOTH
+    return uefi
+
+
+def in_variable(node):
+    data = node.path(VARIABLE).read_bytes()
+    assert (data[:4], len(data)) == (b"\7\0\0\0", 516)
+    return nv_record.decode(data[4:])
+
+
+def test_the_fix_for_a_reimage_is_one_command_and_a_fresh_image_needs_no_configuration(uefi):
+    assert not uefi.path(VARIABLE).exists()
+    uefi.follow(uefi.status().finding("reimage-unprotected")["fix"])
+    assert stat.S_IMODE(uefi.path(VARIABLE).stat().st_mode) == 0o600
+    status = uefi.status()
+    assert (status.codes, status.json["survives"]) == ([], BOTH)
+    assert status.json["stores"][2]["type"] == "efi"
+    uefi.wipe()
+    written = uefi.path(VARIABLE).stat().st_mtime_ns
+    assert uefi.status().json["next_start"]["action"] == "restored"
+    assert uefi.ensure().json == {"action": "restored", "node_name": "node-1", "findings": []}
+    assert (uefi.password, uefi.read(ID)) == ("the-joined-password", "0a1b2c3d")
+    assert uefi.status().json["survives"]["reimage"]
+    uefi.write(PASSWORD, "another")
+    uefi.ensure()
+    assert uefi.path(VARIABLE).stat().st_mtime_ns == written, "it is written only if configured"
+    assert not uefi.status().json["survives"]["reimage"]
+
+
+@pytest.mark.parametrize("settings", ["keep-in-firmware: true", "stores: [{type: efi}]"])
+def test_it_is_written_in_one_call_and_a_second_boot_writes_and_starts_nothing(
+    uefi, tmp_path, settings
+):
+    need_programs("strace")
+    uefi.write(CONFIG, settings)
+    trace = tmp_path / "trace"
+    tracing = ("strace", "-f", "-y", "-o", trace, "-e", "trace=%process,write")
+    uefi.ensure(through=tracing)
+    assert len(re.findall(r"write\(\d+<[^>]*/efivars/", trace.read_text())) == 1
+    before = uefi.disk()
+    assert uefi.ensure(through=tracing).codes == []
+    assert uefi.disk() == before
+    assert not re.search(r"/efivars/|\b(clone3?|v?fork)\(", trace.read_text())
+
+
+def test_the_tpm_is_preferred_and_its_record_beats_its_seed(uefi, tpm):
+    uefi.ok("install", "--keep-in-firmware")
+    assert [store["type"] for store in uefi.status().json["stores"]] == ["dir", "dir", "tpm-nv"]
+    assert not uefi.path(VARIABLE).exists()
+    uefi.wipe()
+    assert (uefi.ensure().json["action"], uefi.password) == ("restored", "the-joined-password")
+
+
+@pytest.mark.parametrize("flaw", ["owner password", "silent", "no tools"])
+def test_the_variable_serves_where_the_tpm_does_not(uefi, tpm, flaw):
+    if flaw == "owner password":
+        tpm.tool("tpm2_changeauth", "-c", "o", "secret")
+    elif flaw == "silent":
+        tpm.cut_power()
+    else:
+        uefi.env["PATH"] = "/nonexistent"
+    uefi.configure(keep_in_firmware=True)
+    assert uefi.ensure().codes == []
+    assert in_variable(uefi).password == "the-joined-password"
+    uefi.wipe()
+    assert uefi.ensure().json["action"] == "restored"
+
+
+def test_with_neither_a_new_node_starts_and_says_so(node):
+    node.configure(keep_in_firmware=True)
+    result = node.ensure()
+    assert (result.json["action"], result.codes) == ("generated", ["no-firmware"])
+    assert not node.status().json["survives"]["reimage"]
+    assert not node.path("/sys/firmware").exists()
+
+
+def test_a_configured_variable_is_waited_for_where_there_is_no_uefi(node):
+    node.configure(stores=[{"type": "efi"}], timeout=1)
+    assert "no UEFI" in node.ensure(status=75).finding("store-unavailable")["message"]
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_a_provisioned_seed_beats_the_record_unless_that_is_configured(kept, is_configured):
+    kept.wipe()
+    kept.write(SEED, SEED_TEXT)
+    kept.configure(keep_in_firmware=is_configured)
+    kept.ensure()
+    assert kept.password == ("the-joined-password" if is_configured else SEED_PASSWORD)
+    assert "the-joined-password" in kept.ok("export", "-").stdout
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_a_copy_under_another_uuid_is_another_node_until_it_is_claimed(kept, is_configured):
+    kept.wipe()
+    kept.set_machine(MACHINE_B)
+    kept.configure(keep_in_firmware=is_configured)
+    result = kept.ensure()
+    assert result.json["action"] == "generated"
+    assert "the-joined-password" not in kept.ok("export", "-").stdout
+    assert (in_variable(kept).machine == MACHINE_B) == is_configured
+    kept.follow(kept.status().finding("foreign-identity")["fix"])
+    assert kept.password == "the-joined-password"
+
+
+@pytest.mark.parametrize(
+    ("value", "code", "cause"),
+    [
+        (b"\7\0\0\0someone else's", "store-unwritable", "not ours"),
+        (b"\7\0\0\0NPWA\2" + bytes(600), "store-unavailable", "newer release"),
+    ],
+    ids=["theirs", "newer"],
+)
+def test_a_value_that_is_not_ours_or_is_newer_is_left_alone(uefi, value, code, cause):
+    uefi.wipe()
+    uefi.write(VARIABLE, value)
+    uefi.configure(keep_in_firmware=True, timeout=1)
+    assert cause in uefi.ensure().finding(code)["message"]
+    assert not uefi.status().json["survives"]["reimage"]
+    if code == "store-unwritable":
+        uefi.ok("forget", "--yes")
+    assert uefi.path(VARIABLE).read_bytes() == value
+
+
+def test_a_damaged_value_is_set_aside_and_written_anew(kept):
+    damaged = kept.path(VARIABLE).read_bytes()[:100] + bytes(500)
+    kept.write(VARIABLE, damaged)
+    assert kept.ensure().codes == ["store-damaged"]
+    assert kept.path("/var/lib/nodepw-agent/efi.aside-1").read_bytes() == damaged[4:]
+    assert in_variable(kept).password == "the-joined-password"
+
+
+@pytest.mark.parametrize("settings", ["keep-in-firmware: true", "stores: [{type: efi}]"])
+@pytest.mark.parametrize(
+    ("flaw", "cause"), [("read-only", "read-only"), ("full", "no room"), ("ram", "only in RAM")]
+)
+def test_useless_firmware_holds_no_start_back_and_promises_nothing(
+    node, namespace, flaw, cause, settings
+):
+    namespace.tmpfs(node.path(EFI_DIRECTORY), "ro" if flaw == "read-only" else "size=4k")
+    namespace.adopt(node).write(CONFIG, settings)
+    if flaw != "read-only":
+        node.write(RAM_MARK if flaw == "ram" else OTHER_VARIABLE, "\6\0\0\0ubootefi.var")
+    result = node.ensure()
+    assert result.json["action"] == "generated"
+    assert cause in result.finding("store-unwritable")["message"]
+    status = node.status()
+    assert not status.json["survives"]["reimage"]
+    assert "--keep-in-firmware" not in status.stdout
+
+
+def test_the_hook_hides_the_variable_again_although_it_is_immutable(kept):
+    need_root()
+    variable = kept.path(VARIABLE)
+    variable.chmod(0o644)
+    sh("chattr", "+i", variable)
+    try:
+        assert "firmware-readable" in kept.status().codes
+        kept.write(PASSWORD, "another")
+        assert kept.ensure().codes == ["password-changed"]
+        assert stat.S_IMODE(variable.stat().st_mode) == 0o600
+        assert in_variable(kept).password == "another"
+        assert "i" in sh("lsattr", variable).split()[0]
+    finally:
+        sh("chattr", "-i", variable)
+
+
+def test_a_rotation_outlasts_a_reimage_on_a_node_with_only_the_variable(kept, supervisor):
+    agent_settings = kept.read("/etc/rancher/rke2/config.yaml")
+    kept.write(CONFIG, "stores: []")
+    kept.ok("rotate")
+    supervisor.secrets["node-1"] = standby = in_variable(kept).standby
+    kept.wipe()
+    kept.write("/etc/rancher/rke2/config.yaml", agent_settings)
+    kept.configure(keep_in_firmware=True)
+    kept.ensure()
+    assert kept.ok("check", "--heal", "--json").json["healed_with"] == "standby"
+    assert kept.password == in_variable(kept).password == standby
+    assert in_variable(kept).earlier[0].password == "the-joined-password"
+
+
+def test_healing_finds_the_password_in_firmware_that_is_not_configured(kept, supervisor):
+    kept.remove("/var", "/etc/rancher/nodepw-agent")
+    kept.write(PASSWORD, "made-by-the-agent-before-the-hook")
+    supervisor.secrets["node-1"] = "the-joined-password"
+    kept.ok("check", "--heal")
+    assert kept.password == "the-joined-password"
+
+
+def test_a_stray_that_leaves_no_room_for_the_real_password_is_not_written(kept):
+    kept.write(PASSWORD, "x" * 420)
+    assert "would not fit" in kept.ensure().finding("store-unwritable")["message"]
+    assert in_variable(kept).password == "the-joined-password"
+
+
+def test_forget_clears_both_kinds_although_neither_is_configured(uefi, tpm):
+    uefi.configure(stores=[{"type": "efi"}, {"type": "tpm-nv"}])
+    uefi.ensure()
+    assert tpm.tool("sh", "-c", "tpm2_nvread -C 0x18e7077 0x18e7077 | sha256sum") == sh(
+        "sh", "-c", f"tail -c 512 {uefi.path(VARIABLE)} | sha256sum"
+    )
+    uefi.remove(CONFIG)
+    uefi.ok("forget", "--yes")
+    assert not uefi.path(VARIABLE).exists()
+    assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
+
+
+def test_a_silent_tpm_that_nobody_asked_for_does_not_stop_forget(joined, tpm):
+    tpm.cut_power()
+    assert (
+        "still there"
+        in joined.ok("forget", "--yes", "--json").finding("store-unavailable")["message"]
+    )
+    assert joined.password is None
+
+
+def test_uninstall_keeps_hiding_a_variable_that_remains(kept):
+    unit = kept.path("/etc/systemd/system/nodepw-agent-firmware.service")
+    kept.ok("uninstall")
+    assert unit.exists()
+    kept.ok("forget", "--store", "efi", "--yes")
+    kept.ok("uninstall")
+    assert not unit.exists()
+
+
+def test_the_flag_does_not_pretend_when_a_later_file_turns_it_off(uefi):
+    uefi.write(f"{CONFIG}.d/90-theirs.yaml", "keep-in-firmware: false")
+    before = uefi.disk()
+    result = uefi.run("install", "--keep-in-firmware", "--json")
+    assert "turns `keep-in-firmware` off" in result.finding("config-invalid")["message"]
+    assert (result.status, uefi.disk()) == (1, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_kill_at_each_step_loses_nothing(uefi, tmp_path, is_first):
+    from tests.robustness.faults import calls_under, tracing
+
+    need_programs("strace")
+    uefi.env["PYTHONDONTWRITEBYTECODE"] = "1"
+    uefi.configure(keep_in_firmware=True)
+    if not is_first:
+        uefi.ensure()
+        uefi.write(PASSWORD, "stray")
+    shutil.copytree(uefi.root, tmp_path / "before")
+    uefi.ensure(through=tracing(tmp_path / "trace"))
+    calls = calls_under(uefi.root, tmp_path / "trace")
+    assert [call for call in calls if call.paths[0] == VARIABLE]
+    for call in calls:
+        for path in ("/etc", "/var", "/run", VARIABLE):
+            uefi.remove(path)
+        shutil.copytree(tmp_path / "before", uefi.root, dirs_exist_ok=True)
+        assert uefi.run("ensure", through=call.failing("killed")).status == -9
+        if is_first:
+            uefi.ensure()
+        held = [identity.password for identity in in_variable(uefi).identities()]
+        assert "the-joined-password" in held, call
