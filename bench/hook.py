@@ -107,14 +107,17 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
         node.ok("install")
         if name == "file seed":
             node.write(support.SEED, support.SEED_TEXT)
-        if "PyYAML" in name:  # Nested, so that the shortcut for flat files does not apply.
-            node.write(support.CONFIG, f"stores:\n  - path: {support.STORES[0]}\n")
+        if "PyYAML" in name:
+            node.write(support.CONFIG, "name: auto  # A comment on the line needs the library.\n")
+        if "efi" in name:
+            node.path(support.EFI_DIRECTORY).mkdir(parents=True)
+            node.write(support.CONFIG, f"stores:\n  - path: {support.STORES[0]}\n  - type: efi\n")
         if says != "Derived":
             node.ok("ensure")
         argv = [program, "ensure", "--unit", "rke2-agent.service", "--root", node.root]
         yardstick = yardstick or f"bare interpreter, {form}"
         # /run is empty at every boot.
-        lost = (*lost, support.NAME_FILE)
+        lost = (*lost, support.NAME_FILE, "/run/nodepw-agent.d")
         label = f"ensure, {name}, {form}"
         return Case(
             label, argv, yardstick, lambda: node.remove(*lost), says, with_tpm=name == "TPM"
@@ -124,6 +127,7 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
     return [
         boot("unchanged", "unchanged"),
         boot("unchanged with PyYAML", "unchanged"),
+        boot("unchanged with efi", "unchanged"),
         boot("restore", "Restored", "/etc/rancher/node"),
         boot("file seed", "Derived", *everything),
         boot("TPM", "Derived", *everything, yardstick="clevis decrypt, tpm2 pin"),

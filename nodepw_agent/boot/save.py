@@ -15,8 +15,6 @@ from nodepw_agent.policy.records import next_serial
 from nodepw_agent.stores.base import Reading, Store, StoreError
 from nodepw_agent.stores.directory import RECORD_FILE
 
-__all__ = ["unavailable_finding"]
-
 
 class Saved(NamedTuple):
     holders: list[Store]

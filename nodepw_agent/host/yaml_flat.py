@@ -1,4 +1,4 @@
-"""A shortcut for the flat files that most agents have: keys with words, or with lists of words.
+"""A shortcut for the plain files that most nodes have: lists and mappings of single words.
 
 Importing PyYAML is a quarter of a boot's time. Anything in doubt is left to it, and a property
 test holds the two to one result.
@@ -10,16 +10,21 @@ from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 
 _LONGEST = 16 << 10
 _LONGEST_KEY = 64
+_DEEPEST = 4
 _KEY_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789-+"
 
 
 def flat_mapping(text: str) -> Mapping | None:
     if len(text) > _LONGEST or not text.isascii() or not text.replace("\n", "").isprintable():
         return None
-    return _from_json(text) if text.startswith("{") else _from_lines(text)
+    try:
+        document = _from_json(text) if text.startswith("{") else _from_lines(text)
+    except (ValueError, RecursionError):  # Raised for whatever is in doubt.
+        return None
+    return document if isinstance(document, Mapping) and document.pairs else None
 
 
-def _from_json(text: str) -> Mapping | None:
+def _from_json(text: str) -> Node:
     """As Rancher writes its drop-in."""
     position = 0
 
@@ -35,50 +40,91 @@ def _from_json(text: str) -> Mapping | None:
         line = text.count("\n", 0, start) + 1
         return Scalar(value, line, '"') if isinstance(value, str) else Scalar(written, line)
 
-    def node(value: object) -> Node:
-        if not isinstance(value, list):
+    def node(value: object, depth: int) -> Node:
+        nonlocal position
+        if not isinstance(value, list | tuple) or depth > _DEEPEST:
             return scalar(value)
-        line = text.count("\n", 0, text.index("[", position)) + 1
-        return Sequence([scalar(item) for item in value], line)
+        position = text.index("[" if isinstance(value, list) else "{", position) + 1
+        line = text.count("\n", 0, position) + 1
+        if isinstance(value, list):
+            return Sequence([node(item, depth + 1) for item in value], line)
+        return Mapping([(scalar(key, ":"), node(item, depth + 1)) for key, item in value], line)
 
-    try:
-        pairs = json.loads(text, object_pairs_hook=tuple) if "\\" not in text else None
-        return (
-            Mapping([(scalar(key, ":"), node(value)) for key, value in pairs], 1) if pairs else None
-        )
-    except (ValueError, RecursionError):
-        return None
+    if "\\" in text:
+        raise ValueError
+    return node(json.loads(text, object_pairs_hook=tuple), 0)
 
 
-def _from_lines(text: str) -> Mapping | None:
-    pairs: list[tuple[Node, Node]] = []
-    dash = None  # How the open list's items start: "" before its first, None with no list open.
-    for line, content in enumerate(text.split("\n"), 1):
-        if content.lstrip()[:1] in ("", "#"):
-            continue
-        indent, is_item, item = content.partition("- ")
-        key, _, value = f"{content} ".partition(": ")
-        if is_item and not indent.strip() and (word := _word(item, line)):
-            if dash == "":
-                dash, pairs[-1] = f"{indent}-", (pairs[-1][0], Sequence([], line))
-            if dash != f"{indent}-" or not isinstance(items := pairs[-1][1], Sequence):
-                return None
-            items.items.append(word)
-        elif key[:1].isalpha() and len(key) < _LONGEST_KEY and not key.strip(_KEY_CHARACTERS):
-            if not (word := _word(value, line) if value.strip() else Scalar("", line)):
-                return None
-            pairs.append((Scalar(key, line), word))
-            dash = None if value.strip() else ""
+def _from_lines(text: str) -> Node:
+    numbered = enumerate(text.split("\n"), 1)
+    rows = [(line, row) for line, row in numbered if row.lstrip()[:1] not in ("", "#")][::-1]
+    if not rows or _indent(rows):
+        raise ValueError
+    document = _block(rows, 0)
+    if rows:
+        raise ValueError
+    return document
+
+
+def _block(rows: list[tuple[int, str]], depth: int) -> Node:
+    """Takes a list or a mapping off the rows, which are in reverse order."""
+    indent, first = _indent(rows), rows[-1][0]
+    if depth > _DEEPEST:
+        raise ValueError
+    items: list[Node] = []
+    while _indent(rows) == indent and rows[-1][1].startswith("- ", indent):
+        line, row = rows.pop()
+        item = row[indent + 2 :]
+        if ": " in item and item.lstrip()[0] not in "{[":  # A mapping starts on the dash's line.
+            rows.append((line, " " * (indent + 2) + item))
+            items.append(_block(rows, depth + 1))
         else:
-            return None
-    return Mapping(pairs, pairs[0][0].line) if pairs else None
+            items.append(_value(item, line))
+    if items:
+        return Sequence(items, first)
+    pairs: list[tuple[Node, Node]] = []
+    while _indent(rows) == indent:
+        line, row = rows.pop()
+        key, _, value = f"{row[indent:]} ".partition(": ")
+        below = _indent(rows)
+        is_list = below == indent and rows[-1][1].startswith("- ", indent)
+        if value.strip():
+            pairs.append((_key(key, line), _value(value, line)))
+        else:
+            nested = _block(rows, depth + 1) if below > indent or is_list else Scalar("", line)
+            pairs.append((_key(key, line), nested))
+    return Mapping(pairs, first)
 
 
-def _word(text: str, line: int) -> Scalar | None:
+def _indent(rows: list[tuple[int, str]]) -> int:
+    return len(rows[-1][1]) - len(rows[-1][1].lstrip()) if rows else -1
+
+
+def _key(text: str, line: int) -> Scalar:
+    if not text[:1].isalpha() or len(text) >= _LONGEST_KEY or text.strip(_KEY_CHARACTERS):
+        raise ValueError
+    return Scalar(text, line)
+
+
+def _value(text: str, line: int) -> Node:
+    """A word, a `{key: word, ...}`, or a `[...]` of those mappings."""
+    text = text.strip()
+    if text.startswith("[{") and text.endswith("}]"):
+        return Sequence([_value(f"{{{each}}}", line) for each in text[2:-2].split("}, {")], line)
+    if not (text.startswith("{") and text.endswith("}")):
+        return _word(text, line)
+    pairs = [pair.split(": ") for pair in text[1:-1].split(", ")]
+    if any(mark in word for _, word in pairs for mark in ",:?[]{}"):
+        raise ValueError
+    return Mapping([(_key(key, line), _word(word, line)) for key, word in pairs], line)
+
+
+def _word(text: str, line: int) -> Scalar:
     text = text.strip()
     quote, inside = text[:1], text[1:-1]
     if len(text) > 1 and quote in "'\"" and text[-1] == quote:
-        return None if quote in inside or "\\" in inside else Scalar(inside, line, quote)
-    starts_well = quote.isalnum() or quote == "/"
-    is_plain = starts_well and " " not in text and not text.endswith(":")
-    return Scalar(text, line) if is_plain else None
+        if quote not in inside and "\\" not in inside:
+            return Scalar(inside, line, quote)
+    elif (quote.isalnum() or quote == "/") and " " not in text and not text.endswith(":"):
+        return Scalar(text, line)
+    raise ValueError

@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support.dist import bundle
 from tests.support.guest import PROGRAM_IN_GUEST, Guest
-from tests.support.node import CONFIG, PASSWORD, SEED_PASSWORD, SEED_TEXT
+from tests.support.node import CONFIG, LEFTOVER, PASSWORD, SEED_PASSWORD, SEED_TEXT
 from tests.support.parts import sh
 
 pytestmark = pytest.mark.slow
@@ -77,9 +78,9 @@ def test_the_operators_name_wins_at_once_and_nothing_goes_stale(guest):
         echo --node-name by-flag >>$unit; again
         rm $unit; mkdir /etc/rancher/rke2
         echo 'node-name: by-config' >/etc/rancher/rke2/config.yaml; again
-        test ! -e /run/nodepw-agent/node.env
+        test ! -e /run/nodepw-agent.d/rke2-agent/node.env
         rm /etc/rancher/rke2/config.yaml; hostname new-host; again
-        systemctl stop rke2-agent; test ! -e /run/nodepw-agent
+        systemctl stop rke2-agent; test ! -e /run/nodepw-agent.d/rke2-agent
     """)
     names = ["node-1", "by-file", "node-1", "by-unit", "by-flag", "by-config", "new-host"]
     assert [each.name for each in boot.tries] == names
@@ -112,5 +113,48 @@ def test_install_on_a_running_node_restarts_nothing_and_takes_any_path(tmp_path)
         test "$(wc -l </out/agent.log)" = 1
         rm -r /etc/rancher; systemctl restart rke2-agent
         mv "$odd/nodepw-agent" /var; /var/nodepw-agent status | grep program-missing
+        rm /etc/rancher/node/password
+        /var/nodepw-agent status | grep 'could not start. The hook runs'
     """)
     assert boot.tries == [boot.joined] * 2
+
+
+def test_a_unit_whose_path_lacks_the_usual_directories_still_starts(guest):
+    guest.image.write("/etc/default/rke2-agent", "PATH=$PATH:/x\n")
+    # The real agent is one static program. Its stand-in is a script, and needs its tools.
+    start = (
+        "[Service]\nExecStart=\nExecStart=/usr/bin/env PATH=/usr/bin /usr/local/bin/rke2 agent\n"
+    )
+    guest.image.write("/etc/systemd/system/rke2-agent.service.d/10-start.conf", start, 0o644)
+    boot = guest.boot(f"""
+        await joined
+        rm -r /etc/rancher; systemctl restart rke2-agent
+        rm {PROGRAM_IN_GUEST}; systemctl restart rke2-agent
+        mkdir -p $(dirname {LEFTOVER}); mv {PASSWORD} {LEFTOVER}; systemctl restart rke2-agent
+    """)
+    assert boot.tries == [boot.joined] * 4
+
+
+def test_an_image_made_before_it_had_the_program_boots_with_odd_fstab_lines(tmp_path):
+    guest = Guest(tmp_path)
+    guest.image.ok("install")
+    guest.image.write(PROGRAM_IN_GUEST, bundle().read_bytes(), 0o755)
+    guest.image.write("/etc/fstab", "LABEL=old /var/lib/rancher xfs noauto\n", 0o644)
+    assert "Generated a new identity" in guest.boot().journal
+
+
+def test_another_hooked_unit_and_a_typo_leave_the_name_held(guest):
+    guest.image.unit("k3s-other", "/bin/sleep infinity", "Environment=RKE2_NODE_NAME=other")
+    guest.image.ok("install", "--unit", "k3s-other", "--program", PROGRAM_IN_GUEST)
+    # It starts and stops between the agent's hook and the agent.
+    meddle = (
+        "[Service]\nExecStartPre=/bin/sh -c 'systemctl start k3s-other; systemctl stop k3s-other'\n"
+    )
+    guest.image.write("/etc/systemd/system/rke2-agent.service.d/99-meddle.conf", meddle, 0o644)
+    boot = guest.boot(f"""
+        await joined
+        hostname node-1.lan; systemctl restart rke2-agent
+        mkdir $(dirname {CONFIG}); echo 'nmae: always' >{CONFIG}
+        hostname elsewhere; systemctl restart rke2-agent
+    """)
+    assert [each.name for each in boot.tries] == ["node-1"] * 3

@@ -137,6 +137,9 @@ PARSERS = {
         b"a: [0x1F, 1e3, 0123, .5, yes, !!str a, ~]",
     ],
     flat_yaml: [
+        b"stores: [{type: efi}]\n",
+        b"stores:\n  - type: dir\n    path: /a\n  - {type: efi}\nseed:\n  type: tpm\n",
+        b'{"stores": [{"type": "efi"}], "heal": true}',
         b"# c\na: b:c#d\ne+:\n  - 'f g'\n\n  - \"h\"\ni:\nj:\n- /k=l\n",
         b'{\n  "a": "[",\n  "b": [\n    "true",\n    true\n  ],\n  "c": []\n}\n',
     ],

@@ -18,9 +18,11 @@ edits = st.lists(
     max_size=4,
 )
 flat_lines = st.builds(
-    str.__add__,
-    st.sampled_from(["a: ", "a:", "b+: x", "- ", "- x", "  - ", " - '", "#", " a: ", ""]),
-    st.text("ax1 :#-'\"/,[{&", max_size=3),
+    lambda *parts: "".join(parts),
+    st.sampled_from(["", "", " ", "  ", "    "]),
+    st.sampled_from(["a: ", "a:", "b+: x", "- ", "- x", "- a: x", "- a:", "- '", "#", ""]),
+    st.sampled_from(["", "", "", "{a: x}", "{a: x, b: 'y'}", "[{a: x}, {b: y}]"]),
+    st.just("") | st.text("ax1 :#-'\"/,[{}&", max_size=3),
 )
 secrets = st.binary(min_size=1, max_size=40).map(from_bytes).filter(usable)
 records = st.builds(

@@ -50,7 +50,16 @@ def test_no_command_lets_a_secret_out(node, supervisor, tpm, tmp_path):
         ran.update({arguments[:1], arguments[:2]})
 
     def every_node_command():
-        for command in ("ensure", "status", "install", "check", "hash", "rotate", "doctor"):
+        for command in (
+            "ensure",
+            "status",
+            "install",
+            "check",
+            "hash",
+            "rotate",
+            "doctor",
+            "report",
+        ):
             quiet(command, "--json")
         quiet("status", "--prometheus")
         quiet("check", "--heal")
@@ -70,6 +79,7 @@ def test_no_command_lets_a_secret_out(node, supervisor, tpm, tmp_path):
     quiet("render", "butane", "--seed-file", key, on_node=False, stdout_is_the_secret=True)
     quiet("seed", "seal", key, "--pin", "tpm2", "-o", tmp_path / "sealed")
     quiet("cluster", "audit", "--fleet-key", key, on_node=False, env=cluster)
+    quiet("cluster", "status", on_node=False, env=cluster)
     quiet("cluster", "repair", "a", "--fleet-key", key, on_node=False, env=cluster)
 
     # Failures: a server that echoes, files that are damaged, and files named by mistake.

@@ -3,20 +3,36 @@
 import re
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
-from tests.support.guest import Try, add_agent, blank_image
-from tests.support.node import MACHINE_A
-from tests.support.parts import background, need_programs, part, sh, wait_until
+from tests.support.guest import Try, add_agent, blank_image, enable
+from tests.support.node import MACHINE_A, Node
+from tests.support.parts import background, missing, need_programs, part, sh, wait_until
 
-_MODULES = ("virtio_pci", "virtio_blk", "squashfs", "overlay", "crc32c_generic", "xfs")
+_MODULES = ("virtio_pci", "virtio_blk", "squashfs", "overlay", "crc32c_generic", "xfs", "efivarfs")
+_OVMF = Path("/usr/share/OVMF")
 _INIT = """#!/busybox sh
 /busybox mkdir -p /bin /dev /lower /ram /root && /busybox --install /bin
 mount -t devtmpfs dev /dev
 for module in /modules/*; do insmod $module; done
 mount -t squashfs /dev/vda /lower && mount -t tmpfs -o mode=755 ram /ram && mkdir /ram/up /ram/work
+[ ! -d /extra ] || cp -a /extra/. /ram/up
 mount -t overlay -o lowerdir=/lower,upperdir=/ram/up,workdir=/ram/work root /root
 exec switch_root /root /sbin/init
 """
+_SCRIPT_UNIT = """\
+[Unit]
+After=rke2-agent.service
+[Service]
+ExecStart=/bin/sh -c 'sh -eux /script >/dev/ttyS2 2>&1; echo "exit $$?" >/dev/ttyS2'
+"""
+
+
+def blank_variables(file):
+    """A new machine's UEFI variables, which last from one boot to the next."""
+    if not _OVMF.exists():
+        missing("ovmf")
+    return shutil.copy(_OVMF / "OVMF_VARS_4M.fd", file)
 
 
 class Machine:
@@ -42,34 +58,29 @@ class Machine:
         shutil.copy(shutil.which("busybox"), initrd)
         (initrd / "init").write_text(_INIT)
         (initrd / "init").chmod(0o755)
-        sh("sh", "-c", "find . | cpio --quiet -o -H newc >../initrd", cwd=initrd)
 
     @contextmanager
-    def running(self, tpm=None, disk=None):
-        """Yields the agent's first try. The power is cut when the block ends."""
-        console, log = self._top / "console", self._top / "agent.log"
+    def running(self, tpm=None, disk=None, variables=None, uuid=MACHINE_A, extra=None, script=None):
+        """Yields the agent's first try. The power is cut when the block ends.
+
+        `variables` boots it through UEFI. `extra` is a directory to lay over the image. `script`
+        runs once the agent has joined, must succeed, and leaves its output in `self.said`.
+        """
+        console, log, said = (self._top / name for name in ("console", "agent.log", "said"))
         log.write_text("")
+        said.write_text("")
+        self._make_initrd(extra, script)
         # Emulated: inside a VM, /dev/kvm may be there and yet run nothing.
-        argv = ["qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-m", "768"]
-        argv += [
-            "-nodefaults",
-            "-display",
-            "none",
-            "-no-reboot",
-            "-nic",
-            "none",
-            "-uuid",
-            MACHINE_A,
-        ]
-        argv += ["-serial", f"file:{console}", "-serial", f"file:{log}"]
-        argv += [
-            "-kernel",
-            next(part("kernel").glob("boot/vmlinuz-*")),
-            "-initrd",
-            self._top / "initrd",
-        ]
+        argv = ["qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-m", "768", "-uuid", uuid]
+        argv += ["-nodefaults", "-display", "none", "-no-reboot", "-nic", "none"]
+        argv += [word for file in (console, log, said) for word in ("-serial", f"file:{file}")]
+        argv += ["-kernel", next(part("kernel").glob("boot/vmlinuz-*"))]
+        argv += ["-initrd", self._top / "initrd"]
         argv += ["-append", "console=ttyS0 quiet panic=-1 systemd.journald.forward_to_console"]
         argv += ["-drive", f"file={self._top}/root.sq,format=raw,if=virtio,readonly=on"]
+        if variables:
+            argv += ["-drive", f"file={_OVMF}/OVMF_CODE_4M.fd,format=raw,if=pflash,readonly=on"]
+            argv += ["-drive", f"file={variables},format=raw,if=pflash"]
         if disk:
             argv += ["-drive", f"file={disk},format=raw,if=virtio"]
         if tpm:
@@ -83,15 +94,34 @@ class Machine:
             argv += ["-device", "tpm-tis,tpmdev=t"]
         with background(*argv) as qemu:
             try:
-                wait_until(lambda: qemu.poll() is not None or log.read_text().endswith("\n"), 180)
+                wait_until(lambda: qemu.poll() is not None or log.read_text().endswith("\n"), 600)
                 assert qemu.poll() is None
+                if script:
+                    wait_until(lambda: re.search(r"^exit \d+\n", said.read_text(), re.M), 600)
+                    self.said = said.read_text()
+                    assert self.said.endswith("exit 0\n")
             except AssertionError:
-                raise AssertionError(console.read_text(errors="replace")) from None
+                raise AssertionError(
+                    console.read_text(errors="replace") + said.read_text()
+                ) from None
             yield Try(*log.read_text().split()[:3])
 
     def boot(self, **devices):
         with self.running(**devices) as first_try:
             return first_try
+
+    def _make_initrd(self, extra, script):
+        initrd = self._top / "initrd.d"
+        shutil.rmtree(initrd / "extra", ignore_errors=True)
+        if extra:
+            shutil.copytree(extra, initrd / "extra", symlinks=True)
+        if script:
+            files = Node(initrd / "extra")
+            files.remove("/proc", "/sys")
+            files.write("/script", script)
+            files.write("/etc/systemd/system/script.service", _SCRIPT_UNIT, 0o644)
+            enable(files, "/etc/systemd/system/script.service")
+        sh("sh", "-c", "find . | cpio --quiet -o -H newc >../initrd", cwd=initrd)
 
 
 def _in_load_order(names, found=None):
