@@ -1,13 +1,13 @@
-"""Print the tables of docs/performance.md. Name `hook` or `sizes` to have only that one."""
+"""Print the tables of docs/performance.md. Name any of them to have only those."""
 
 import sys
 
-from bench import cluster, doctor, hook, render
+from bench import bundle, cluster, doctor, hook, render, report
 
 _SIZED = {
     "`doctor`, 1 GB of log": doctor.measure,
+    "`doctor`, 2,500 nodes with one base name": doctor.measure_namesakes,
     "`render --inventory`, 10,000 nodes": render.measure,
-    "`cluster audit`, 500 nodes among 8,000 Secrets": cluster.measure,
 }
 
 
@@ -33,7 +33,15 @@ def print_sizes() -> None:
         print(f"| {name} | {' | '.join(cells)} | {full['seconds'] / tenth['seconds']:.1f} |")
 
 
+_TABLES = {
+    "hook": print_hook,
+    "bundle": bundle.print_table,
+    "sizes": print_sizes,
+    "cluster": cluster.print_table,
+    "report": report.main,
+}
+
 if __name__ == "__main__":
-    for table in sys.argv[1:] or ["hook", "sizes"]:
-        {"hook": print_hook, "sizes": print_sizes}[table]()
-        print()
+    for table in sys.argv[1:] or _TABLES:
+        _TABLES[table]()
+        print(flush=True)
