@@ -29,7 +29,12 @@ def command_paths(group=None, path=()):
     group = group or typer.main.get_command(app)
     if not hasattr(group, "commands"):
         return {
-            path: {flag for option in group.params for flag in option.opts if flag.startswith("-")}
+            path: {
+                flag
+                for option in group.params
+                for flag in (*option.opts, *option.secondary_opts)
+                if flag.startswith("-")
+            }
         }
     below = (command_paths(command, (*path, name)) for name, command in group.commands.items())
     return {words: flags for each in below for words, flags in each.items()}
@@ -56,6 +61,7 @@ def test_each_command_is_in_the_reference_with_its_flags_and_has_examples(words)
 def test_each_command_line_in_the_manual_is_valid():
     known, checked = command_paths(), 0
     text = "\n".join(blocks("sh")).replace("\\\n", " ")
+    text = re.sub(r"(?m)^helm .*", "", text)  # There, it is the name of the release.
     for line in re.findall(r"[\s(]nodepw-agent ([a-z][^|>);#\n]*)", text):
         words = shlex.split(line)
         flags = (
@@ -78,11 +84,7 @@ def test_the_findings_reference_has_exactly_the_codes_in_use():
     texts = {
         node.value for tree in SOURCES for node in ast.walk(tree) if isinstance(node, ast.Constant)
     }
-    tables = [
-        PAGES[page].partition("# Findings")[2]
-        for page in ("findings.md", "doctor.md", "cluster.md")
-    ]
-    first_cells = re.findall(r"^\| (`.*?) \|", "".join(tables), re.M)
+    first_cells = re.findall(r"^\| (`.*?) \|", PAGES["findings.md"], re.M)
     listed = {"", *re.findall(r"`([a-z-]+)`", "".join(first_cells))}
     assert made - listed == set()
     assert listed - texts == set()
@@ -100,7 +102,9 @@ def test_the_configuration_reference_has_every_key_and_its_examples_are_valid():
     keys = {key.value for keys in allowed for key in keys if isinstance(key, ast.Constant)}
     assert [word for word in (*config.KEYS, *keys, *TYPES) if f"`{word}`" not in page] == []
     examples = [
-        block for block in blocks("yaml") if re.match(r"(#.*\n)*(stores|seed|name):", block)
+        block
+        for block in blocks("yaml")
+        if re.match(r"(#.*\n)*(stores|seed|name|keep-in-firmware):", block)
     ]
     assert len(examples) >= 4
     for example in examples:
@@ -120,3 +124,18 @@ def test_every_page_is_listed_and_every_link_leads_somewhere():
         directory = REPOSITORY if name == "README.md" else REPOSITORY / "docs"
         for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
             assert (directory / target).exists(), (name, target)
+
+
+def test_every_link_to_a_heading_finds_it():
+    for name, text in PAGES.items():
+        for page, anchor in re.findall(r"\]\((?:docs/)?([\w-]+\.md)?#([^)]+)\)", text):
+            headings = re.findall(r"^#+ (.*)", PAGES[page or name], re.M)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in anchors, (name, page, anchor)
+
+
+def test_every_finding_code_is_in_some_test():
+    files = [*REPOSITORY.glob("tests/**/*.py"), *REPOSITORY.glob("tests/vectors/log-*.json")]
+    tests = "".join(path.read_text() for path in files if path.name != "test_docs.py")
+    first_cells = "".join(re.findall(r"^\| (`.*?) \|", PAGES["findings.md"], re.M))
+    assert [code for code in re.findall(r"`([a-z-]+)`", first_cells) if code not in tests] == []

@@ -54,3 +54,9 @@ def test_there_is_one_child_process_runner_and_one_durable_writer():
     assert [
         name for name, text in sources.items() if "os.rename(" in text or "os.fsync(" in text
     ] == ["host/files.py"]
+
+
+def test_no_two_types_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = [each.name for tree in trees for each in tree.body if isinstance(each, ast.ClassDef)]
+    assert sorted(name for name in names if names.count(name) > 1) == []

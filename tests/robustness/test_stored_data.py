@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from tests.support.node import ID, RECORDS, SEED, SEED_PASSWORD
+from tests.support.node import ID, RECORDS, SEED, SEED_PASSWORD, VARIABLE
 from tests.support.parts import REPOSITORY, need_programs, need_root
 from tests.support.tpm import Swtpm
 
-RELEASES = sorted((REPOSITORY / "tests/stored").iterdir())
+RELEASES = sorted(REPOSITORY.glob("tests/stored/[0-9]*"))
 WHOLE = {
     "password": "current-pässword",
     "id": "0a1b2c3d",
@@ -72,3 +72,12 @@ def test_sealed_seeds_and_records_open(stored, node, its_tpm, tool):
     node.write(RECORDS[0], (stored / f"identity.{tool}").read_bytes())
     node.ensure()
     assert WHOLE.items() <= node.record(RECORDS[1]).items()
+
+
+def test_a_uefi_variable_opens_whole_and_is_not_rewritten(node):
+    variable = node.write(VARIABLE, (REPOSITORY / "tests/stored/efi-variable.1").read_bytes())
+    before = variable.stat().st_mtime_ns
+    node.configure(keep_in_firmware=True)
+    assert node.ensure().json["action"] == "restored"
+    assert WHOLE.items() <= node.record().items()
+    assert variable.stat().st_mtime_ns == before
