@@ -13,7 +13,7 @@ groups:
           description: >-
             {{ $labels.node }} keeps running, but will be locked out when its agent next starts.
             Do not reboot it. If it is the only machine with this name, run:
-            nodepw-agent cluster repair {{ $labels.node }} --from-node
+            nodepw-agent cluster repair {{ $labels.node }} --from-node --yes
 
       - alert: NodeIdentityLostOnReboot
         expr: max by (cluster, node) (kube_node_status_condition{condition="IdentityLostOnReboot",status="true"}) == 1

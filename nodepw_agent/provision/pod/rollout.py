@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,11 +21,12 @@ UNPACKED = (
     "/run/nodepw-agent-bundle",
 )
 _LARGEST_FILE = 1 << 27
-# With one of these, a node that has lost its password would wait, or would find no copy of it.
-_UNWORKABLE = (
-    *("store-unavailable", "store-unwritable", "seal-failed"),
-    *("seed-unavailable", "seed-invalid"),
-)
+# The findings that show that a key's value does not work here. A node that lost its password would
+# wait, or would find no copy. `keep-in-firmware` has none: it uses whatever firmware does work.
+_FAULTS = {
+    "stores": ("store-unavailable", "store-unwritable", "seal-failed"),
+    "seed": ("seed-unavailable", "seed-invalid"),
+}
 
 
 class Wanted(NamedTuple):
@@ -34,6 +35,15 @@ class Wanted(NamedTuple):
     report: bool
     unit: str | None
     directory: str | None
+
+
+class _Change(NamedTuple):
+    unit: Unit
+    installed: str | None  # The program that the host has now.
+    program: str
+    is_new: bool
+    config: Mapping[str, object]  # Without the keys that the host sets itself.
+    is_reconfigured: bool
 
 
 class Outcome(NamedTuple):
@@ -47,54 +57,74 @@ def install(root: Root, wanted: Wanted) -> Outcome:
     installed = place.installed_program(unit.hook_program, wanted.directory)
     if installed and not place.is_replaceable(installed):
         lines = [f"{installed} was installed in another way, and is left as it is."]
-        if b"--report" not in host.run(installed, "install", "--help").stdout:
+        if not _can_report(installed):
             message = f"{installed} is too old for the chart's configuration and for reports."
             fix = f"Upgrade it to {__version__} or later, then delete this pod."
             return Outcome(lines, [warning("program-too-old", message, fix)])
         program, is_new = installed, False
     else:
-        program, lines = place.choose_path(installed, wanted.directory), []
+        program = place.choose_path(installed, wanted.directory)
         is_new = files.read_file(program, _LARGEST_FILE) != wanted.bundle
+        lines = [f"Put nodepw-agent {__version__} at {program}."] if is_new else []
 
     on_host = settings.keys_set_on_host(root)
     kept = [key for key in wanted.config if key in on_host]
     lines += [f"`{key}` keeps the value that it has in {on_host[key]}." for key in kept]
-    config = settings.file_content({k: v for k, v in wanted.config.items() if k not in kept})
-    is_reconfigured = root.read(settings.CHART_FILE, _LARGEST_FILE) != config
-    for_unit = ("--unit", unit.name) if wanted.unit else ()
+    config = {key: value for key, value in wanted.config.items() if key not in kept}
+    is_reconfigured = root.read(settings.CHART_FILE, _LARGEST_FILE) != settings.file_content(config)
+    if is_reconfigured:
+        lines.append(f"{'Wrote' if config else 'Removed'} {settings.CHART_FILE}.")
 
+    change = _Change(unit, installed, program, is_new, config, is_reconfigured)
+    done = _carry_out(root, wanted, change)
+    is_changed = is_new or is_reconfigured or done.fields["changed"]
+    lines.append("Nothing was restarted." if is_changed else "Nothing has changed.")
+    is_hooked = bool(read_unit(root, unit.name, None).hook)  # Not if the operator has masked it.
+    lines.append(f"{unit.name} is {'' if is_hooked else 'NOT '}hooked.")
+    return Outcome(lines, done.findings)
+
+
+def _carry_out(root: Root, wanted: Wanted, change: _Change) -> host.Answer:
+    """Returns the answer of `install`. If any step fails, those before it are taken back."""
+    program, installed = change.program, change.installed
+    for_unit = ("--unit", change.unit.name) if wanted.unit else ()
     with ExitStack() as undo:
-        runner = program
-        if is_new:
+        undo_last = undo.enter_context(ExitStack())
+        on_trial = program
+        if change.is_new:
             # Unpacking one version clears out the other, which then has to be unpacked again.
             undo.callback(_restore_unpacked, installed)
             # Beside its final place, so that it is tried on the same mount and with the same label.
-            runner = f"{os.path.dirname(program)}/.nodepw-agent.new"
-            files.remove_file(runner)
-            _put(undo, runner, wanted.bundle, 0o755)
-        if is_new or is_reconfigured:
-            before = host.ask(runner, "status", *for_unit)
-        if is_reconfigured:
-            _put(undo, root.path(settings.CHART_FILE), config, 0o600)
-            # `status` goes first because it writes nothing. Some faults show only in a save.
-            _require_no_harm(before, host.ask(runner, "status", *for_unit).findings)
-            saved = host.order(runner, "install", "--save-only", *for_unit)
-            _require_no_harm(before, saved.findings)
-            _require_survival(before, saved)
-            lines.append(f"{'Wrote' if config else 'Removed'} {settings.CHART_FILE}.")
-        if is_new:
-            files.remove_file(runner)
+            on_trial = f"{os.path.dirname(program)}/.nodepw-agent.new"
+            files.remove_file(on_trial)
+            _put(undo, on_trial, wanted.bundle, 0o755)
+        if change.is_new or change.is_reconfigured:
+            before = tried = host.ask(on_trial, "status", *for_unit)
+            if change.is_reconfigured:
+                _put(
+                    undo,
+                    root.path(settings.CHART_FILE),
+                    settings.file_content(change.config),
+                    0o600,
+                )
+                tried = host.ask(on_trial, "status", *for_unit)
+            _require_valid_configuration(tried)
+            _require_no_fault(change, before, tried)
+        if change.is_new:
+            files.remove_file(on_trial)
             _put(undo, program, wanted.bundle, 0o755)
-            lines.append(f"Put nodepw-agent {__version__} at {program}.")
-        if not unit.hook:
+
+        if not change.unit.hook:
             undo.callback(_try, program, "uninstall", *for_unit)
+        elif installed:
+            undo_last.callback(_try, installed, "install", "--program", installed, *for_unit)
         report = "--report" if wanted.report else "--no-report"
         done = host.order(program, "install", "--program", program, report, *for_unit)
+        if change.is_reconfigured:
+            _require_no_fault(change, before, done)  # Some show only when the identity is saved.
+            _require_survival(before, done)
         undo.pop_all()
-
-    is_changed = is_new or is_reconfigured or done.fields.get("changed")
-    state = "is hooked. Nothing was restarted" if is_changed else "is hooked. Nothing has changed"
-    return Outcome([*lines, f"{unit.name} {state}."], done.findings)
+    return done
 
 
 def remove(root: Root, unit: str | None, directory: str | None) -> Outcome:
@@ -109,7 +139,7 @@ def remove(root: Root, unit: str | None, directory: str | None) -> Outcome:
         removed += [*_remove_unpacked(), *filter(files.remove_file, bundles)]
     elif installed:
         lines.append(f"{installed} was installed in another way. It and its hook are left.")
-        if hooked and b"--report" in host.run(installed, "install", "--help").stdout:
+        if hooked and _can_report(installed):
             for_unit = ("--unit", unit) if unit else ()
             host.order(installed, "install", "--program", installed, "--no-report", *for_unit)
     elif hooked:
@@ -134,10 +164,21 @@ def _agent_unit(root: Root, given: str | None) -> Unit:
     return unit
 
 
-def _require_no_harm(before: host.Answer, findings: Iterable[Finding]) -> None:
+def _can_report(program: str) -> bool:
+    return b"--report" in host.run(program, "install", "--help").stdout
+
+
+def _require_valid_configuration(answer: host.Answer) -> None:
+    for finding in answer.findings:
+        if finding.code == "config-invalid":
+            raise Problem(finding.code, finding.message, finding.fix)
+
+
+def _require_no_fault(change: _Change, before: host.Answer, after: host.Answer) -> None:
     """A fault that the host had already is not the new configuration's."""
-    for finding in findings:
-        is_fault = finding.code in _UNWORKABLE and finding.severity != "info"
+    codes = [code for key in change.config for code in _FAULTS.get(key, ())]
+    for finding in after.findings:
+        is_fault = finding.code in codes and finding.severity != "info"
         if is_fault and finding not in before.findings:
             raise _unworkable(finding.message)
 
