@@ -1,0 +1,226 @@
+"""A cluster with one real node: kubelet, containerd and runc in a QEMU guest that has no Python.
+
+The API server, the scheduler and the DaemonSet controller run outside. The RKE2 agent and the
+supervisor are the usual stand-ins, and the supervisor keeps its hashes in the API server's Secrets.
+"""
+
+import json
+import shutil
+import socket
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from nodepw_agent import __version__
+from nodepw_agent.cluster.secret_hash import make_hash
+from tests.fleet.artifacts import import_images
+from tests.support.guest import enable
+from tests.support.kubernetes import running_kubernetes
+from tests.support.namespace import mount_namespace
+from tests.support.node import AGENT_CONFIG, MACHINE_A, Node
+from tests.support.parts import background, free_port, need_programs, part, sh, wait_until
+from tests.support.qemu import Machine
+from tests.support.supervisor import Supervisor
+
+NODE = "node-1"
+IMAGE = f"localhost/nodepw-agent:{__version__}"  # It sleeps, so it serves as the sandbox too.
+OUTSIDE = "10.0.2.100"  # Leads to the two servers of the test, and to nothing else.
+API = f"https://{OUTSIDE}:6443"
+KUBELET_PEM = "/var/lib/kubelet/pki/kubelet-client-current.pem"
+PATIENCE = 900  # The guest is emulated, and the machine may be busy.
+
+_NETWORK_MODULES = ("failover", "net_failover", "virtio_net")
+_FOR_SPEED = (
+    "norandmaps",  # At fixed addresses, QEMU need not translate a program anew at each start.
+    "tsc=reliable",  # On a busy machine, the kernel would change to a clock that is slow to read.
+    "mitigations=off preempt=none init_on_alloc=0 apparmor=0 audit=0 systemd.mask=getty.target",
+)
+_UNITS = {
+    "network.service": """\
+[Unit]
+Before=network-online.target
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=/bin/sh -ec 'for each in /modules/*; do insmod $$each; done; \\
+    ip address add 10.0.2.15/24 dev eth0; ip link set eth0 up; ip route add default via 10.0.2.2'
+""",
+    "containerd.service": """\
+[Service]
+Type=notify
+TimeoutStartSec=0
+ExecStart=/usr/bin/containerd --log-level warn
+Delegate=yes
+KillMode=process
+""",
+    # As on OKD, the name comes from a variable, and an empty one means the host name.
+    "kubelet.service": """\
+[Unit]
+After=network.service containerd.service
+[Service]
+TimeoutStartSec=0
+ExecStart=/usr/bin/kubelet --config=/etc/kubelet.yaml --kubeconfig=/var/lib/kubelet/kubeconfig \\
+    --housekeeping-interval=1h --hostname-override=${KUBELET_NODE_NAME}
+""",
+    "shell.socket": "[Socket]\nListenStream=0.0.0.0:22\nAccept=yes\n",
+}
+_SHELL = "[Service]\nExecStart=-/bin/sh\nStandardInput=socket\nStandardError=socket\n"
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "cgroupDriver": "cgroupfs",
+    "cgroupsPerQOS": False,
+    "enforceNodeAllocatable": [],
+    "enableServer": False,
+    "failSwapOn": False,
+    "makeIPTablesUtilChains": False,
+    "localStorageCapacityIsolation": False,
+    "resolvConf": "",
+    "runtimeRequestTimeout": "15m",
+    "registerWithTaints": [{"key": "CriticalAddonsOnly", "value": "true", "effect": "NoExecute"}],
+}
+
+
+class _Secrets:
+    """The stand-in supervisor's table of passwords, kept where the real one keeps it."""
+
+    def __init__(self, kubernetes):
+        self._kubernetes = kubernetes
+
+    def setdefault(self, name, password):
+        if not self._kubernetes.password_secret(name):
+            self._kubernetes.add_password(name, make_hash(password))
+        return self._kubernetes.hash_of(name)
+
+
+class Fleet:
+    def __init__(self, kubernetes, shell_port, console):
+        self.kubernetes, self._shell_port, self._console = kubernetes, shell_port, console
+
+    def on_node(self, script):
+        """Run a shell script that must succeed, as root in the guest."""
+        with socket.create_connection(("127.0.0.1", self._shell_port), PATIENCE) as shell:
+            shell.sendall(f'(set -eu\n{script}\n) </dev/null; echo "=$?"; exit\n'.encode())
+            said, _, status = shell.makefile(errors="replace").read().rpartition("=")
+        assert status == "0\n", f"{script}\n{said}"
+        return said.strip()
+
+    def kubectl(self, *arguments):
+        return sh("kubectl", "-n", "kube-system", *arguments, env=self.kubernetes.environment())
+
+    def get(self, *what):
+        return json.loads(self.kubectl("get", *what, "-o", "json"))
+
+    def wait(self, condition):
+        """Slower than `wait_until`, to leave the processor to the guest."""
+        try:
+            return wait_until(lambda: condition() or time.sleep(0.5), PATIENCE)
+        except AssertionError as failure:
+            pods = self.kubectl("describe", "pods")
+            logs = self._console.read_text(errors="replace")
+            with suppress(OSError, AssertionError):
+                logs += self.on_node("journalctl -n 100")
+            raise AssertionError(f"{failure}\n{pods}\n{logs}") from None
+
+
+class _Guest(Machine):
+    def prepare(self, kubernetes, supervisor, images, unpacked):
+        image, var = self.image, Node(self._top / "disk")
+        programs = {"containerd/usr/bin": ("containerd", "containerd-shim-runc-v2")}
+        programs |= {"runc/usr/sbin": ("runc",), "kubelet/bin": ("kubelet",)}
+        for directory, names in programs.items():
+            for name in names:
+                shutil.copy(part(directory) / name, image.path("/usr/bin"))
+        for number, name in enumerate(_NETWORK_MODULES):
+            (module,) = part("kernel").glob(f"lib/modules/*/kernel/**/{name}.ko")
+            image.write(f"/modules/{number}.ko", module.read_bytes())
+        for name, text in _UNITS.items():
+            image.write(f"/etc/systemd/system/{name}", text, 0o644)
+            enable(image, f"/etc/systemd/system/{name}")
+        image.write("/etc/systemd/system/shell@.service", _SHELL, 0o644)
+        image.write("/etc/fstab", "/dev/vdb /var ext4 defaults,x-systemd.device-timeout=0 0 0\n")
+        image.write("/etc/hosts", "127.0.0.1 localhost\n", 0o644)
+        image.write("/etc/resolv.conf", "", 0o644)
+        image.write("/etc/kubelet.yaml", json.dumps(_KUBELET))
+        image.write(
+            "/etc/containerd/config.toml",
+            f'version = 2\nplugins."io.containerd.grpc.v1.cri".sandbox_image = "{IMAGE}"\n',
+        )
+        network = {"cniVersion": "0.3.1", "name": "none", "plugins": [{"type": "loopback"}]}
+        image.write("/etc/cni/net.d/none.conflist", json.dumps(network))
+
+        server = f"https://{OUTSIDE}:9345"
+        image.write(AGENT_CONFIG, f"server: {server}\ntoken: {supervisor.token}\n")
+        settings = f"RKE2_URL={server}\nRKE2_TOKEN={supervisor.token}\nAGENT_LOG=/run/agent.log\n"
+        image.write("/etc/default/rke2-agent", settings)
+
+        identity = kubernetes.node_identity(NODE)
+        kubeconfig = Path(kubernetes.kubeconfig_for(identity, API)).read_text()
+        var.write("/var/lib/kubelet/kubeconfig", kubeconfig)
+        var.write(KUBELET_PEM, identity.pem + identity.key_pem)
+        var.write("/var/lib/rancher/rke2/agent/kubelet.kubeconfig", kubeconfig)
+        var.write("/var/lib/rancher/rke2/agent/client-kubelet.crt", identity.pem)
+        var.write("/var/lib/rancher/rke2/agent/client-kubelet.key", identity.key_pem)
+        var.write("/var/lib/api-ca.crt", kubernetes.certificate.read_bytes())
+        # Out here, because an emulated processor would need minutes for these.
+        sh("cp", "-al", unpacked, var.path("/var/lib"))
+        import_images(var.path("/var/lib/containerd"), *images)
+        sh("mke2fs", "-q", "-t", "ext4", "-d", var.path("/var"), self._top / "var.ext4", "2G")
+        self.pack()
+
+    def command(self, kubernetes, supervisor, shell_port):
+        forwards = ",".join(
+            f"guestfwd=tcp:{OUTSIDE}:{port}-cmd:socat - TCP:127.0.0.1:{real}"
+            for port, real in ((6443, kubernetes.port), (9345, supervisor.port))
+        )
+        network = f"restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{shell_port}-:22,{forwards}"
+        return [
+            *("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-m", "1536", "-uuid", MACHINE_A),
+            *("-nodefaults", "-display", "none", "-no-reboot"),
+            *("-serial", f"file:{self._top}/console"),
+            *("-kernel", next(part("kernel").glob("boot/vmlinuz-*"))),
+            *("-initrd", self._top / "initrd"),
+            "-append",
+            " ".join(["console=ttyS0 quiet panic=-1 net.ifnames=0", *_FOR_SPEED]),
+            *("-drive", f"file={self._top}/root.sq,format=raw,if=virtio,readonly=on"),
+            *("-drive", f"file={self._top}/var.ext4,format=raw,if=virtio,cache=unsafe"),
+            *("-nic", f"user,model=virtio-net-pci,{network}"),
+        ]
+
+
+@contextmanager
+def running_control_plane(directory):
+    directory.mkdir()
+    with running_kubernetes(directory, names=[OUTSIDE]) as kubernetes:
+        admin = ("--kubeconfig", kubernetes.kubeconfig(), "--secure-port=0", "--leader-elect=false")
+        controllers = "--controllers=daemonset,serviceaccount,garbagecollector"
+        with (
+            background(kubernetes.programs / "kube-controller-manager", *admin, controllers),
+            background(kubernetes.programs / "kube-scheduler", *admin),
+        ):
+            yield kubernetes
+
+
+@contextmanager
+def running_fleet(top, images, unpacked):
+    """Yields once the node's agent has joined, with no hook, and its kubelet has registered.
+
+    `images` are archives to import, and `unpacked` is a bundle's cache to put on the node's disk.
+    """
+    need_programs("socat", "mke2fs")
+    with ExitStack() as stack:
+        kubernetes = stack.enter_context(running_control_plane(top / "cluster"))
+        supervisor = stack.enter_context(Supervisor(top).serving())
+        supervisor.secrets = _Secrets(kubernetes)
+        supervisor.nodes.add(NODE)
+
+        with mount_namespace() as namespace:
+            guest = _Guest(top, namespace)
+            guest.prepare(kubernetes, supervisor, images, unpacked)
+        shell_port = free_port()
+        (top / "console").touch()
+        stack.enter_context(background(*guest.command(kubernetes, supervisor, shell_port)))
+        fleet = Fleet(kubernetes, shell_port, top / "console")
+        fleet.wait(lambda: kubernetes.request("GET", f"/api/v1/nodes/{NODE}").ok)
+        fleet.wait(lambda: "joined" in fleet.on_node("cat /run/agent.log 2>&1 || true"))
+        yield fleet

@@ -1,0 +1,128 @@
+"""What the chart renders, in each form that it is released in."""
+
+import base64
+import json
+import subprocess
+import tarfile
+
+import pytest
+import yaml
+
+from nodepw_agent import __version__
+from tests.fleet.artifacts import CHART, by_kind, chart_file, helm, pod_spec, rendered
+from tests.support.parts import REPOSITORY, part
+
+pytestmark = pytest.mark.xdist_group("fleet")
+
+
+def test_the_chart_passes_helms_linter_and_has_the_programs_version():
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART)
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+
+
+def test_only_the_init_container_is_privileged_and_the_account_has_no_rights():
+    objects = rendered()
+    assert set(objects) == {"DaemonSet", "ServiceAccount"}  # No role, and no Helm hook.
+    spec = objects["DaemonSet"]["spec"]["template"]["spec"]
+    assert spec["serviceAccountName"] == objects["ServiceAccount"]["metadata"]["name"]
+    assert spec["automountServiceAccountToken"] is False
+    assert "volumes" not in spec
+    (idle,) = spec["containers"]
+    assert "privileged" not in idle["securityContext"]
+    assert idle["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert idle["securityContext"]["runAsNonRoot"] is True
+    assert idle["securityContext"]["allowPrivilegeEscalation"] is False
+
+
+def test_it_runs_on_every_linux_node_and_changes_one_at_a_time():
+    spec = rendered()["DaemonSet"]["spec"]
+    assert spec["template"]["spec"]["tolerations"] == [{"operator": "Exists"}]
+    assert spec["template"]["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux"}
+    assert spec["updateStrategy"]["rollingUpdate"] == {"maxUnavailable": 1}
+    on_delete = rendered(updateStrategy={"type": "OnDelete"})["DaemonSet"]["spec"]
+    assert on_delete["updateStrategy"] == {"type": "OnDelete"}
+
+
+def test_the_conventional_values_reach_the_pod():
+    passed = {
+        "imagePullSecrets": [{"name": "pull"}],
+        "tolerations": [{"key": "a", "operator": "Exists"}],
+        "priorityClassName": "high",
+        "affinity": {"nodeAffinity": {}},
+        "hostNetwork": False,
+    }
+    digest = "sha256:" + "a" * 64
+    spec = pod_spec(
+        **passed,
+        image={"repository": "r.example:5000/n", "tag": "1.10", "digest": digest},
+        nodeSelector={"pool": "true"},
+        resources={"limits": {"memory": "256Mi"}},
+        serviceAccount={"create": False, "name": "mine"},
+    )
+    assert {key: spec[key] for key in passed} == passed
+    assert spec["nodeSelector"]["pool"] == "true"
+    assert spec["serviceAccountName"] == "mine"
+    for container in spec["initContainers"] + spec["containers"]:
+        assert container["image"] == f"r.example:5000/n:1.10@{digest}"
+        assert container["resources"]["limits"] == {"memory": "256Mi"}
+
+
+def test_no_value_changes_the_label_that_repair_looks_for():
+    labels = {"app.kubernetes.io/name": "other", "team": "a"}
+    daemons = rendered(nameOverride="keeper", podLabels=labels)["DaemonSet"]
+    assert daemons["metadata"]["name"] == "nodepw-agent-keeper"
+    assert daemons["metadata"]["labels"]["app.kubernetes.io/name"] == "nodepw-agent"
+    on_pod = daemons["spec"]["template"]["metadata"]["labels"]
+    assert on_pod == {**daemons["spec"]["selector"]["matchLabels"], "team": "a"}
+
+
+def test_configuration_text_is_not_expanded_by_helm_or_the_kubelet():
+    config = {"seed": {"argv": ["$(HOME)", "$$", "{{ .Values }}", 'a"\n- b: é']}}
+    argument = pod_spec(config=config)["initContainers"][0]["args"][-1]
+    assert "$" not in argument.replace("$$", "")
+    assert json.loads(argument.replace("$$", "$").removeprefix("--config=")) == config
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"keepInFirmwear": True}, "keepInFirmwear"),
+        ({"keepInFirmware": "false"}, "/keepInFirmware"),
+        ({"removeHook": "no"}, "/removeHook"),
+        ({"config": "name: always"}, "/config"),
+        ({"unit": "a b"}, "/unit"),
+        ({"programDirectory": "opt/bin"}, "/programDirectory"),
+        ({"image": {"tag": 1.10}}, "/image/tag"),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}, "maxSurge"),
+    ],
+)
+def test_the_schema_refuses_a_wrong_value_by_name(values, named):
+    argv = [part("fleet/bin/helm"), "template", CHART, "--values=-"]
+    done = subprocess.run(argv, input=json.dumps(values), capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "schema" in done.stderr
+    assert named in done.stderr
+
+
+def test_the_values_that_rancher_adds_are_accepted():
+    assert rendered(**{"global": {"cattle": {"clusterId": "c-1"}}}) == rendered()
+
+
+@pytest.mark.slow
+def test_the_package_the_manifests_and_the_helmchart_resource_give_the_same_objects(tmp_path):
+    package, expected = chart_file(".tgz"), rendered()
+    assert rendered(package) == expected
+    with tarfile.open(package) as archive:
+        licence = archive.extractfile("nodepw-agent/LICENSE").read()
+    assert licence == (REPOSITORY / "LICENSE").read_bytes()
+
+    plain = by_kind(chart_file("-manifests.yaml").read_text())
+    assert plain["DaemonSet"]["spec"] == expected["DaemonSet"]["spec"]
+    assert {each["metadata"]["namespace"] for each in plain.values()} == {"kube-system"}
+    assert set(plain) == set(expected)
+
+    spec = yaml.safe_load(chart_file("-helmchart.yaml").read_text())["spec"]
+    assert not {"repo", "chart"} & set(spec)
+    (tmp_path / "inside.tgz").write_bytes(base64.b64decode(spec["chartContent"], validate=True))
+    assert rendered(tmp_path / "inside.tgz", **yaml.safe_load(spec["valuesContent"])) == expected
