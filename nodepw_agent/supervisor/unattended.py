@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nodepw_agent.agent.settings import read_agent
+from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.boot.setup import load_setup
@@ -62,9 +62,8 @@ def needs_healing_unit(root: Root, unit: str | None) -> bool:
     agent = observation.agent
     if not root.is_host:  # There is no running agent to watch, but the seed may be a new one.
         return observation.setup.seed.source(root) is not None
-    # Even with no other password to try, `status` should show a refusal. An agent that joins was
-    # not refused. A server starts whether or not its password is right.
-    return agent.name_source != "cloud" and (agent.is_server or not _joins(agent.unit.name))
+    # Even with no other password to try, `status` should show a refusal.
+    return agent.name_source != "cloud" and not _joins(agent, _JOIN_SECONDS)
 
 
 def heal_until_verdict(
@@ -90,7 +89,7 @@ def heal_until_verdict(
 def _await_hook(root: Root, unit: str | None) -> None:
     """Until the hook has run, the node may have no password or no name."""
     pause = 0.1
-    while root.is_host and _state(unit_name(root, unit)) not in _HOOK_IS_OVER:
+    while root.is_host and _shown(unit_name(root, unit), "SubState") not in (None, *_HOOK_IS_OVER):
         time.sleep(pause)
         pause = min(1.5 * pause, 2.0)
 
@@ -99,23 +98,30 @@ def _joined_anyway(root: Root, unit: str | None, verdict: "Verdict") -> bool:
     """Whether the agent has got in although we get no verdict, which leaves nothing to heal."""
     if not root.is_host or verdict.word != "unknown" or verdict.has("server-not-ready"):
         return False
-    agent = read_agent(root, unit_name(root, unit))
-    return not agent.is_server and _state(agent.unit.name) == "running"
+    return _joins(read_agent(root, unit_name(root, unit)), within_seconds=0)
 
 
-def _joins(unit: str) -> bool:
-    patience = Deadline(_JOIN_SECONDS)
-    while _state(unit) != "running":
+def _joins(agent: Agent, within_seconds: float) -> bool:
+    """Whether systemd shows that the server has accepted the agent.
+
+    It cannot for a server, which starts whether or not its password is right. Nor for a unit that
+    does not wait for the agent's signal: older K3s installers wrote Type=exec.
+    """
+    unit, patience = agent.unit.name, Deadline(within_seconds)
+    if agent.is_server or _shown(unit, "Type") != "notify":
+        return False
+    while _shown(unit, "SubState") != "running":
         if not patience.pause(1):
             return False
     return True
 
 
-def _state(unit: str) -> str:
+def _shown(unit: str, name: str) -> str | None:
+    """One property of the unit. None on a host without systemd."""
     try:
-        argv = ["systemctl", "show", "--property=SubState", "--value", "--", unit]
+        argv = ["systemctl", "show", f"--property={name}", "--value", "--", unit]
         return process.run(argv, Deadline(30)).stdout.decode().strip()
     except process.ProgramMissing:
-        return "start"
+        return None
     except process.ProgramError:
         return "unknown"

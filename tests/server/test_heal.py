@@ -1,10 +1,12 @@
 import base64
 import fcntl
+from types import SimpleNamespace
 
 import pytest
 
 from nodepw_agent.findings import error, warning
 from nodepw_agent.host.root import Root
+from nodepw_agent.supervisor import unattended
 from nodepw_agent.supervisor.unattended import heal_until_verdict
 from nodepw_agent.supervisor.verdict import Verdict
 from tests.server.commands import check, run_json
@@ -224,3 +226,47 @@ def test_the_unit_writes_firmware_that_the_hook_did_not_even_with_healing_off(jo
     assert run_json(joined, "check", "--heal", "--unattended").status == 0
     (variable,) = variables.iterdir()
     assert b"the-joined-password" in variable.read_bytes() and supervisor.requests == []
+
+
+@pytest.fixture
+def host(joined, supervisor, tmp_path, monkeypatch):
+    """Gives the node as the healing unit sees its host, with a systemctl that shows this state."""
+
+    def with_unit(state, kind="notify"):
+        shown = f"*--property=SubState*) echo {state};; *--property=Type*) echo {kind};;"
+        (tmp_path / "systemctl").write_text(f'#!/bin/sh\ncase "$*" in {shown} esac\n')
+        (tmp_path / "systemctl").chmod(0o755)
+        # Only the healing unit's own decisions take it for the host: no TPM or unit is looked at.
+        return SimpleNamespace(is_host=True)
+
+    root = Root(str(joined.root))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(unattended, "_JOIN_SECONDS", 0)
+    for name in ("load_setup", "observe_node", "knows_several", "refusal_findings", "read_agent"):
+        real = getattr(unattended, name)
+        monkeypatch.setattr(unattended, name, lambda _, *rest, real=real: real(root, *rest))
+    monkeypatch.setattr(unattended, "unit_name", lambda _, unit: unit)
+    return with_unit
+
+
+@pytest.mark.parametrize(
+    ("unit", "state", "kind", "asks"),
+    [
+        ("rke2-agent.service", "running", "notify", False),
+        ("rke2-agent.service", "start", "notify", True),
+        ("rke2-server.service", "running", "notify", True),
+        # As K3s's installer long wrote an agent's unit. It runs whether or not it is refused.
+        ("k3s-agent.service", "running", "exec", True),
+    ],
+)
+def test_the_unit_asks_and_goes_on_asking_unless_the_agent_has_surely_joined(
+    host, monkeypatch, unit, state, kind, asks
+):
+    root = host(state, kind)
+    assert unattended.needs_healing_unit(root, unit) is asks
+    verdicts = [Verdict("accepted"), Verdict("unknown", (error("server-unreachable", "", ""),))]
+    monkeypatch.setattr("nodepw_agent.supervisor.check.check", lambda *_, **__: verdicts.pop())
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    assert heal_until_verdict(root, unit, lambda _: None).word == (
+        "accepted" if asks else "unknown"
+    )

@@ -225,8 +225,9 @@ def test_the_api_server_refuses_a_report_for_another_node(joined, cluster):
     other, root = cluster.add_node("node-2"), Root(str(joined.root))
     own = OwnNode(root, read_agent(root, "rke2-agent.service"))
     own._url = own._url.replace("node-1", "node-2")
-    with pytest.raises(Problem, match=r"refused the report \(HTTP 403: .*node-1"):
+    with pytest.raises(Problem, match=r"refused the report \(HTTP 403: .*node-1") as refused:
         own.write("{}", [{"type": REJECTED, "status": "True"}])
+    assert refused.value.finding.code == "report-refused"
     assert read(cluster, "node-2") == other
 
 
