@@ -26,6 +26,13 @@ _ONLY = (
     "(/[^/]+)?$",
     "--reject-methods=^(PUT|PATCH)$",
 )
+# Starts kubectl beside a watcher. However we end, even by SIGKILL, the pipe in $1 closes. The
+# watcher then removes the socket's directory, $2, and kills its process group, which has kubectl.
+_WATCHED = """
+{ read -r _; command -p rm -rf -- "$2"; kill -s KILL 0; } <"$1" >/dev/null 2>&1 &
+shift 2
+exec "$@"
+"""
 
 
 class Reply(NamedTuple):
@@ -45,10 +52,18 @@ class Proxy:
             cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
             self._address = os.path.join(directory, "socket")
             argv = [*kubectl, "proxy", f"--unix-socket={self._address}", *_ONLY]
-            child = process.Child(argv, Deadline(seconds), env=env)
+            reader, writer = os.pipe()
+            for end in (reader, writer):
+                cleanup.callback(os.close, end)
+            argv = ["/bin/sh", "-c", _WATCHED, "sh", f"/dev/fd/{reader}", directory, *argv]
+            child = process.Child(argv, Deadline(seconds), env=env, pass_fds=[reader])
             cleanup.callback(child.end)
             self._output = child.output()  # Dropping the generator would end the child.
-            if not next(self._output, b""):  # kubectl prints a line once it listens.
+            try:
+                is_listening = next(self._output, b"")  # kubectl prints a line once it listens.
+            except process.ProgramError:
+                raise process.ProgramError("its proxy did not start in time") from None
+            if not is_listening:
                 raise process.ProgramError(
                     process.Result(child.status, b"", child.stderr).complaint()
                 )

@@ -3,6 +3,8 @@
 import base64
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -14,7 +16,7 @@ from nodepw_agent.cli import app
 from nodepw_agent.cluster import kubectl
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, fleet_key_file, join
 from tests.support.kubernetes import reply
-from tests.support.parts import free_port
+from tests.support.parts import free_port, wait_until
 
 pytestmark = ON_KUBERNETES
 PREFIX = "/k8s/clusters/c-1"
@@ -102,6 +104,28 @@ def test_one_kubectl_serves_all_the_nodes_and_ends_with_the_command(cluster, tmp
     _read_the_context, proxy = Path("starts").read_text().split()
     assert not Path("/proc", proxy).exists()
     assert list(Path("tmp").iterdir()) == []
+
+
+def test_the_proxy_and_its_socket_go_even_when_the_command_is_killed(cluster, tmp_path):
+    Path("tmp").mkdir()
+    path = script("bin/kubectl", f'echo "$$" >> starts; exec {cluster.programs}/kubectl "$@"')
+    opens_and_dies = (
+        "import os; from nodepw_agent.cluster.kubectl import Kubectl; k = Kubectl(); "
+        "k.request('GET', '/api/v1/nodes'); os.kill(os.getpid(), 9)"
+    )
+    env = {**cluster.environment(), "PATH": path, "TMPDIR": str(tmp_path / "tmp")}
+    assert subprocess.run([sys.executable, "-c", opens_and_dies], env=env).returncode == -9
+    proxy = Path("/proc", Path("starts").read_text().split()[-1])
+    # A process that has ended has no program, even if nobody has collected its status.
+    wait_until(lambda: not (proxy / "exe").exists())
+    assert list(Path("tmp").iterdir()) == []
+
+
+def test_says_why_the_proxy_did_not_start(cluster):
+    fails = '[ "$2" = proxy ] && { echo "error: no room" >&2; exit 1; }'
+    path = script("bin/kubectl", f'{fails}; exec {cluster.programs}/kubectl "$@"')
+    result = cluster.run("status", "--json", env={"PATH": path})
+    assert "no room" in result.finding("kubectl-failed")["message"]
 
 
 def test_waits_when_the_server_is_busy(cluster):
