@@ -7,7 +7,7 @@ from nodepw_agent.cluster import advice, hash_pod
 from nodepw_agent.cluster.hash_pod import PodTemplate
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.plan import Step, make_plan
-from nodepw_agent.cluster.repair import RepairResult, rehearse, repair
+from nodepw_agent.cluster.repair import RepairResult, rehearse, repair, signal_status
 from nodepw_agent.cluster.request import RepairOrder
 from nodepw_agent.cluster.wording import MOST_NAMED, count, some_of
 from nodepw_agent.findings import FINE, NEEDS_PERSON, Finding, error, info, warning
@@ -70,7 +70,10 @@ def _act(
     if pod:
         if (rehearsal := _rehearse(kubectl, _changes(plan), pod)).failure:
             return plan, rehearsal
-        fetched = {s.name: s for s in hash_pod.fetch_hashes(kubectl, pod, _changes(plan), log)}
+        try:
+            fetched = {s.name: s for s in hash_pod.fetch_hashes(kubectl, pod, _changes(plan), log)}
+        except (KeyboardInterrupt, SystemExit) as ending:
+            return plan, RepairResult([], [], interrupted=signal_status(ending))
         plan = [fetched.get(step.name, step) for step in plan]
     return plan, repair(kubectl, _changes(plan), log)
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
 from nodepw_agent.cluster.kubectl import Kubectl, KubectlFailed
+from nodepw_agent.cluster.nodes import ClusterNode
 from nodepw_agent.cluster.password_secrets import blocking_webhook
 from nodepw_agent.findings import Finding, error
 from nodepw_agent.supervisor.advice import MEND_POLICY, MEND_WEBHOOK
@@ -21,14 +22,20 @@ def audit_command(kubectl: Kubectl, *nodes: str) -> str:
     return kubectl.command("nodepw-agent", "cluster", "audit", *nodes)
 
 
-def use_own_hash(kubectl: Kubectl, node: str, is_ready: bool) -> str:
+def use_own_hash(kubectl: Kubectl, node: ClusterNode) -> str:
     """How to make the Secret fit the password that the node has."""
+    name = node.name
+    if node.is_windows:
+        return (
+            "nodepw-agent cannot get a hash on Windows. Delete the Secret, then restart the "
+            f"agent there at once: {repair_command(kubectl, name, '--force')}"
+        )
     by_hand = "`nodepw-agent hash` on the node, and give what it prints as HASH: " + (
-        repair_command(kubectl, node, "--hash", "HASH").replace(" HASH ", " 'HASH' ")
+        repair_command(kubectl, name, "--hash", "HASH").replace(" HASH ", " 'HASH' ")
     )
-    if not is_ready:
+    if not node.ready:
         return f"Run {by_hand}"
-    from_node = repair_command(kubectl, node, "--from-node")
+    from_node = repair_command(kubectl, name, "--from-node")
     return f"Put the node's own hash in its Secret: {from_node}\nWithout the chart, run {by_hand}"
 
 

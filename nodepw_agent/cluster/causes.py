@@ -42,8 +42,8 @@ def faults(kubectl: Kubectl, facts: NameFacts, can_create: bool | None) -> Itera
                 "corrupt-hash",
                 f"The Secret {secret.name} holds no usable hash, so no password is accepted. "
                 f"{problem}",
-                advice.use_own_hash(kubectl, name, True)
-                if facts.is_ready
+                advice.use_own_hash(kubectl, facts.node)
+                if facts.node and facts.node.ready
                 else _delete_secret(kubectl, facts, can_create),
             )
         if not facts.node:
@@ -59,7 +59,7 @@ def faults(kubectl: Kubectl, facts: NameFacts, can_create: bool | None) -> Itera
             "missing-secret",
             f"The Node {name} has no password Secret: whoever has the token can take its name.",
             f"The agent on {name} creates it at its next start or retry. Or do it now:\n"
-            + advice.use_own_hash(kubectl, name, facts.is_ready),
+            + advice.use_own_hash(kubectl, facts.node),
         )
     yield from _reported_refusal(kubectl, facts, can_create)
     for failure in facts.failures:
@@ -77,8 +77,7 @@ def likely_cause(kubectl: Kubectl, facts: NameFacts, can_create: bool | None) ->
             f"The Node {name} is Ready, so a machine is using that name. {_IF_REFUSED} that is "
             "likely a second machine, or this one within a minute of going down.",
             "Rename a second machine. If this one has just gone down, audit again in a minute. "
-            "If it is running but has lost its password:\n"
-            + advice.use_own_hash(kubectl, name, True),
+            "If it is running but has lost its password:\n" + advice.use_own_hash(kubectl, node),
         )
         return
     message = (
@@ -122,7 +121,7 @@ def _reported_refusal(
         see_node = "On the node, see why: nodepw-agent check"
         fix = kubectl.aimed(known.finding(node.name).fix) if known else see_node
     elif node.ready or not facts.secrets:
-        fix = advice.use_own_hash(kubectl, node.name, node.ready)
+        fix = advice.use_own_hash(kubectl, node)
     else:
         fix = _delete_secret(kubectl, facts, can_create)
     if secret_is_at_fault(node) and facts.secret_created and facts.secret_created > asked:

@@ -29,6 +29,7 @@ class ClusterNode(NamedTuple):
     kubelet_in_touch: bool = False
     runs_etcd: bool = False
     report: NodeReport | None = None
+    is_windows: bool = False  # It has a password like any node, but nodepw-agent cannot run there.
 
     @property
     def machine_key(self) -> str:
@@ -77,6 +78,7 @@ def _describe(document: Document) -> ClusterNode:
         runs_etcd="node-role.kubernetes.io/etcd" in (metadata.get("labels") or {})
         or any(f"etcd.{distro}.cattle.io/node-name" in annotations for distro in DISTROS),
         report=report_on(document),
+        is_windows=about.get("operatingSystem") == "windows",
     )
 
 

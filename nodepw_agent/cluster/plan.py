@@ -177,16 +177,15 @@ def _doubt_name(step: Step, known: KnownNames) -> Step:
 
 
 def _refusal(kubectl: Kubectl, step: Step, force: bool) -> Finding | None:
-    name, is_ready = step.name.node, bool(step.node and step.node.ready)
+    name, node = step.name.node, step.node
     if step.old and step.old.document["metadata"].get("finalizers"):
         return error(
             "secret-has-finalizer",
             f"The Secret {step.name} has a finalizer, so deleting it would not free its name.",
             "Find out what added the finalizer, remove it, then run this again.",
         )
-    if not step.wanted and is_ready and not force:
-        report = step.node and step.node.report
-        is_refused = report and report.accepted is False
+    if not step.wanted and node and node.ready and not force:
+        is_refused = node.report and node.report.accepted is False
         return error(
             "node-ready",
             f"The Node {name} is Ready, so a machine is using that name. Without its Secret, "
@@ -194,9 +193,12 @@ def _refusal(kubectl: Kubectl, step: Step, force: bool) -> Finding | None:
             + (" It reports that the server refuses its password." if is_refused else ""),
             "If a second machine is being refused, rename that one. If this one has just gone "
             "down, wait a minute until its Node is not Ready, or add --force. If it is running:\n"
-            + advice.use_own_hash(kubectl, name, is_ready),
+            + advice.use_own_hash(kubectl, node),
         )
-    if isinstance(step.wanted, FromNode) and not is_ready:
+    if isinstance(step.wanted, FromNode) and node and node.is_windows:
+        message = f"{name} runs Windows, where the pod cannot run."
+        return error("hash-pod-refused", message, advice.use_own_hash(kubectl, node))
+    if isinstance(step.wanted, FromNode) and not (node and node.ready):
         return error(
             "node-not-ready",
             f"There is no Ready Node {name}, so no pod can fetch its hash.",

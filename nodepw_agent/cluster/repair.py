@@ -48,11 +48,16 @@ def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> Rep
                 progress(f"[{number}/{len(changes)}] {step.action}d {step.name}")
     except Problem as problem:
         return outcome._replace(failure=problem.finding)
-    except KeyboardInterrupt:
-        return outcome._replace(interrupted=128 + signal.SIGINT)
-    except SystemExit as ending:  # The entry point turns SIGTERM and SIGHUP into this.
-        return outcome._replace(interrupted=int(ending.code or NEEDS_PERSON))
+    except (KeyboardInterrupt, SystemExit) as ending:
+        return outcome._replace(interrupted=signal_status(ending))
     return outcome
+
+
+def signal_status(ending: KeyboardInterrupt | SystemExit) -> int:
+    """The exit status for a signal. The entry point turns SIGTERM and SIGHUP into SystemExit."""
+    if isinstance(ending, SystemExit):
+        return int(ending.code or NEEDS_PERSON)
+    return 128 + signal.SIGINT
 
 
 def rehearse(kubectl: Kubectl, changes: Sequence[Step]) -> RepairResult:

@@ -12,13 +12,13 @@ from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode, read_named_nodes, read_nodes
 from nodepw_agent.cluster.wording import MOST_NAMED, some_of
 from nodepw_agent.findings import Finding, error, info, warning
-from nodepw_agent.supervisor.report_format import SILENT_AFTER, NodeReport
+from nodepw_agent.supervisor.report_format import SILENT_AFTER
 
 _ASK_THE_NODE = "On such a node, see why and what to do: nodepw-agent status"
 
 
 class State(Enum):
-    """Worst first. A node has the first that fits."""
+    """Worst first."""
 
     REJECTED = "rejected"
     LOST_ON_REBOOT = "lost-on-reboot"
@@ -27,6 +27,7 @@ class State(Enum):
     LOST_ON_REIMAGE = "lost-on-reimage"
     UNKNOWN = "unknown"
     FINE = "fine"
+    WINDOWS = "windows"  # It can never report, so its silence is no fault.
 
 
 class Row(NamedTuple):
@@ -37,20 +38,22 @@ class Row(NamedTuple):
 def fleet_status(kubectl: Kubectl, names: Sequence[str]) -> tuple[list[Row], list[Finding]]:
     nodes = read_named_nodes(kubectl, names) if names else read_nodes(kubectl)
     now, rank = datetime.now(timezone.utc), {state: place for place, state in enumerate(State)}
-    rows = [Row(node, state_of(node.report, now)) for node in nodes.values()]
+    rows = [Row(node, _state(node, now)) for node in nodes.values()]
     rows.sort(key=lambda row: (rank[row.state], row.node.name))
     known = KnownNames(kubectl, with_secrets=False)
     unknown = [known.unknown(name) for name in names if name not in nodes]
     return rows, [*unknown, *_findings(kubectl, rows)]
 
 
-def state_of(report: NodeReport | None, now: datetime) -> State:
-    """Bad news stands however old it is. Good news does not."""
-    if report and report.accepted is False:
+def _state(node: ClusterNode, now: datetime) -> State:
+    """A reported fault counts however old the report is. Anything else needs a fresh report."""
+    if not (report := node.report):
+        return State.WINDOWS if node.is_windows else State.SILENT
+    if report.accepted is False:
         return State.REJECTED
-    if report and report.survives_reboot is False:
+    if report.survives_reboot is False:
         return State.LOST_ON_REBOOT
-    if not report or report.is_silent(now):
+    if report.is_silent(now):
         return State.SILENT
     if report.hooked is False:
         return State.NOT_HOOKED

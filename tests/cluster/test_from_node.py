@@ -5,6 +5,7 @@ import pytest
 from nodepw_agent.cluster.secret_hash import parse_hash
 from tests.cluster.pods import (
     IMAGE,
+    PODS,
     chart,
     container_in,
     ended,
@@ -13,6 +14,7 @@ from tests.cluster.pods import (
     statuses,
 )
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, actions, join, messages, report
+from tests.support.kubernetes import RBAC
 from tests.support.node import PASSWORD
 from tests.support.parts import free_port, wait_until
 
@@ -82,7 +84,29 @@ def test_deletes_its_pod_when_interrupted(cluster, number):
         wait_until(lambda: pods_in(cluster))
         process.send_signal(number)
         assert process.wait(60) == 128 + number
+        assert "Interrupted after 0 of 1 change" in process.stdout.read()
     assert (pods_in(cluster), cluster.hash_of("worker")) == ([], OLD)
+
+
+def test_says_how_to_delete_a_pod_that_it_may_not(cluster):
+    rule = {"apiGroups": [""], "resources": ["*"], "verbs": ["get", "list", "create"]}
+    secrets = {**rule, "resources": ["secrets"], "verbs": ["delete"]}
+    named = {"metadata": {"name": "no-pod-deletion"}}
+    binding = {
+        "roleRef": {"kind": "ClusterRole", "name": "no-pod-deletion"},
+        "subjects": [{"kind": "User", "name": "reader"}],
+    }
+    with (
+        cluster.created(f"{RBAC}/clusterroles", {**named, "rules": [rule, secrets]}),
+        cluster.created(f"{RBAC}/clusterrolebindings", {**named, **binding}),
+        statuses(cluster, {"worker": ended(NEW)}),
+    ):
+        wait_until(lambda: cluster.run("status", "--context=reader", "--json").json["nodes"])
+        result = cluster.run(*WITH_IMAGE, "--context=reader")
+    [pod] = pods_in(cluster)
+    cluster.call("DELETE", f"{PODS}/{pod['metadata']['name']}?gracePeriodSeconds=0")
+    assert f"delete pod {pod['metadata']['name']}" in result.finding("hash-pod-left")["fix"]
+    assert (result.status, cluster.hash_of("worker")) == (0, NEW)
 
 
 def test_refuses_a_node_that_could_run_no_pod(cluster):

@@ -1,7 +1,7 @@
 import json
 
 from nodepw_agent.supervisor.report_format import ANNOTATION
-from tests.cluster.samples import ON_KUBERNETES, report
+from tests.cluster.samples import ON_KUBERNETES, join, report, type_in
 
 pytestmark = ON_KUBERNETES
 TABLE = """\
@@ -46,7 +46,18 @@ def test_one_table_with_the_worst_first(cluster):
     ]:
         alone = cluster.run("status", name, "--json")
         assert (alone.status, alone.codes) == (1, [code])
-    assert cluster.run("status", "a-fine", "b-unasked", "c-disk-only", "d-unhooked").status == 0
+    mild = cluster.run("status", "a-fine", "b-unasked", "c-disk-only", "d-unhooked", "--json")
+    assert (mild.status, mild.codes) == (0, ["node-not-hooked", "node-lost-on-reimage"])
+
+
+def test_a_windows_node_is_no_fault_and_is_sent_no_pod(cluster):
+    join(cluster, "win", ready=True, operatingSystem="windows")
+    result = cluster.run("status", "--json")
+    assert (result.status, result.json["nodes"][0]["state"]) == (0, "windows")
+    refused = cluster.run("repair", "win", "--from-node", "--image=x", "--yes", "--json")
+    assert "runs Windows" in refused.finding("hash-pod-refused")["message"]
+    type_in(cluster, refused.finding("hash-pod-refused")["fix"])
+    assert cluster.hash_of("win") is None
 
 
 def test_json_has_null_for_what_is_unknown(cluster):
