@@ -8,7 +8,7 @@ found too. Only the lines that hold an anchor are looked at one by one.
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, compress
+from itertools import accumulate, compress, pairwise
 
 from nodepw_agent.diagnose.headers import Header, split_header, starts_message
 from nodepw_agent.diagnose.signatures import ANCHORS
@@ -24,6 +24,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,20}[mK]")
 # Besides the signatures' anchors: errors as a terminal shows them, a Go panic, and a message that
 # the journal's JSON gives as a list of bytes. For these, "[" is kept along with the letters.
 _ANCHORS = (*ANCHORS, b"erro[", b"fata[", b"panic", b"message[")
+_OVERLAP = max(map(len, _ANCHORS)) - 1
 # `kubectl describe` says in these lines whose events follow.
 _HEADING = re.compile(rb"Name(?:space)?:  ")
 _TYPOGRAPHY = {"\u00a0": b" ", "\u201c": b'"', "\u201d": b'"', "\u2018": b"'", "\u2019": b"'"}
@@ -103,13 +104,21 @@ def _boundary(window: bytes) -> int:
 
 
 def _anchored_lines(block: bytes) -> set[int]:
-    letters = block.translate(_LOWER, _NOT_LETTERS).split(b"\n")
-    if not _is_one_message_a_line(block, len(letters)):
-        return _search(letters)
-    # Without their digits most lines are repeats, so each different one is searched only once.
-    different = list(set(letters))
-    found = {different[index] for index in _search(different, separator=b"\n")}
-    return set(compress(range(len(letters)), map(found.__contains__, letters)))
+    """The index of each line in which an anchor starts."""
+    lines = block.translate(_LOWER, _NOT_LETTERS).split(b"\n")
+    # Without their digits, most lines of a large log are repeats, and need searching only once.
+    if len(set(lines)) > len(lines) / 2:
+        return _search(lines)
+    pieces, overlap = lines, 0
+    if not _is_one_message_a_line(block, len(lines)):
+        # Each line, and enough of what follows it to complete an anchor that was wrapped.
+        overlap, stream = _OVERLAP, b"".join(lines) + b"\n" * _OVERLAP
+        bounds = pairwise(accumulate(map(len, lines), initial=0))
+        pieces = [stream[start : end + overlap] for start, end in bounds]
+    different = list(set(pieces))
+    apart = [piece + b"\n" for piece in different]
+    found = {different[index] for index in _search(apart, overlap + 1)}
+    return set(compress(range(len(pieces)), map(found.__contains__, pieces)))
 
 
 def _is_one_message_a_line(block: bytes, lines: int) -> bool:
@@ -122,17 +131,16 @@ def _is_one_message_a_line(block: bytes, lines: int) -> bool:
     )
 
 
-def _search(letters: list[bytes], separator: bytes = b"") -> set[int]:
-    """The index of each line in which an anchor starts."""
-    stream = separator.join(letters)
-    places = []
+def _search(pieces: list[bytes], tail: int = 0) -> set[int]:
+    """The index of each piece in which an anchor starts, other than in its last `tail` bytes."""
+    stream, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
+    found = set()
     for anchor in _ANCHORS:
-        place = stream.find(anchor)
-        while place >= 0:
-            places.append(place)
-            place = stream.find(anchor, place + 1)
-    ends = list(accumulate(len(line) + len(separator) for line in letters)) if places else []
-    return {bisect_right(ends, place) for place in places}
+        place = -1
+        while (place := stream.find(anchor, place + 1)) >= 0:
+            if place < ends[index := bisect_right(ends, place)] - tail:
+                found.add(index)
+    return found
 
 
 def _heading_lines(block: bytes) -> Iterator[int]:

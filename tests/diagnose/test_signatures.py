@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodepw_agent.diagnose.scan import _anchored_lines
 from nodepw_agent.diagnose.signatures import ANCHORS, SIGNATURES
 from tests.diagnose.samples import (
     CASES,
@@ -101,6 +102,16 @@ def test_a_log_with_no_wrapped_line_is_searched_to_the_same_result():
     lines = [syslog(message, f"host-{n}") for n, (message, _) in enumerate(MESSAGES * 2)]
     # A line without a header makes the scanner allow for wrapping.
     assert summary([*lines, ""]) == summary([*lines, "", "no header", ""]) != []
+
+
+@pytest.mark.parametrize("width", [72, 85, 1000])
+@pytest.mark.parametrize("form", [syslog, str])
+def test_repeated_lines_are_searched_once_to_the_same_result(form, width):
+    lines = [piece for each, _ in MESSAGES for piece in hard_wrap(form(each), width)]
+    once = "".join(f"{line}\n" for line in lines).encode()
+    found = _anchored_lines(once)
+    assert len(found) > 50
+    assert _anchored_lines(once * 3) == {n + len(lines) * k for n in found for k in range(3)}
 
 
 def test_what_systemctl_status_leaves_of_a_line():
