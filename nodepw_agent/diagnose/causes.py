@@ -271,6 +271,10 @@ ETCD_JOIN_FAILED = error(
     "   etcd takes one new member at a time, and none while an old one is down.\n"
     "2. Check that the servers reach each other on TCP ports 2379 and 2380.",
 )
+ETCD_JOIN_WAITS = ETCD_JOIN_FAILED._replace(
+    severity="warning",
+    message="This server keeps waiting to be added to etcd. The node password is not at fault.",
+)
 
 # No known cause
 
@@ -292,7 +296,7 @@ REPEATED_ERROR = warning(
 )
 UNEXPLAINED = (FATAL_ERROR, REPEATED_ERROR)
 # A healthy agent logs a few of these. They count only while they keep coming.
-RETRIED = (REPEATED_ERROR, NO_TUNNEL)
+RETRIED = (REPEATED_ERROR, NO_TUNNEL, ETCD_JOIN_WAITS)
 
 # Not failures, so they have no code and are never reported. recovery.py says what each one ends.
 

@@ -110,7 +110,7 @@ def _ends(success: Clue, failure: Clue) -> bool:
     if success.cause is causes.HEALED:
         return _is_about_password(failure)
     if success.cause is causes.CONNECTED:
-        return failure.cause in (causes.UNREACHABLE, *causes.RETRIED)
+        return failure.cause in (causes.UNREACHABLE, causes.NO_TUNNEL, causes.REPEATED_ERROR)
     # A server starts its kubelet before it joins etcd.
     if success.cause is causes.KUBELET_STARTED and code == "etcd-member":
         return False

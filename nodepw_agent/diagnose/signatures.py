@@ -45,6 +45,8 @@ _WAITING = (
     "Failed to configure agent:",
 )
 _CONNECTING = (*_WAITING, "Failed to validate connection to cluster")
+# How the agent's last line starts. Newer releases use the second form for most errors.
+_DYING = ("level=fatal", "level=error ... Shutdown request received:")
 # For short wordings that mean nothing outside the agent's own errors.
 _FAILING = (*_CONNECTING, "level=fatal", "level=error")
 _NO_ANSWER = (
@@ -100,7 +102,8 @@ _ETCD = (
     *_node(
         causes.ETCD_NAME_TAKEN,
         "duplicate node name f|ound, please use a unique name for this node",
-        *_after(("join failed:", "level=fatal ..."), "etcdserver: Peer URLs a|lready exists"),
+        "join failed: etcdserver: Peer URLs a|lready exists",
+        *_after(_DYING, "... etcdserver: Peer URLs a|lready exists"),
     ),
     *_node(
         causes.ETCD_NOT_MEMBER,
@@ -111,7 +114,7 @@ _ETCD = (
         causes.ETCD_REMOVED,
         "the member has been permanently removed from the cluster",
         "This node has been removed from the cluster",
-        "level=fatal ... tombstone file has been detected",
+        *_after(_DYING, "... tombstone file has been detected"),
     ),
 )
 
@@ -122,12 +125,17 @@ _TOKEN = (
         "encrypted with different token",
         "failed to normalize token",
         "failed to normalize server token",
-        "level=fatal ... _TOKEN is required to join a cluster",
+        *_after(_DYING, "... _TOKEN is required to join a cluster"),
     ),
     *_node(
         causes.JOINING_SERVER_REFUSED,
         *_after(("/server-bootstrap:",), "401| Unauthorized", "403| Forbidden"),
-        *_after(("level=fatal ... preparing server: ...",), "not authorized", "data: forbidden"),
+        *_after(
+            _DYING,
+            "... preparing server: ... not authorized",
+            "... preparing server: ... data: forbidden",
+            "... bootstrap cluster data: ... not authorized",
+        ),
     ),
     *_node(
         causes.UNUSABLE_TOKEN,
@@ -137,7 +145,7 @@ _TOKEN = (
             "... token must not be empty",
             "... invalid token CA hash length",
         ),
-        *_after((*_CONNECTING, "level=fatal"), "... invalid token format"),
+        *_after((*_CONNECTING, *_DYING), "... invalid token format"),
     ),
     *_node(causes.CA_MISMATCH, "token CA hash d|oes not match the Cluster CA certificate hash"),
 )
@@ -257,13 +265,19 @@ _REASON_UNKNOWN = (
     *_node(
         causes.ETCD_JOIN_FAILED,
         *_after(("ETCD join failed:", "etcd cluster join failed:"), "{more}"),
-        "level=fatal ... joining etcd cluster:{more}",
-        *_after(("level=fatal", '"level":"fatal"'), "... member count is unequal"),
+        *_after(_DYING, "... joining etcd cluster:{more}"),
+        *_after((*_DYING, '"level":"fatal"'), "... member count is unequal"),
+    ),
+    *_node(
+        causes.ETCD_JOIN_WAITS,
+        "Waiting for other members to finish joining etcd cluster",
+        "Waiting to retrieve etcd cluster member list",
     ),
     # The agent logs these below the error level, and a healthy start has a few of each.
     *_node(
         causes.REPEATED_ERROR,
         "Waiting to retrieve kube-proxy configuration{more}",
+        "Waiting for containerd startup{more}",
         "Failed to test data store connection{more}",
         "Failed to test etcd connection{more}",
         "Unable to register node{more}",
@@ -320,6 +334,8 @@ ANCHORS = (
     b"notamemberofthee",
     b"removedfromthecluster",
     b"joinfailed",
+    b"memberstofinishjoiningetcd",
+    b"waitingforcontainerdstartup",
     b"encryptedwithd",
     b"failedtonormalize",
     b"serverbootstrap",

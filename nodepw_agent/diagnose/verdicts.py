@@ -170,7 +170,10 @@ def _fix(clue: Clue) -> str:
 def _summary(group: Sequence[Conclusion]) -> Finding:
     leads = [each.lead for each in group if each.lead]
     clues = [lead.clue for lead in leads]
-    names = sorted(clue.node or clue.address for clue in clues)
+    names = sorted(
+        (clue.node or clue.address) + f" (now {clue.new_name})" * bool(clue.new_name)
+        for clue in clues
+    )
     listed = ", ".join(names[:_MOST_NAMES_LISTED])
     if unlisted := len(names[_MOST_NAMES_LISTED:]):
         listed += f" and {unlisted} more (--json lists them all)"
@@ -181,7 +184,9 @@ def _summary(group: Sequence[Conclusion]) -> Finding:
     if group[0].finding.fix:
         distros = {clue.distro for clue in clues}
         fix = _fix(Clue(clues[0].cause, "", distro=distros.pop() if len(distros) == 1 else ""))
-    if "NODE" in fix:
+    if "OLD" in fix or "NEW" in fix:
+        fix = f"For each node, OLD is its name in the list, and NEW is the one it uses now:\n{fix}"
+    elif "NODE" in fix:
         fix = (
             "To see them all at once: nodepw-agent cluster audit\n"
             f"Then for each node, with its name as NODE:\n{fix}"

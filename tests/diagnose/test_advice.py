@@ -187,3 +187,10 @@ def test_servers_are_not_summed_up_with_workers():
     log = [syslog(mismatch(f"w{number}"), "cp-1") for number in range(5)] + [case("node solo")]
     workers, server = summed_up(judge(log))
     assert workers.message.startswith("5 nodes") and server.message.startswith("solo: ")
+
+
+def test_a_summary_of_renamed_nodes_has_both_names_of_each():
+    log = [syslog(f'node "old{n}" is not allowed to modify node "new{n}"') for n in range(5)]
+    [finding] = summed_up(judge(log))
+    assert "old0 (now new0), old1 (now new1)" in finding.message
+    assert finding.fix.startswith("For each node, OLD is its name in the list")

@@ -53,6 +53,7 @@ def test_one_fatal_error_is_enough(line):
     [
         ("Error: --token is required", "bad-token"),
         ("K3S_TOKEN is required to join a cluster", "bad-token"),
+        ("failed to bootstrap cluster data: not authorized", "bad-token"),
         ("Error: --server is required", "server-unreachable"),
         ("tombstone file has been detected but --server is empty", "etcd-member"),
         ("joining etcd cluster: etcdserver: Peer URLs already exists", "etcd-member"),
@@ -62,6 +63,21 @@ def test_one_fatal_error_is_enough(line):
 )
 def test_a_known_fatal_error_is_named(message, code):
     assert codes([syslog(message, level="fatal")]) == [code]
+    assert codes([syslog(f'Shutdown request received: "{message}"')]) == [code]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Waiting for other members to finish joining etcd cluster: etcdserver: unhealthy cluster",
+        "Waiting to retrieve etcd cluster member list: context deadline exceeded",
+    ],
+)
+def test_a_server_that_keeps_waiting_for_etcd(message):
+    log = [*repeated(message, level="info"), syslog(KUBELET, second=20)]
+    assert summary(log) == [("etcd-member", "warning", "worker-a", 6)]
+    assert codes(log[:2]) == []
+    assert summary([*log, syslog(UP, second=30)]) == [("etcd-member", "info", "worker-a", 6)]
 
 
 @pytest.mark.parametrize(
@@ -71,9 +87,10 @@ def test_a_known_fatal_error_is_named(message, code):
         [line.partition('Z" ')[2] for line in repeated()],
         [f"ERRO[{n:04}] {ODD}" for n in range(6)],
         repeated("Waiting to retrieve kube-proxy configuration; server is not ready", level="info"),
+        repeated("Waiting for containerd startup: rpc error: code = Unimplemented", level="info"),
         ["Jul  8 22:24:00 a systemd[1]: k3s.service: Scheduled restart job, counter is at 9"] * 6,
     ],
-    ids=["syslog", "no stamps", "terminal", "waiting", "restarts"],
+    ids=["syslog", "no stamps", "terminal", "waiting", "containerd", "restarts"],
 )
 def test_an_error_counts_once_it_keeps_coming(log):
     assert [(code, severity, n) for code, severity, _, n in summary(log)] == [
