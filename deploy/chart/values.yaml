@@ -13,7 +13,7 @@ imagePullSecrets: []
 # own files set keeps the host's value. Put no secret here: whoever can read pods can read it.
 config: {}
 
-# Also keep the identity in the TPM or a UEFI variable, which survives a re-image.
+# Also keep the identity in the TPM, or else in a UEFI variable, so that it survives a re-image.
 keepInFirmware: false
 
 report:

@@ -54,8 +54,8 @@ def _install(options: argparse.Namespace) -> Report:
         bundle = stream.read()
     wanted = rollout.Wanted(bundle, config, options.report, options.unit, _directory(options))
     with host.visit_host():
-        outcome = rollout.install(Root(), wanted)
-    return Report("\n".join(outcome.lines), findings=outcome.findings)
+        log = rollout.install(Root(), wanted)
+    return Report("\n".join(log.lines), findings=log.findings)
 
 
 def _remove(options: argparse.Namespace) -> Report:
@@ -63,8 +63,8 @@ def _remove(options: argparse.Namespace) -> Report:
     from nodepw_agent.provision.pod import host, rollout
 
     with host.visit_host():
-        outcome = rollout.remove(Root(), options.unit, _directory(options))
-    return Report("\n".join(outcome.lines), findings=outcome.findings)
+        log = rollout.remove(Root(), options.unit, _directory(options))
+    return Report("\n".join(log.lines), findings=log.findings)
 
 
 def _directory(options: argparse.Namespace) -> str | None:

@@ -45,6 +45,7 @@ def test_a_joined_host_is_hooked_under_its_own_name_and_a_second_run_changes_not
     assert not host.disk.path("/etc/rancher/nodepw-agent").exists()
 
     before = host.state()
+    host.disk.write("/usr/local/bin/.nodepw-agent.new", "left by a pod that was killed")
     assert "Nothing has changed" in host.chart().stdout
     assert host.state() == before
 
@@ -95,7 +96,7 @@ def test_a_host_that_is_all_in_ram_is_hooked_with_a_warning(stopped_host):
 def test_a_named_directory_is_used_or_refused(host):
     before = host.state()
     said = host.chart(status=1, programDirectory="/usr/share/mine").stderr
-    assert "/usr/share/mine is read-only" in said
+    assert "/usr/share/mine is read-only. [no-program-directory]" in said
     assert host.state() == before
     host.chart(programDirectory="/srv/it's $(HOME)")
     assert host.disk.path("/srv/it's $(HOME)/nodepw-agent").exists()
@@ -284,4 +285,4 @@ def test_the_hash_goes_to_the_termination_message_alone_with_or_without_the_hook
 def test_a_pod_that_cannot_see_the_host_says_so(host):
     done = host.pod("install", host_pid=False)
     assert done.status == 1
-    assert "does not see the host's processes" in done.stderr
+    assert "does not see the host's processes. [pod-not-privileged]" in done.stderr

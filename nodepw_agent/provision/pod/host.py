@@ -17,7 +17,7 @@ _HOST_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/
 _SECONDS = 600
 
 
-class Answer(NamedTuple):
+class Printed(NamedTuple):
     """What a command printed under --json."""
 
     status: int
@@ -71,7 +71,7 @@ def run(program: str, *arguments: str) -> process.Result:
         raise _failed(str(failure)) from None
 
 
-def ask(program: str, *arguments: str) -> Answer:
+def ask(program: str, *arguments: str) -> Printed:
     """Raises if the program gives no answer, but not if the answer is bad news."""
     result = run(program, *arguments, "--json")
     try:
@@ -85,10 +85,10 @@ def ask(program: str, *arguments: str) -> Answer:
     for finding in findings:
         if finding.code == "internal-error":
             raise _failed(finding.message.rstrip("."))
-    return Answer(result.status, fields, findings)
+    return Printed(result.status, fields, findings)
 
 
-def order(program: str, *arguments: str) -> Answer:
+def order(program: str, *arguments: str) -> Printed:
     """Like `ask`, for a command that must succeed."""
     answer = ask(program, *arguments)
     if answer.status:

@@ -46,12 +46,12 @@ class _Change(NamedTuple):
     is_reconfigured: bool
 
 
-class Outcome(NamedTuple):
+class PodLog(NamedTuple):
     lines: list[str]
     findings: list[Finding]
 
 
-def install(root: Root, wanted: Wanted) -> Outcome:
+def install(root: Root, wanted: Wanted) -> PodLog:
     settings.require_valid(root, wanted.config)
     unit = _agent_unit(root, wanted.unit)
     installed = place.installed_program(unit.hook_program, wanted.directory)
@@ -60,7 +60,7 @@ def install(root: Root, wanted: Wanted) -> Outcome:
         if not _can_report(installed):
             message = f"{installed} is too old for the chart's configuration and for reports."
             fix = f"Upgrade it to {__version__} or later, then delete this pod."
-            return Outcome(lines, [warning("program-too-old", message, fix)])
+            return PodLog(lines, [warning("program-too-old", message, fix)])
         program, is_new = installed, False
     else:
         program = place.choose_path(installed, wanted.directory)
@@ -81,37 +81,33 @@ def install(root: Root, wanted: Wanted) -> Outcome:
     lines.append("Nothing was restarted." if is_changed else "Nothing has changed.")
     is_hooked = bool(read_unit(root, unit.name, None).hook)  # Not if the operator has masked it.
     lines.append(f"{unit.name} is {'' if is_hooked else 'NOT '}hooked.")
-    return Outcome(lines, done.findings)
+    return PodLog(lines, done.findings)
 
 
-def _carry_out(root: Root, wanted: Wanted, change: _Change) -> host.Answer:
+def _carry_out(root: Root, wanted: Wanted, change: _Change) -> host.Printed:
     """Returns the answer of `install`. If any step fails, those before it are taken back."""
     program, installed = change.program, change.installed
     for_unit = ("--unit", change.unit.name) if wanted.unit else ()
+    # Beside its final place, so that it is tried on the same mount and with the same label.
+    beside = f"{os.path.dirname(program)}/.nodepw-agent.new"
+    files.remove_file(beside)  # A pod that was killed may have left it.
+    on_trial = beside if change.is_new else program
     with ExitStack() as undo:
         undo_last = undo.enter_context(ExitStack())
-        on_trial = program
         if change.is_new:
             # Unpacking one version clears out the other, which then has to be unpacked again.
             undo.callback(_restore_unpacked, installed)
-            # Beside its final place, so that it is tried on the same mount and with the same label.
-            on_trial = f"{os.path.dirname(program)}/.nodepw-agent.new"
-            files.remove_file(on_trial)
-            _put(undo, on_trial, wanted.bundle, 0o755)
+            _put(undo, beside, wanted.bundle, 0o755)
         if change.is_new or change.is_reconfigured:
             before = tried = host.ask(on_trial, "status", *for_unit)
             if change.is_reconfigured:
-                _put(
-                    undo,
-                    root.path(settings.CHART_FILE),
-                    settings.file_content(change.config),
-                    0o600,
-                )
+                content = settings.file_content(change.config)
+                _put(undo, root.path(settings.CHART_FILE), content, 0o600)
                 tried = host.ask(on_trial, "status", *for_unit)
             _require_valid_configuration(tried)
             _require_no_fault(change, before, tried)
         if change.is_new:
-            files.remove_file(on_trial)
+            files.remove_file(beside)
             _put(undo, program, wanted.bundle, 0o755)
 
         if not change.unit.hook:
@@ -127,7 +123,7 @@ def _carry_out(root: Root, wanted: Wanted, change: _Change) -> host.Answer:
     return done
 
 
-def remove(root: Root, unit: str | None, directory: str | None) -> Outcome:
+def remove(root: Root, unit: str | None, directory: str | None) -> PodLog:
     """Passwords and stores stay, and so does a program that was installed in another way."""
     hooked = read_unit(root, unit_name(root, unit), None).hook_program
     installed = place.installed_program(hooked, directory)
@@ -149,7 +145,7 @@ def remove(root: Root, unit: str | None, directory: str | None) -> Outcome:
     if files.remove_file(root.link_path(settings.CHART_FILE)):
         removed.append(settings.CHART_FILE)
     lines += [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
-    return Outcome([*lines, "The password and its saved copies stay."], findings)
+    return PodLog([*lines, "The password and its saved copies stay."], findings)
 
 
 def _agent_unit(root: Root, given: str | None) -> Unit:
@@ -168,13 +164,13 @@ def _can_report(program: str) -> bool:
     return b"--report" in host.run(program, "install", "--help").stdout
 
 
-def _require_valid_configuration(answer: host.Answer) -> None:
+def _require_valid_configuration(answer: host.Printed) -> None:
     for finding in answer.findings:
         if finding.code == "config-invalid":
             raise Problem(finding.code, finding.message, finding.fix)
 
 
-def _require_no_fault(change: _Change, before: host.Answer, after: host.Answer) -> None:
+def _require_no_fault(change: _Change, before: host.Printed, after: host.Printed) -> None:
     """A fault that the host had already is not the new configuration's."""
     codes = [code for key in change.config for code in _FAULTS.get(key, ())]
     for finding in after.findings:
@@ -183,7 +179,7 @@ def _require_no_fault(change: _Change, before: host.Answer, after: host.Answer) 
             raise _unworkable(finding.message)
 
 
-def _require_survival(before: host.Answer, after: host.Answer) -> None:
+def _require_survival(before: host.Printed, after: host.Printed) -> None:
     if before.fields["survives"]["reboot"] and not after.fields["survives"]["reboot"]:
         raise _unworkable("The node would no longer survive a reboot.")
 
