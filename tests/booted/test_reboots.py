@@ -112,6 +112,8 @@ def test_install_on_a_running_node_restarts_nothing_and_takes_any_path(tmp_path)
         "$odd/nodepw-agent" install; "$odd/nodepw-agent" status
         test "$(wc -l </out/agent.log)" = 1
         rm -r /etc/rancher; systemctl restart rke2-agent
+        chown 12345 "$odd/nodepw-agent"; "$odd/nodepw-agent" install --json | grep program-not-roots
+        PATH=/nowhere "$odd/nodepw-agent" install --unit k3s-x --json | grep reload-failed
         mv "$odd/nodepw-agent" /var; /var/nodepw-agent status | grep program-missing
         rm /etc/rancher/node/password
         /var/nodepw-agent status | grep 'could not start. The hook runs'

@@ -174,3 +174,11 @@ def test_sealing_to_another_file_overwrites_it_only_when_forced(node, tpm):
     assert node.read("/fleet.key") == "ab" * 32
     assert f"Sealed {seed} to {other}" in node.ok(*arguments, "--force").stdout
     assert node.read(SEED) == SEED_TEXT
+
+
+def test_a_seed_that_cannot_be_sealed_is_left_as_it_was(node):
+    result = node.run("seed", "seal", node.write(SEED, SEED_TEXT), *CLEVIS_TPM)
+    assert (
+        result.status == 1 and "needs a TPM" in result.stderr and "[seal-failed]" in result.stderr
+    )
+    assert node.read(SEED) == SEED_TEXT
