@@ -4,7 +4,8 @@ import os
 from typing import Literal, NamedTuple
 
 PASSWORD_LIMIT = 4096
-EARLIER_LIMIT = 4
+EARLIER_LIMIT = 4  # In a file, since the first release opens no record with more.
+MOST_EARLIER = 16  # Firmware takes as many as fit.
 SEED_SIZE = 32
 HIGHEST_GENERATION = 10**18
 
@@ -41,6 +42,9 @@ class Record(NamedTuple):
     disowned: tuple[str, ...] = ()
     renamed_from: str = ""  # The full name before a rename that no operator has confirmed.
     origin: str = ""  # Why `machine` is empty, if known: "host-without-id" or "import".
+    # The password, id, name and machine of another machine's record, which this one displaced.
+    # Only firmware has it, on a host with no disk to set that record aside on.
+    displaced: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"Record(name={self.name!r}, serial={self.serial})"
@@ -60,7 +64,13 @@ class Record(NamedTuple):
         for identity in identities:
             if identity.password not in ("", self.password, self.standby):
                 distinct.setdefault(identity.password, identity)
-        return self._replace(earlier=tuple(distinct.values())[:EARLIER_LIMIT])
+        return self._replace(earlier=tuple(distinct.values())[:MOST_EARLIER])
+
+    def displaced_record(self) -> "Record | None":
+        if not self.displaced:
+            return None
+        password, node_id, name, machine = self.displaced
+        return Record(password, node_id, name, machine, serial=self.serial)
 
     def claiming(self, full_name: str) -> "Record":
         return self._replace(disowned=tuple(name for name in self.disowned if name != full_name))
@@ -99,7 +109,9 @@ def to_bytes(text: str) -> bytes:
 
 
 def usable(text: str) -> bool:
-    return bool(text) and text == trim(text) and not any(c < " " or c == "\x7f" for c in text)
+    """Whether the agent could send it: an HTTP header has no control character but the tab."""
+    has_control = any((c < " " and c != "\t") or c == "\x7f" for c in text)
+    return bool(text) and text == trim(text) and not has_control
 
 
 def random_identity() -> Identity:

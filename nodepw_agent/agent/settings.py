@@ -54,6 +54,11 @@ class Agent(NamedTuple):
         return self.options.get("node-name", "").lower()
 
     @property
+    def uses_id(self) -> bool:
+        """Also where we cannot read its settings, since it may."""
+        return self.with_node_id or self.name_source == "unknown"
+
+    @property
     def is_server(self) -> bool:
         by_name = self.unit.name in SERVER_UNITS
         return _subcommand(self.unit) == "server" if _subcommand(self.unit) else by_name

@@ -56,12 +56,27 @@ class Unit(NamedTuple):
             return ""
 
 
+def node_at(directory: str | None, unit: str | None) -> Root:
+    """The root for --root and --unit. RKE2's and K3s's own units are found without being named."""
+    is_usual = unit is None or unit.removesuffix(".service") + ".service" in AGENT_UNITS
+    return Root(directory, None if is_usual else unit)
+
+
 def unit_name(root: Root, given: str | None) -> str:
     if given is None:
         return _find_unit(root)
     if not given or given.startswith(("-", ".")) or given.lower().strip(_NAME_CHARACTERS):
         raise usage(f"{given!r} is not a unit's name.", "Try --unit k3s-agent.service.")
     return given.removesuffix(".service") + ".service"
+
+
+def is_second_unit(root: Root, name: str) -> bool:
+    """Whether the host's agent is another unit than this one."""
+    try:
+        first = _find_unit(root)
+        return first != name and (bool(_unit_files(root, first)[0]) or root.exists(pin_file(first)))
+    except OSError:
+        return False
 
 
 def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Unit:

@@ -71,7 +71,7 @@ def readable_variable(root: Root) -> list[Finding]:
     return [warning("firmware-readable", message, fix)]
 
 
-def fill_in(root: Root, live: Live, record: Record) -> list[Finding]:
+def fill_in(root: Root, live: Live, record: Record, needs_id: bool = True) -> list[Finding]:
     """Write only what is missing: a usable password or id is never touched."""
     findings = []
     # The id first: a password is what tells the next start that nothing is left to do.
@@ -79,7 +79,7 @@ def fill_in(root: Root, live: Live, record: Record) -> list[Finding]:
         try:
             _write(root, live.id_file, record.id, keep_old=False)
         except Problem as problem:
-            if not live.password:
+            if needs_id and not live.password:
                 raise
             findings.append(problem.finding._replace(severity="warning"))
     if not live.leftover.value:

@@ -143,7 +143,7 @@ def _write(root: Root, observation: Observation, plan: Plan, deadline: Deadline)
         saved = save(root, observation, plan.record, deadline)
         findings = saved.findings + hook_findings(root, observation, plan.record, saved.holders)
     if plan.record and observation.agent.profile.has_password:
-        findings += apply.fill_in(root, observation.live, plan.record)
+        findings += apply.fill_in(root, observation.live, plan.record, observation.agent.uses_id)
     return findings
 
 

@@ -7,7 +7,7 @@ from nodepw_agent.agent import names
 from nodepw_agent.agent.certificate import node_name_in
 from nodepw_agent.agent.live import PASSWORD_FILE, Live, read_live, unwritable
 from nodepw_agent.agent.settings import Agent, read_agent
-from nodepw_agent.agent.unit import unit_name
+from nodepw_agent.agent.unit import is_second_unit, unit_name
 from nodepw_agent.boot.setup import load_setup, retired_stores, unconfigured_firmware
 from nodepw_agent.config import CONFIG_FILE
 from nodepw_agent.findings import Finding, error, warning
@@ -18,7 +18,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Observation, Setup
 from nodepw_agent.policy.ownership import owner_of
 from nodepw_agent.policy.records import (
-    needs_new_password,
+    needs_last_resorts,
     needs_retired_stores,
     stored_record,
     with_fallbacks,
@@ -57,11 +57,13 @@ def observe(
     if everything or needs_retired_stores(seen):
         retired = (_read(seen, store, deadline) for store in retired_stores(root, setup))
         seen = with_fallbacks(seen._replace(fallbacks=tuple(_unconfigured(*retired))))
-    if everything or needs_new_password(seen):
+    if everything or needs_last_resorts(seen):
         seen = _with_last_resorts(root, seen, deadline)
-    if everything and durability.is_read_only(root, PASSWORD_FILE):
-        read_only = unwritable(root.shown(PASSWORD_FILE), "Read-only file system")
-        seen = seen._replace(read_only_password_file=read_only.finding)
+    if everything and (cause := durability.why_unwritable(root, PASSWORD_FILE)):
+        problem = unwritable(root.shown(PASSWORD_FILE), cause)
+        seen = seen._replace(unwritable_password_file=problem.finding)
+    if stored_record(seen).name not in ("", seen.present_name):
+        seen = seen._replace(is_second_unit=is_second_unit(root, agent.unit.name))
     return _with_known_name(seen) if hostname is None else seen
 
 
@@ -85,10 +87,11 @@ def _read(observation: Observation, store: Store, deadline: Deadline) -> Reading
     reading = store.read(deadline.share())
     if observation.is_foreign(reading):
         # The disk has been in another machine, or two machines share this store.
+        asides = [reading.record and reading.record.displaced_record()]
         with suppress(StoreError):
-            asides = filter(None, store.asides(deadline.share()).values())
-            own = (each for each in asides if owner_of(observation, each) == "ours")
-            return reading._replace(own_aside=max(own, key=lambda r: r.serial, default=None))
+            asides = [*store.asides(deadline.share()).values(), *asides]
+        own = (each for each in asides if each and owner_of(observation, each) == "ours")
+        return reading._replace(own_aside=max(own, key=lambda r: r.serial, default=None))
     return reading
 
 

@@ -1,11 +1,13 @@
 """Bringing the stores up to date, and saying how they stand."""
 
+import json
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
@@ -14,6 +16,8 @@ from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.records import next_serial
 from nodepw_agent.stores.base import Reading, Store, StoreError
 from nodepw_agent.stores.directory import RECORD_FILE
+
+_FAILURES_FILE = "/run/nodepw-agent-failed-writes.json"
 
 
 class Saved(NamedTuple):
@@ -41,7 +45,10 @@ def save(root: Root, observation: Observation, record: Record, deadline: Deadlin
             if is_foreign or not reading.holds(record):
                 if is_foreign or _would_lose(reading, record, holders):
                     asides[store.location] = store.keep_aside(reading, allowed)
-                store.write(record, allowed)
+                store.write(store.carrying_over(reading, record, is_foreign), allowed)
+            if displaced := reading.record and reading.record.displaced_record():
+                # Again after each boot, so that `import` has a file for it.
+                store.keep_aside(Reading(store, "ok", displaced), allowed)
         except StoreError as failure:
             message = f"The identity was not saved in {store.shown}: {failure.cause}."
             failures.append((reading, warning("store-unwritable", message, failure.fix)))
@@ -53,8 +60,25 @@ def save(root: Root, observation: Observation, record: Record, deadline: Deadlin
                 asides[reading.store.location] = reading.store.keep_aside(reading, deadline)
     in_firmware = any(store.in_firmware for store in holders)
     findings = store_findings(root, observation, asides, in_firmware)
-    findings += [finding for each, finding in failures if not (each.found and in_firmware)]
-    return Saved(holders, findings)
+    failed = [finding for each, finding in failures if not (each.found and in_firmware)]
+    _note_failures(root, failed)
+    return Saved(holders, findings + failed)
+
+
+def failed_writes(root: Root) -> list[Finding]:
+    """Those of this boot's last save. Only a write shows that a store is full, for example."""
+    try:
+        return [Finding(*each) for each in json.loads(root.read_setting(_FAILURES_FILE))]
+    except (ValueError, TypeError):
+        return []
+
+
+def _note_failures(root: Root, failures: list[Finding]) -> None:
+    with suppress(OSError):
+        if failures:
+            files.write_file(root.path(_FAILURES_FILE), json.dumps(failures).encode())
+        else:
+            files.remove_file(root.path(_FAILURES_FILE))
 
 
 def is_wanted(reading: Reading, holders: list[Store]) -> bool:

@@ -1,10 +1,13 @@
 """Our configuration, turned into stores and a seed."""
 
-from nodepw_agent.config import Settings, ignored_files, load_settings, salvage_settings
+from contextlib import suppress
+
+from nodepw_agent.config import Section, Settings, ignored_files, load_settings, salvage_settings
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Setup
 from nodepw_agent.stores.base import Store
+from nodepw_agent.stores.directory import DirectoryStore
 from nodepw_agent.stores.registry import default_stores, firmware_stores, store_from
 
 
@@ -14,10 +17,9 @@ def load_setup(root: Root) -> Setup:
         return setup_from(root, load_settings(root))._replace(findings=tuple(ignored_files(root)))
     except Problem as problem:
         settings = salvage_settings(root)._replace(seed=None)
-        try:
-            setup = setup_from(root, settings)
-        except Problem:
-            setup = setup_from(root, settings._replace(stores=None))
+        setup = setup_from(root, settings._replace(stores=None))
+        if stores := [store for each in settings.stores or () for store in _salvage(root, each)]:
+            setup = setup._replace(settings=settings, stores=tuple(stores))
         return setup._replace(problem=problem, findings=(problem.finding,))
 
 
@@ -46,6 +48,15 @@ def retired_stores(root: Root, setup: Setup) -> list[Store]:
 def unconfigured_firmware(root: Root, setup: Setup) -> list[Store]:
     """An earlier image may have left this node's record there."""
     return _not_in(setup, firmware_stores(root))
+
+
+def _salvage(root: Root, section: Section) -> list[Store]:
+    """A store to read, from an entry that may have a typo."""
+    with suppress(Problem):
+        return [store_from(root, section)]
+    with suppress(Problem):
+        return [DirectoryStore(root, section.path("path"))]
+    return []
 
 
 def _not_in(setup: Setup, stores: list[Store]) -> list[Store]:

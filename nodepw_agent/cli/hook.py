@@ -1,8 +1,8 @@
 """`ensure`, without the command-line library."""
 
+from nodepw_agent.agent.unit import node_at
 from nodepw_agent.boot.ensure import ensure
 from nodepw_agent.cli.output import Report, conclude, log
-from nodepw_agent.host.root import Root
 
 _SUMMARIES = {
     "unchanged": "The identity of {} is unchanged.",
@@ -31,7 +31,7 @@ def parse(arguments: list[str]) -> tuple[str | None, str | None, bool] | None:
 
 def run(root: str | None, unit: str | None, as_json: bool) -> int:
     def command() -> Report:
-        action, name, findings, status = ensure(Root(root), unit, log)
+        action, name, findings, status = ensure(node_at(root, unit), unit, log)
         text = _SUMMARIES[action].format(name or "this node")
         return Report(
             text, {"action": action, "node_name": name}, findings, status, outlasts_output=True

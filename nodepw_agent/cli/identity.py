@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from nodepw_agent.agent.unit import node_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report
 from nodepw_agent.findings import Problem, usage
-from nodepw_agent.host.root import Root
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
     def command() -> Report:
         if file == "-" and as_json:
             raise usage("--json needs stdout for itself.", "Name a file.")
-        record = export_identity(Root(root), unit, file, force)
+        record = export_identity(node_at(root, unit), unit, file, force)
         text = f"Exported {record.name or 'this node'} to {file}. Guard it like the password it is."
         return Report("" if file == "-" else text, {"file": file})
 
@@ -44,7 +44,7 @@ def import_(
     from nodepw_agent.node.transfer import import_identity
 
     def command() -> Report:
-        record, findings = import_identity(Root(root), unit, file, force)
+        record, findings = import_identity(node_at(root, unit), unit, file, force)
         return Report(f"Imported the identity of {record.name or 'a node'}.", {}, findings)
 
     finish(command, as_json)
@@ -69,7 +69,7 @@ def forget(
     from nodepw_agent.node import forget as forgetting
 
     def command() -> Report:
-        node = Root(root)
+        node = node_at(root, unit)
         if name and store is not None:
             raise usage("--name and --store exclude each other.", "Drop one.")
         if name:

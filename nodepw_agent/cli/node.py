@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from nodepw_agent.agent.unit import node_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report, as_problem
 from nodepw_agent.findings import exit_status, usage
-from nodepw_agent.host.root import Root
 
 _INSTALL_FIELDS = ("node_name", "survives", "next_start")
 
@@ -39,7 +39,7 @@ def status(
         if prometheus and as_json:
             raise usage("--json and --prometheus exclude each other.", "Drop one.")
         try:
-            found = assess(Root(root), unit)
+            found = assess(node_at(root, unit), unit)
         except Exception as failure:
             if not prometheus:
                 raise
@@ -102,7 +102,7 @@ def install(
     def command() -> Report:
         if save_only and report is not None:
             raise usage("--save-only writes no unit, so it cannot change reporting.", "Drop one.")
-        given, node = checked_program(program), Root(root)
+        given, node = checked_program(program), node_at(root, unit)
         load_setup(node).require_valid()
         units, change = wiring.units_to_hook(node, unit), wiring.Change([], [])
         turned_on = keep_in_firmware and wiring.keep_in_firmware(node)
@@ -129,7 +129,7 @@ def uninstall(
     from nodepw_agent.provision.install import remove_wiring
 
     def command() -> Report:
-        removed, findings = remove_wiring(Root(root), unit)
+        removed, findings = remove_wiring(node_at(root, unit), unit)
         lines = [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
         lines.append("Only `nodepw-agent forget` deletes an identity and its stores.")
         return Report("\n".join(lines), {"removed": removed}, findings)

@@ -1,5 +1,6 @@
 """Whether what is written at a path is still there after a reboot."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -58,6 +59,20 @@ def is_read_only(root: Root, path: str) -> bool:
     # A unit's sandbox makes mounts read-only for that unit alone.
     is_sandboxed = root.is_host and "INVOCATION_ID" in os.environ
     return "ro" in mount.options.split(",") or not (mount.writable or is_sandboxed)
+
+
+def why_unwritable(root: Root, path: str) -> str | None:
+    """What would stop root from creating this file, as far as can be told without trying."""
+    if is_read_only(root, path):
+        return os.strerror(errno.EROFS)
+    directory = os.path.dirname(root.path(path))
+    while not os.path.exists(directory):
+        directory = os.path.dirname(directory)
+    if not os.path.isdir(directory):
+        return f"{directory} is not a directory"
+    room = os.statvfs(directory)
+    is_full = (room.f_blocks and not room.f_bfree) or (room.f_files and not room.f_ffree)
+    return os.strerror(errno.ENOSPC) if is_full else None
 
 
 def _why_mount_volatile(mount: Mount | None, depth: int) -> str | None:

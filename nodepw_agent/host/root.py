@@ -18,12 +18,14 @@ _GLANCE_SECONDS = 1.5
 
 
 class Root:
-    def __init__(self, directory: str | None = None) -> None:
+    def __init__(self, directory: str | None = None, unit: str | None = None) -> None:
+        """`unit` is one that the commands offered as fixes must name."""
         if directory is not None and not os.path.isdir(directory):
             raise usage(f"--root {directory} is not a directory.", "Create it first.")
         self.directory = os.path.realpath(directory or "/").rstrip("/")
         # Even `--root /` keeps systemd and the TPM out of it.
         self.is_host = directory is None
+        self._unit = unit
         self._silent_points: set[str] = set()
 
     def path(self, path: str) -> str:
@@ -96,8 +98,9 @@ class Root:
         """A command line of ours, to offer as a fix."""
         import shlex
 
+        unit = ("--unit", self._unit) if self._unit and "--unit" not in words else ()
         rooted = () if self.is_host else ("--root", self.directory or "/")
-        return shlex.join(("nodepw-agent", *words, *rooted))
+        return shlex.join(("nodepw-agent", *words, *unit, *rooted))
 
     @cached_property
     def _risky_points(self) -> set[str]:

@@ -26,7 +26,8 @@ def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Findi
         readings = [each for each in observation.readings if not each.retired]
         readings += filter(_may_clear, observation.fallbacks)
         # A broken TPM that nobody asked for must not keep a template from being cleaned.
-        unread = [r for r in readings if r.found and r.state == "unavailable" and not r.data]
+        # A newer release's record there is left alone too, until it is named.
+        unread = [r for r in readings if r.found and r.state == "unavailable"]
         readings = [each for each in readings if each not in unread]
         # What may fail goes first, and the live files last, so that a failure loses nothing.
         readings.sort(key=lambda each: (each.state != "unavailable", not each.store.in_firmware))
@@ -99,7 +100,8 @@ def _clear(store: Store) -> bool:
 
 def _not_cleared(root: Root, reading: Reading) -> Finding:
     message = f"If {reading.store.shown} has a record, it is still there: {reading.cause}."
-    fix = f"Once it answers: {root.command('forget', '--store', reading.store.type)}"
+    clear = root.command("forget", "--store", reading.store.type)
+    fix = f"To clear it, once it can be reached: {clear}"
     return warning("store-unavailable", message, fix)
 
 

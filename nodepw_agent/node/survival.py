@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from nodepw_agent.agent.live import PASSWORD_FILE
+from nodepw_agent.boot.save import failed_writes
 from nodepw_agent.boot.volatility import (
     can_save_durably,
     firmware_command,
@@ -66,8 +67,7 @@ def examine_seed(
     if answer.identity is None:
         return SeedState("none", "none")
     password = observation.live.password or (plan.record.password if plan.record else "")
-    id_matters = agent.with_node_id or agent.name_source == "unknown"
-    gives_id = not id_matters or plan.node_id in ("", answer.identity.id)
+    gives_id = not agent.uses_id or plan.node_id in ("", answer.identity.id)
     gives_password = password in ("", answer.identity.password)
     return SeedState(answer.type, "ok", answer.origin, answer.seal, gives_password, gives_id)
 
@@ -107,11 +107,13 @@ def judge(
         would_reboot = installed and forecast.survives(rebooted, as_configured=True)
         would_reimage = forecast.survives(reimaged, reimage=True, as_configured=True)
         if would_reboot > reboot or would_reimage > reimage:
-            return Survival(reboot, reimage, [_configuration_in_ram(root, forecast, reboot)])
+            return Survival(
+                reboot, reimage, [_configuration_in_ram(root, observation, forecast, reboot)]
+            )
     has_copy = forecast.survives(without_own_files)
     if not has_copy or not reboot:
         findings.append(_no_copy(root, observation, reboot))
-    if has_password:
+    if has_password or (not reimage and _in_firmware(root, observation)):
         findings += _about_reimage(root, observation, plan, seed, reimage)
     if has_copy and not forecast.survives(without_own_files._replace(pcr_values=False)):
         findings.append(pcr_finding("The only lasting copy"))
@@ -120,18 +122,25 @@ def judge(
     return Survival(reboot, reimage, findings)
 
 
-def _configuration_in_ram(root: Root, forecast: Forecast, reboot: bool) -> Finding:
+def _configuration_in_ram(
+    root: Root, observation: Observation, forecast: Forecast, reboot: bool
+) -> Finding:
     paths = ", ".join(map(root.shown, forecast.lost_configuration))
     message = f"The identity depends on {paths}, which is in RAM and would be gone after a reboot."
     fix = "Add that file to what boots this host: nodepw-agent render ignition --config FILE"
+    if observation.seed_kind != "provisioned":  # Firmware is then read with no configuration.
+        fix = firmware_command(root, observation) or fix
     return (info if reboot else warning)("not-durable", message, fix)
 
 
 def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
-    if not reboot or not can_save_durably(observation):
-        return not_durable(root, observation, reboot)
+    finding = not_durable(root, observation, reboot)
+    if not can_save_durably(observation):
+        return finding
+    if failures := failed_writes(root):  # Trying again would only fail again.
+        return finding._replace(fix=failures[0].fix)
     message = "The identity is not in any lasting store yet."
-    return info("not-saved", message, root.command("ensure"))
+    return info("not-saved", message, root.command("ensure")) if reboot else finding
 
 
 def _about_reimage(
@@ -162,10 +171,11 @@ def _about_reimage(
 
 
 def _in_firmware(root: Root, observation: Observation) -> str | None:
-    if any(
-        each.store.in_firmware and not each.store.why_volatile() for each in observation.writable
-    ):
-        return root.command("ensure")  # It is turned on. This writes it, or says why it cannot.
+    failed = {each.message for each in failed_writes(root)}
+    firmware = (each.store for each in observation.writable if each.store.in_firmware)
+    untried = (store for store in firmware if not any(store.shown in said for said in failed))
+    if any(not store.why_volatile() for store in untried):
+        return root.command("ensure")  # It is turned on, and only has to be written.
     return firmware_command(root, observation)
 
 

@@ -9,6 +9,7 @@ from nodepw_agent.findings import TRY_LATER, Finding, Problem, error, warning
 from nodepw_agent.identity import Identity, Seal
 from nodepw_agent.policy.naming import is_real
 from nodepw_agent.policy.observation import Observation
+from nodepw_agent.policy.ownership import unclaimed_name
 from nodepw_agent.policy.plan import Fresh, Plan, current_plan, make_plan
 from nodepw_agent.policy.records import needs_new_password, stored_record, with_fallbacks
 from nodepw_agent.stores.base import Reading
@@ -91,8 +92,8 @@ def decide(
         outcome = _without_record(observation, seed, spare, waited)
     else:
         outcome = Restore(make_plan(observation, Fresh(spare)))
-    if observation.read_only_password_file and not isinstance(outcome, AskSeed | Blocked):
-        return Refuse(outcome.plan, observation.read_only_password_file)
+    if observation.unwritable_password_file and not isinstance(outcome, AskSeed | Blocked):
+        return Refuse(outcome.plan, observation.unwritable_password_file)
     return outcome
 
 
@@ -121,6 +122,9 @@ def _without_record(
     if is_nameless and not waited.for_name:
         message = f"The host name is still {name or 'unset'}."
         return Wait(plan, error("name-placeholder", message, "Give the host a name."), True)
+    if is_nameless and is_real(unclaimed := unclaimed_name(observation)):
+        # No host name has come that would show this to be a clone.
+        return decide(observation._replace(hostname=unclaimed), seed, spare, waited)
     skipped = [unavailable_finding(each) for each in observation.late_hardware]
     if skipped and not waited.for_hardware:
         return Wait(plan, skipped[0], is_bounded=True)

@@ -66,7 +66,7 @@ def after_reimage(observation: Observation, remains: Remains) -> Observation:
     naming = current_plan(observation).naming
     hostname = observation.hostname if is_real(naming.present) else naming.chosen
     fresh = observation._replace(
-        hostname=hostname, missing_mount=None, read_only_password_file=None
+        hostname=hostname, missing_mount=None, unwritable_password_file=None
     )
     return after(fresh, remains)
 
@@ -76,8 +76,7 @@ def is_same_node(observation: Observation, before: Plan, later: Plan) -> bool:
     agent = observation.agent
     if before.record is None or later.record is None:
         return False
-    id_matters = agent.with_node_id or agent.name_source == "unknown"
-    has_same_id = before.node_id == later.node_id or not id_matters
+    has_same_id = before.node_id == later.node_id or not agent.uses_id
     # With no password to prove it, a kubelet is safe only while something remembers its name.
     is_known = agent.profile.has_password or bool(later.naming.registered)
     has_same_name = before.naming.chosen == later.naming.chosen and is_known

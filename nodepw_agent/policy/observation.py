@@ -55,8 +55,9 @@ class Observation(NamedTuple):
     fallbacks: tuple[Reading, ...] = ()
     seed_kind: SeedKind = "none"
     missing_mount: Finding | None = None
-    read_only_password_file: Finding | None = None
+    unwritable_password_file: Finding | None = None
     is_running: bool = True  # False for an image.
+    is_second_unit: bool = False  # The record's name is another unit's to change.
 
     @property
     def machine_id(self) -> str:

@@ -30,8 +30,14 @@ def owner_of(observation: "Observation", record: Record) -> Owner:
     if record.origin or record.machine:
         return "theirs"
     # The first release did not note whether a record was imported, so the name has to vouch.
-    is_same_host = names.only_domain_differs(record.name, observation.present_name)
-    return "unknown" if is_same_host else "theirs"
+    return "unknown" if record.name == observation.present_name else "theirs"
+
+
+def unclaimed_name(observation: "Observation") -> str:
+    """The name in a record that the first release may have imported into this image."""
+    records = (each.record for each in observation.readings if each.record)
+    found = (each.name for each in records if not each.machine and not each.origin)
+    return "" if observation.certified_name else next(found, "")  # Else it had booted elsewhere.
 
 
 def whose_disk(observation: "Observation", own: Record) -> Owner:

@@ -38,9 +38,9 @@ def make_plan(observation: Observation, fresh: Fresh | None) -> Plan:
     stored, live = stored_record(observation), observation.live
     naming, node_id = choose_name(observation, stored), existing_id(observation, stored)
     record = _for_this_machine(observation, stored, is_starting=fresh is not None)
-    if fresh:
+    if fresh and not observation.is_second_unit:
         record = record._replace(name=naming.to_record, renamed_from=naming.renamed_from)
-    else:
+    elif not observation.is_second_unit:
         name = naming.registered if is_real(naming.registered) else naming.to_record
         record = record._replace(name=name)
     plan = Plan("unchanged", None, naming, node_id)

@@ -10,7 +10,7 @@ from nodepw_agent import moved_names, sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
-from nodepw_agent.config import CONFIG_DIRECTORY, CONFIG_FILE, FIRMWARE_FILE, parse_settings
+from nodepw_agent.config import CONFIG_FILE, FIRMWARE_FILE, parse_settings
 from nodepw_agent.findings import Finding, Problem, info, usage
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import decode
@@ -19,13 +19,12 @@ from nodepw_agent.provision.payload import Bundle, Payload
 from nodepw_agent.provision.units import checked_program
 from nodepw_agent.seeds.base import CREDENTIAL_NAME
 from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
-from nodepw_agent.seeds.file import SEED_FILE, FileSource
+from nodepw_agent.seeds.file import FLEET_KEY_FILE, SEED_FILE, FileSource
 from nodepw_agent.seeds.seed import Seed, seed_from
 
 _WEB = ("https", "http")
 _NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar", ".tar.gz", ".tgz", ".whl", ".tsv")  # Also in dist/.
 _SEED_SETTING_FILE = f"{CONFIG_FILE}.d/50-seed.yaml"
-_FLEET_KEY_FILE = f"{CONFIG_DIRECTORY}/fleet-key"
 
 
 class RenderOptions(NamedTuple):
@@ -191,7 +190,7 @@ def _seed_path(options: RenderOptions, seed: Seed | None) -> str:
     # A node that has lost its configuration takes what it finds there for a seed of its own.
     # With the fleet key there, all such nodes would have one password.
     is_read_by_default = path == SEED_FILE or os.path.basename(path) == CREDENTIAL_NAME
-    return _FLEET_KEY_FILE if options.share_fleet_key and is_read_by_default else path
+    return FLEET_KEY_FILE if options.share_fleet_key and is_read_by_default else path
 
 
 def _fleet_key_setting(path: str, generation: int) -> str:

@@ -5,6 +5,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.seeds.base import Secret, SeedQuery, read_secret
 
 SEED_FILE = f"{CONFIG_DIRECTORY}/seed"
+FLEET_KEY_FILE = f"{CONFIG_DIRECTORY}/fleet-key"  # Where `render` puts a shared one.
 
 
 class FileSource:

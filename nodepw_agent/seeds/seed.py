@@ -8,7 +8,7 @@ from nodepw_agent.identity import HIGHEST_GENERATION, SeedKind, derive_node_seed
 from nodepw_agent.seeds.base import Secret, SeedQuery, Source, need_name
 from nodepw_agent.seeds.command import CommandSource
 from nodepw_agent.seeds.credential import CredentialSource
-from nodepw_agent.seeds.file import SEED_FILE, FileSource
+from nodepw_agent.seeds.file import FLEET_KEY_FILE, SEED_FILE, FileSource
 from nodepw_agent.seeds.tpm import TpmSource
 
 TYPES = ("auto", "file", "credential", "tpm", "command", "none")
@@ -69,6 +69,9 @@ def seed_from(section: Section | None) -> Seed:
     scope = section.choice("scope", ("node", "fleet"), "node")
     if scope == "fleet" and kind == "tpm":
         raise section.invalid("scope", "a TPM cannot give a fleet key", "Remove `scope`.")
+    if "scope" not in section and "path" in section and section.path("path") == FLEET_KEY_FILE:
+        cause = "this is a fleet key, from which every node would derive the same password"
+        raise section.invalid("path", cause, "Add `scope: fleet`.")
     generation = section.integer("generation", 0, 0, HIGHEST_GENERATION)
     return Seed(kind, _sources(kind, scope, section), scope, generation)
 

@@ -45,6 +45,10 @@ class Store(Protocol):
     def clear(self, deadline: Deadline) -> bool:
         """Delete the record and all that was kept aside. Returns whether there was any."""
 
+    def carrying_over(self, reading: "Reading", record: Record, is_foreign: bool) -> Record:
+        """What to write over this reading: the record, and whatever has nowhere else to go."""
+        return record
+
     def why_volatile(self) -> str | None:
         """None if it lasts through a reboot."""
 
@@ -77,5 +81,5 @@ class Reading(NamedTuple):
         if self.record is None or not self.sealed_as_configured:
             return False
         if not self.store.holds_history:  # Firmware wears out, so a serial is no reason to write.
-            record = record._replace(serial=self.record.serial)
+            record = record._replace(serial=self.record.serial, displaced=self.record.displaced)
         return self.store.fit(record) == self.record

@@ -55,7 +55,7 @@ class DirectoryStore(Store):
         return Reading(self, "empty") if data is None else self._interpret(data, deadline)
 
     def fit(self, record: Record) -> Record:
-        return record
+        return codec.fit(record)
 
     def write(self, record: Record, deadline: Deadline) -> None:
         data = self._sealed(codec.encode(record, self._seal_setting), deadline)

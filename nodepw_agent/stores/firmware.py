@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from nodepw_agent.host import files
+from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
@@ -26,6 +26,7 @@ class FirmwareStore(Store):
         return nv_record.fit(record)
 
     def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
+        reading = reading._replace(data=reading.data or self._encode(reading.record or Record()))
         replacing = asides.superseded(reading, lambda: self.asides(deadline))
         with self._at_asides() as file:
             files.make_directory(os.path.dirname(file), 0o700)
@@ -40,6 +41,18 @@ class FirmwareStore(Store):
         with suppress(StoreError):
             return len(self.asides(deadline))
         return 0
+
+    def carrying_over(self, reading: Reading, record: Record, is_foreign: bool) -> Record:
+        held = reading.record or Record()
+        if (
+            is_foreign
+            and held.password
+            and durability.why_path_volatile(self._root, self._aside_file)
+        ):
+            # The UUID may only have changed, and this is the one lasting copy of that password.
+            return record._replace(displaced=(held.password, held.id, held.name, held.machine))
+        is_claimed = held.displaced and held.displaced[0] in record.irreplaceable()
+        return record if is_claimed else record._replace(displaced=held.displaced)
 
     def why_volatile(self) -> str | None:
         return None

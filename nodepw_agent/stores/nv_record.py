@@ -3,7 +3,7 @@
 import binascii
 from collections.abc import Iterator
 
-from nodepw_agent.identity import EARLIER_LIMIT, Identity, Record, from_bytes, to_bytes
+from nodepw_agent.identity import MOST_EARLIER, Identity, Record, from_bytes, to_bytes
 from nodepw_agent.stores.record import Damaged, Newer, validated
 
 SIZE = 512
@@ -11,7 +11,7 @@ MAGIC = b"NPWA"
 _VERSION = 1
 _HEADER, _CHECKSUM = 14, 4
 _ROOM = SIZE - _CHECKSUM
-_REQUIRED_TEXTS, _OPTIONAL_TEXTS = 6, 2 + 2 * EARLIER_LIMIT
+_REQUIRED_TEXTS, _OPTIONAL_TEXTS = 6, 3 + 2 * MOST_EARLIER
 _DERIVED = 1
 _ORIGINS = {"": 0, "host-without-id": 2, "import": 4}
 
@@ -19,7 +19,7 @@ _ORIGINS = {"": 0, "host-without-id": 2, "import": 4}
 def fit(record: Record) -> Record:
     """The current identity, and as much of the rest as there is room for, the most needed first."""
     fitted = record._replace(
-        name="", standby="", earlier=(), made_under="", disowned=(), renamed_from=""
+        name="", standby="", earlier=(), made_under="", disowned=(), renamed_from="", displaced=()
     )
 
     def add(larger: Record) -> Record:
@@ -28,6 +28,7 @@ def fit(record: Record) -> Record:
     fitted = add(fitted._replace(name=record.name))
     fitted = add(fitted._replace(standby=record.standby))
     fitted = add(fitted._replace(earlier=record.earlier[:1]))
+    fitted = add(fitted._replace(displaced=record.displaced))
     fitted = add(fitted._replace(made_under=record.made_under))
     fitted = add(fitted._replace(disowned=record.disowned))
     for identity in record.earlier[1:]:
@@ -50,7 +51,8 @@ def decode(data: bytes) -> Record:
     body = data[:-_CHECKSUM]
     if data[4] != _VERSION or len(data) != SIZE or data[-_CHECKSUM:] != _checksum(body):
         raise Damaged("its checksum does not match")
-    password, node_id, machine, name, made_under, disowned, standby, renamed, *rest = _texts(body)
+    password, node_id, machine, name, made_under, disowned, *optional = _texts(body)
+    standby, renamed, displaced, *rest = optional
     earlier = (Identity(*pair) for pair in zip(rest[::2], rest[1::2], strict=True) if pair[0])
     record = Record(
         password,
@@ -64,6 +66,7 @@ def decode(data: bytes) -> Record:
         derived=bool(body[5] & _DERIVED),
         disowned=tuple(disowned.split()),
         renamed_from=renamed,
+        displaced=tuple(displaced.split("\n")) if displaced else (),
         origin=next((origin for origin, bit in _ORIGINS.items() if body[5] & bit), ""),
     )
     return validated(record)
@@ -86,7 +89,8 @@ def _body(record: Record) -> bytes:
     required = [record.password, record.id, record.machine, record.name, record.made_under]
     required.append(" ".join(record.disowned))
     # These lie where the first release has padding, so that it still reads the rest.
-    optional = [record.standby, record.renamed_from, *(t for e in record.earlier for t in e)]
+    optional = [record.standby, record.renamed_from, "\n".join(record.displaced)]
+    optional += [text for identity in record.earlier for text in identity]
     while optional and not optional[-1]:
         optional.pop()
     flags = record.derived | _ORIGINS.get(record.origin, 0)

@@ -4,14 +4,22 @@ import binascii
 import json
 from typing import Any
 
-from nodepw_agent.identity import EARLIER_LIMIT, PASSWORD_LIMIT, Identity, Record, to_bytes, usable
+from nodepw_agent.identity import (
+    EARLIER_LIMIT,
+    MOST_EARLIER,
+    PASSWORD_LIMIT,
+    Identity,
+    Record,
+    to_bytes,
+    usable,
+)
 
 RECORD_LIMIT = 64 << 10
 RECORD_CREDENTIAL = "nodepw-agent.record"
 FORMAT, _VERSION = "nodepw-agent-record", 1
 _HIGHEST_SERIAL = 1 << 62
 # The first release neither writes nor reads these, and opens a record that has them.
-_OPTIONAL = ("renamed_from", "origin")
+_OPTIONAL = ("renamed_from", "origin", "displaced")
 
 
 class Damaged(ValueError):
@@ -25,7 +33,12 @@ class Newer(ValueError):
         super().__init__(f"it is in format {version}, from a newer release")
 
 
+def fit(record: Record) -> Record:
+    return record._replace(earlier=record.earlier[:EARLIER_LIMIT], displaced=())
+
+
 def encode(record: Record, sealed_as: str = "") -> bytes:
+    record = fit(record)
     identity = {**record._asdict(), "earlier": [each._asdict() for each in record.earlier]}
     identity = {key: value for key, value in identity.items() if value or key not in _OPTIONAL}
     whole = {"format": FORMAT, "version": _VERSION, "identity": identity}
@@ -48,7 +61,7 @@ def decode(data: bytes) -> Record:
     try:
         if version != _VERSION or whole["checksum"] != _checksum(whole["identity"]):
             raise Damaged("its checksum does not match")
-        return validated(_record(whole["identity"]))
+        return fit(validated(_record(whole["identity"])))
     except (KeyError, TypeError, RecursionError):
         raise Damaged("a field is missing or of the wrong kind") from None
 
@@ -61,6 +74,7 @@ def sealed_as(data: bytes) -> object:
 def validated(record: Record) -> Record:
     """A right checksum does not make it safe to write into the agent's files."""
     secrets = (record.password, record.id, record.standby, *(t for e in record.earlier for t in e))
+    secrets += tuple(record.displaced[:2])
     texts = (*secrets, record.name, record.machine, record.made_under, *record.disowned)
     texts += (record.renamed_from, record.origin)
     try:
@@ -70,7 +84,8 @@ def validated(record: Record) -> Record:
             and type(record.serial) is int
             and 0 <= record.serial < _HIGHEST_SERIAL
             and type(record.derived) is bool
-            and len(record.earlier) <= EARLIER_LIMIT
+            and len(record.earlier) <= MOST_EARLIER
+            and len(record.displaced) in (0, 4)
         )
     except UnicodeError:
         sound = False

@@ -1,5 +1,6 @@
 """A record in an NV index of the TPM."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
@@ -20,6 +21,7 @@ _LOWEST_INDEX, _HIGHEST_INDEX = 0x01000000, 0x01BFFFFF
 _OUR_MARK = "5b99c51724945b0a42703278a041d5963b24c852c741f007690ee380e496faf0"
 # The index's own empty password keeps working after someone gives the owner one.
 _ATTRIBUTES = "ownerread|ownerwrite|authread|authwrite|no_da"
+_OWNER_HAS_PASSWORD = re.compile(rb"ownerAuthSet:\s*1")
 _THEIRS = StoreError(
     "the index is not ours, and was left alone",
     "Give the store a free `index`; see: tpm2_getcap handles-nv-index",
@@ -47,6 +49,12 @@ class NvStore(FirmwareStore):
                 state = self._state(tpm, deadline)
                 if state == "theirs":
                     return Reading(self, "empty", cause=_THEIRS.cause, fix=_THEIRS.fix)
+                if state == "absent" and _OWNER_HAS_PASSWORD.search(
+                    tpm.run(("tpm2_getcap", "properties-variable"), deadline)
+                ):
+                    cause = "the TPM's owner has a password, so the index cannot be created"
+                    fix = "Clear that password for one start of the agent, or use the efi store."
+                    return Reading(self, "empty", cause=cause, fix=fix)
                 read = ("tpm2_nvread", self.location, "-C", self.location)
                 return self._interpret(tpm.run(read, deadline) if state == "written" else b"")
         except StoreError as failure:

@@ -11,6 +11,7 @@ from tests.support.node import (
     CONFIG,
     EFI_DIRECTORY,
     ID,
+    MACHINE_A,
     MACHINE_B,
     PASSWORD,
     SEED,
@@ -153,8 +154,7 @@ def test_a_value_that_is_not_ours_or_is_newer_is_left_alone(uefi, value, code, c
     uefi.configure(keep_in_firmware=True, timeout=1)
     assert cause in uefi.ensure().finding(code)["message"]
     assert not uefi.status().json["survives"]["reimage"]
-    if code == "store-unwritable":
-        uefi.ok("forget", "--yes")
+    uefi.ok("forget", "--yes")
     assert uefi.path(VARIABLE).read_bytes() == value
 
 
@@ -182,7 +182,8 @@ def test_useless_firmware_holds_no_start_back_and_promises_nothing(
     assert cause in result.finding("store-unwritable")["message"]
     status = node.status()
     assert not status.json["survives"]["reimage"]
-    assert "--keep-in-firmware" not in status.stdout
+    assert cause in status.finding("store-unwritable")["message"]
+    assert "--keep-in-firmware" not in status.stdout and "nodepw-agent ensure" not in status.stdout
 
 
 def test_the_hook_hides_the_variable_again_although_it_is_immutable(kept):
@@ -291,3 +292,80 @@ def test_a_kill_at_each_step_loses_nothing(uefi, tmp_path, is_first):
             uefi.ensure()
         held = [identity.password for identity in in_variable(uefi).identities()]
         assert "the-joined-password" in held, call
+
+
+def test_a_diskless_node_whose_uuid_changes_keeps_the_old_password_in_firmware(uefi, namespace):
+    def boot(machine):
+        for place in ("/etc", "/var"):
+            namespace.tmpfs(uefi.root / place[1:])
+        uefi.set_machine(machine)
+        uefi.configure(keep_in_firmware=True)
+        return uefi.ensure()
+
+    namespace.adopt(uefi)
+    boot(MACHINE_A)
+    first = uefi.password
+    boot(MACHINE_B)
+    second, written = uefi.password, uefi.path(VARIABLE).stat().st_mtime_ns
+    assert boot(MACHINE_B).json["action"] == "restored"
+    assert uefi.path(VARIABLE).stat().st_mtime_ns == written
+    assert first not in uefi.ok("export", "-").stdout, "healing never tries it"
+    boot(MACHINE_A)
+    assert uefi.password == first
+    boot(MACHINE_B)
+    assert uefi.password == second
+    boot(MACHINE_B)
+    uefi.follow(uefi.status().finding("foreign-identity")["fix"])
+    assert uefi.password == first
+
+
+def test_it_keeps_more_earlier_passwords_than_a_file_does(kept):
+    for number in range(6):
+        kept.write(PASSWORD, f"{number}" * 32)
+        kept.ensure()
+    before = kept.disk()
+    kept.ensure()
+    assert (len(kept.record()["earlier"]), kept.disk()) == (4, before)
+    assert in_variable(kept).earlier[5].password == "the-joined-password"
+
+
+@pytest.mark.parametrize(
+    ("settings", "status"), [("stores: [{path: /data/s, mount: /data}]", 75), ("stoers: []", 1)]
+)
+def test_an_unconfigured_record_does_not_beat_a_store_that_is_out_of_sight(kept, settings, status):
+    kept.wipe()
+    kept.write(CONFIG, f"timeout: 1\n{settings}")
+    kept.ensure(status=status)
+    assert kept.password is None
+
+
+def test_a_record_that_a_seed_has_beaten_stays_beaten_once_it_is_configured(kept):
+    kept.write(PASSWORD, "raises-the-serial")
+    kept.ensure()
+    kept.wipe()
+    kept.write(SEED, SEED_TEXT)
+    kept.ensure()
+    kept.remove(PASSWORD)
+    kept.configure(keep_in_firmware=True)
+    kept.ensure()
+    assert kept.password == SEED_PASSWORD
+
+
+def test_a_tpm_whose_owner_has_a_password_promises_nothing(node, tpm):
+    tpm.tool("tpm2_changeauth", "-c", "o", "secret")
+    node.configure(keep_in_firmware=True, seed={"type": "none"})
+    status = node.status()
+    assert "owner has a password" in status.finding("store-unwritable")["message"]
+    assert not status.json["survives"]["reimage"]
+
+
+def test_a_kubelet_finds_its_name_in_firmware_with_no_configuration(node):
+    node.path(EFI_DIRECTORY).mkdir(parents=True)
+    node.ok("install", "--unit", "kubelet")
+    node.ensure("--unit", "kubelet")
+    fix = node.status("--unit", "kubelet").finding("reimage-unprotected")["fix"]
+    assert "--unit kubelet" in fix
+    node.follow(fix)
+    node.wipe()
+    node.set_hostname("localhost")
+    assert node.ensure("--unit", "kubelet").json["node_name"] == "node-1"

@@ -48,9 +48,13 @@ def test_when_the_agent_could_not_start_status_says_that_with_the_hooks_finding(
     assert "nodepw_agent_can_start 0" in node.run("status", "--prometheus").stdout
 
 
-def test_a_read_only_etc_is_foreseen(joined, namespace):
+@pytest.mark.parametrize(
+    "spoil", ["mount -o remount,ro .", "cat /dev/zero >fill || true", "touch rancher"]
+)
+def test_an_etc_that_cannot_be_written_is_foreseen(joined, namespace, spoil):
     joined.remove("/etc")
-    namespace.tmpfs(joined.path("/etc"), "ro")
+    namespace.tmpfs(joined.path("/etc"), "size=64k")
+    namespace.sh(f"cd {joined.path('/etc')}; {spoil}")
     message = namespace.adopt(joined).status().finding("live-unwritable")["message"]
     assert message.startswith("The agent could not start with the hook installed.")
 

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from nodepw_agent.identity import Record
+from nodepw_agent.stores.record import encode
 from tests.support.node import (
     AGENT_CONFIG,
     CERTIFICATE,
@@ -16,6 +18,7 @@ from tests.support.node import (
     NAME_FILE,
     PASSWORD,
     PROGRAM,
+    RECORDS,
     STORES,
     Node,
 )
@@ -125,6 +128,7 @@ def test_a_uuid_in_the_other_byte_order_is_the_same_machine(joined, tmp_path):
         ("name: alwys", "node-1"),
         ("name: always\nstores: [", "node-1"),
         ("name: always\nstores: [{path: /state}]\nheel: true", "node-1"),
+        ("name: always\nstores: [{path: /state, mont: /}]", "node-1"),
         ("name: never\ntimeuot: 5", "elsewhere"),
     ],
 )
@@ -244,3 +248,50 @@ def test_a_sealed_store_whose_tool_is_slow_is_written(joined, tpm, tmp_path):
         joined.remove(PASSWORD)
         joined.ensure()
         assert joined.password == password
+
+
+@pytest.mark.parametrize(
+    ("hostname", "action"),
+    [("node-1", "restored"), ("localhost", "restored"), ("node-1.b.example", "generated")],
+)
+def test_the_name_vouches_for_a_first_release_record_with_no_machine(node, hostname, action):
+    node.write(
+        RECORDS[0], encode(Record("imported-or-a-templates", "0a1b2c3d", "node-1", serial=1))
+    )
+    node.configure(timeout=1)
+    node.set_hostname(hostname)
+    result = node.ensure().json
+    assert (result["action"], result["node_name"]) == (
+        action,
+        hostname.replace("localhost", "node-1"),
+    )
+
+
+def test_a_second_unit_does_not_change_the_recorded_name(joined):
+    joined.configure(name="always")
+    joined.unit("k3s-b", "/usr/bin/k3s agent --node-name other")
+    joined.unit("rke2-agent", "/usr/bin/rke2 agent")
+    before = joined.disk()
+    assert joined.ensure("--unit", "k3s-b").json["node_name"] == "other"
+    assert joined.ensure("--unit", "rke2-agent").json["node_name"] == "node-1"
+    assert joined.disk() == before
+
+
+def test_an_id_that_cannot_be_written_stops_only_a_node_that_uses_it(node):
+    node.path(ID).mkdir(parents=True)
+    assert node.ensure().finding("live-unwritable")["severity"] == "warning"
+    node.remove(PASSWORD)
+    node.write(AGENT_CONFIG, "with-node-id: true")
+    assert ID in node.ensure(status=1).finding("live-unwritable")["message"]
+
+
+def test_a_password_with_a_tab_in_it_is_usable(node):
+    node.write(PASSWORD, "pass\tword")
+    assert (node.ensure().json["action"], node.record()["password"]) == ("adopted", "pass\tword")
+
+
+def test_a_shared_fleet_key_that_has_lost_its_scope_is_refused(node):
+    node.write("/etc/rancher/nodepw-agent/fleet-key", "ab" * 32)
+    node.configure(seed={"path": "/etc/rancher/nodepw-agent/fleet-key", "generation": 1})
+    assert "scope: fleet" in node.ensure(status=1).finding("config-invalid")["fix"]
+    assert node.password is None

@@ -37,6 +37,9 @@ records = st.builds(
     st.just("a"),
     st.booleans(),
     st.just(("b", "c")),
+    st.sampled_from(["", "old"]),
+    st.sampled_from(["", "import", "host-without-id"]),
+    st.just(()),
 )
 
 

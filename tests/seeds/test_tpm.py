@@ -197,14 +197,14 @@ def test_an_index_that_is_not_ours_is_left_alone(joined, tpm, written):
 def test_nv_alone_keeps_earlier_passwords_and_sets_aside_what_no_longer_fits(joined, tpm):
     joined.configure(stores=[{"type": "tpm-nv", "index": "0x1800100"}])
     joined.ensure()
-    for number in range(5):
-        assert joined.read(f"{STORES[1]}/tpm-nv.aside-1") is None
-        joined.write(PASSWORD, f"stray-{number}")
-        joined.ensure()
     aside = joined.path(f"{STORES[1]}/tpm-nv.aside-1")
-    assert b"the-joined-password" in aside.read_bytes()
+    for number in range(3):
+        assert not aside.exists()
+        joined.write(PASSWORD, f"{number}" * 150)
+        joined.ensure()
+    assert b"0" * 150 in aside.read_bytes()
     joined.ok("import", "--force", aside)
-    assert joined.password == "stray-3"
+    assert joined.password == "1" * 150
     joined.ok("forget", "--store", "tpm-nv", "--yes")
     assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
 

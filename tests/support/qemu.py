@@ -104,7 +104,8 @@ class Machine:
                 raise AssertionError(
                     console.read_text(errors="replace") + said.read_text()
                 ) from None
-            yield Try(*log.read_text().split()[:3])
+            # The firmware clears the screen on every serial port.
+            yield Try(*re.sub(r"\x1b\[[\d;=]*[A-Za-z]", "", log.read_text()).split()[:3])
 
     def boot(self, **devices):
         with self.running(**devices) as first_try:
