@@ -6,6 +6,7 @@ tables of events.
 
 import json
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 _ISO = rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
@@ -38,6 +39,8 @@ _EVENT_SUBJECT = re.compile(
 # On a terminal, logrus writes FATA[0003] where it otherwise writes level=fatal.
 _LEVELS = {b"FATA": b"level=fatal msg=", b"ERRO": b"level=error msg="}
 _DESCRIBED = re.compile(rb"Name: {2,}([\w.-]{1,253})\s*")
+_LONGEST_HEADER = 1024
+_SAME_DIGITS = bytes.maketrans(b"0123456789", b"1" * 10)
 
 
 class Header(NamedTuple):
@@ -49,6 +52,12 @@ class Header(NamedTuple):
 
 
 def starts_message(line: bytes) -> bool:
+    # With every digit the same, most lines are repeats, and their answer is cached.
+    return _starts_message(line[:_LONGEST_HEADER].translate(_SAME_DIGITS))
+
+
+@lru_cache(4096)
+def _starts_message(line: bytes) -> bool:
     found = _HEADER.match(line)
     return bool(
         (found and found.lastgroup)
