@@ -33,7 +33,7 @@ def run_repair(
         can_act = _changes(plan) and not outcome.failure
         lines.append("Nothing was changed." + (" Add --yes to do this." if can_act else ""))
     findings = [each for each in (*(step.finding for step in plan), outcome.failure) if each]
-    if not pod:  # A node has the password whose hash it gave.
+    if not pod:  # With --from-node, the new hash is of the password that the node has.
         findings += _password_needed(kubectl, outcome.done if yes else _changes(plan))
     if outcome.interrupted:
         findings.append(_interrupted(len(outcome.done), len(_changes(plan))))
@@ -83,7 +83,7 @@ def _next_steps(
 ) -> Iterator[str]:
     deleted = [step for step in done if step.action == "delete"]
     running = [step.name.node for step in deleted if step.node and step.node.ready]
-    # A Node that has no Secret is where an earlier run left it.
+    # An earlier run may have deleted a Secret already. Its node needs the same next steps.
     bare = [step for step in plan if step.action == "skip" and step.node and not step.old]
     waiting = [s.name.node for s in (*deleted, *bare) if not (s.node and s.node.ready)]
     written = [step.name.node for step in done if step.action != "delete"]

@@ -1,4 +1,4 @@
-"""report."""
+"""`report`."""
 
 from typing import Annotated
 

@@ -51,7 +51,7 @@ def faults(kubectl: Kubectl, facts: NameFacts, can_create: bool | None) -> Itera
                 "orphan-secret",
                 f"The Secret {secret.name}, created {when(parse_time(secret.created))}, has no "
                 "Node. A machine that takes this name with another password is refused.",
-                "Leave it if that node is joining now. "
+                "Leave it if that node is joining now. Otherwise:\n"
                 + _delete_secret(kubectl, facts, can_create),
             )
     if facts.node and not facts.secrets:

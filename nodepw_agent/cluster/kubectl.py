@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from nodepw_agent.agent.profiles import PROFILES
-from nodepw_agent.cluster.proxy import Proxy, Reply
+from nodepw_agent.cluster.proxy import ApiReply, KubectlProxy
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
@@ -56,7 +56,7 @@ class Kubectl:
         self._server, self.server_path = server.netloc.rpartition("@")[2], server.path.rstrip("/")
         # Pinned, so that `use-context` in another terminal cannot move a repair half way.
         self._pinned = file_flag + ([f"--context={self.context}"] if self.context else [])
-        self._proxy: Proxy | None = None
+        self._proxy: KubectlProxy | None = None
         self._starting = threading.Lock()
 
     def __str__(self) -> str:
@@ -125,14 +125,14 @@ class Kubectl:
         flags = "".join(f" {shlex.quote(flag)}" for flag in self._asked)
         return _COMMAND.sub(lambda command: command[0] + flags, advice)
 
-    def _started_proxy(self) -> Proxy:
+    def _started_proxy(self) -> KubectlProxy:
         with self._starting:
             if not self._proxy:
-                self._proxy = Proxy([*self._program, *self._pinned], self._env, SECONDS)
+                self._proxy = KubectlProxy([*self._program, *self._pinned], self._env, SECONDS)
                 weakref.finalize(self, self._proxy.close)  # For a caller with no `with` block.
             return self._proxy
 
-    def _document(self, reply: Reply) -> Document:
+    def _document(self, reply: ApiReply) -> Document:
         try:
             document = json.loads(reply.body)
         except ValueError:
@@ -168,7 +168,7 @@ def one_line(text: str) -> str:
     return " ".join(text.split())[:500].rstrip(". ")
 
 
-def _pause_asked_by(reply: Reply) -> int:
+def _pause_asked_by(reply: ApiReply) -> int:
     return max(1, int(reply.retry_after)) if re.fullmatch(r"\d\d?", reply.retry_after) else 1
 
 

@@ -139,10 +139,11 @@ def _distro(
         return known.distros_of_secrets[0]
     if not node and len(known.distros_of_nodes) == 1:
         return known.distros_of_nodes[0]
+    near = "" if own or node else known.suggestion(name)
     raise Problem(
         "distro-unknown",
-        f"Neither the Secrets nor the Nodes say whether {name} runs RKE2 or K3s.",
-        "Check that this is the right cluster, then add --distro rke2 or --distro k3s.",
+        f"Neither the Secrets nor the Nodes say whether {name} runs RKE2 or K3s.{near}",
+        "Check the name and the cluster, then add --distro rke2 or --distro k3s.",
     )
 
 

@@ -35,13 +35,13 @@ exec "$@"
 """
 
 
-class Reply(NamedTuple):
+class ApiReply(NamedTuple):
     status: int
     body: bytes
     retry_after: str
 
 
-class Proxy:
+class KubectlProxy:
     """Threads may share it. Its methods raise `process.ProgramError`."""
 
     def __init__(self, kubectl: Sequence[str], env: Mapping[str, str], seconds: float) -> None:
@@ -74,7 +74,7 @@ class Proxy:
         while self._idle:
             self._idle.pop().close()
 
-    def send(self, method: str, path: str, body: bytes | None, accept: str) -> Reply:
+    def send(self, method: str, path: str, body: bytes | None, accept: str) -> ApiReply:
         headers = {"Accept": accept, "Accept-Encoding": "gzip", "Content-Type": "application/json"}
         try:
             connection = self._idle.pop()
@@ -94,7 +94,7 @@ class Proxy:
                 ) from None
             raise process.ProgramError("the API server's answer broke off") from None
         self._idle.append(connection)
-        return Reply(reply.status, content, reply.getheader("Retry-After", ""))
+        return ApiReply(reply.status, content, reply.getheader("Retry-After", ""))
 
 
 class _UnixConnection(http.client.HTTPConnection):

@@ -11,7 +11,8 @@ _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 def parse_time(text: str) -> datetime:
     """A time from the API server, which gives them in UTC. Fractions of a second are dropped."""
-    return datetime.fromisoformat(f"{text[:19]}+00:00")
+    # A node writes its own conditions' times, and may give year 0, which Python does not have.
+    return datetime.fromisoformat(max(text[:19], "1970-01-01T00:00:00") + "+00:00")
 
 
 def ago(moment: datetime) -> str:

@@ -196,3 +196,10 @@ def test_takes_a_hash_as_the_secrets_base64(cluster):
     encoded = cluster.password_secret("donor")["data"]["hash"]
     assert cluster.run("repair", "worker", "--hash", encoded, "--yes").status == 0
     assert cluster.hash_of("worker") == NEW
+
+
+def test_suggests_near_names_where_both_products_have_secrets(cluster):
+    cluster.add_password("web-1.lab.example", OLD)
+    cluster.add_password("other", OLD, "k3s")
+    message = cluster.run("repair", "web-1", "--json").finding("distro-unknown")["message"]
+    assert message.endswith("Did you mean web-1.lab.example?")

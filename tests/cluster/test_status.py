@@ -2,6 +2,7 @@ import json
 
 from nodepw_agent.supervisor.report_format import ANNOTATION
 from tests.cluster.samples import ON_KUBERNETES, join, report, type_in
+from tests.support.kubernetes import NODES
 
 pytestmark = ON_KUBERNETES
 TABLE = """\
@@ -93,6 +94,12 @@ def test_a_rejected_node_that_no_pod_could_mend_is_sent_to_audit(cluster):
     add(cluster, "token", accepted=False, refusal="bad-token")
     fix = cluster.run("status", "--json").finding("node-rejected")["fix"]
     assert fix == "See what to do: nodepw-agent cluster audit down token"
+
+
+def test_one_nodes_impossible_time_does_not_stop_the_table(cluster):
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": "0000-06-01T00:00:00Z"}
+    cluster.call("POST", NODES, {"metadata": {"name": "odd"}, "status": {"conditions": [ready]}})
+    assert cluster.run("status", "--json").codes == ["node-silent"]
 
 
 def test_an_empty_cluster_has_no_table(cluster):
