@@ -1,5 +1,7 @@
 """The identity as it stands, for commands that run while no agent is starting."""
 
+from contextlib import suppress
+
 from nodepw_agent.agent.live import too_large
 from nodepw_agent.boot.apply import hide_variable
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
@@ -10,8 +12,10 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.decision import unavailable_finding
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.policy.ownership import owner_of
+from nodepw_agent.policy.plan import Plan, current_plan
 from nodepw_agent.policy.records import next_serial
+from nodepw_agent.stores.base import StoreError
 
 
 def current_record(root: Root, observation: Observation) -> Record:
@@ -41,3 +45,17 @@ def save_current(root: Root, unit: str | None) -> tuple[bool, list[Finding]]:
         saved = save(root, observation, plan.record, Deadline(COMMAND_SECONDS))
         wrote = any(store in saved.holders for store in stale)
         return wrote, [*findings, *plan.findings, *saved.findings]
+
+
+def claim_command(root: Root, observation: Observation, plan: Plan) -> str | None:
+    """How a node takes its identity back after a board swap, if one of its name was set aside."""
+    deadline = Deadline(COMMAND_SECONDS)
+    for reading in (*observation.readings, *observation.fallbacks):
+        with suppress(StoreError):
+            for file, record in reversed(reading.store.asides(deadline).items()):
+                is_foreign = record and owner_of(observation, record) == "theirs"
+                if record and is_foreign and record.name == plan.naming.present:
+                    if record.password == observation.live.password:
+                        return root.command("forget", "--name")
+                    return root.command("import", "--force", file)
+    return None

@@ -12,7 +12,7 @@ from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.board_swap import claim_command
+from nodepw_agent.node.current import claim_command
 from nodepw_agent.node.forecast import Forecast
 from nodepw_agent.node.last_verdict import LastVerdict, last_verdict, refusal_findings
 from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge

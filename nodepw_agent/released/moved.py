@@ -16,7 +16,7 @@ _PACKAGE = "nodepw_agent"
 
 # A released module, and the modules that have its names now, in the order that they are tried.
 HOMES: dict[str, tuple[str, ...]] = {
-    "boot.board_swap": ("node.board_swap",),
+    "boot.board_swap": ("node.current",),
     "boot.creation": ("released.node",),
     "boot.current": ("node.current",),
     "boot.decide": ("policy.plan", "policy.records", "policy.decision"),
