@@ -6,7 +6,7 @@ from nodepw_agent.findings import USAGE, Problem
 
 _PLACEHOLDER_HOSTS = ("", "(none)", "localhost", "localhost4", "localhost6", "ip6-localhost")
 _LONGEST = 253
-NAME_RULE = "up to 253 letters, digits, - and ., each part starting and ending with no -"
+NAME_RULE = "up to 253 letters, digits, hyphens and dots, with no hyphen at an end or by a dot"
 
 
 def is_valid(name: str) -> bool:

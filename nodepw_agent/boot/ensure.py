@@ -10,8 +10,9 @@ from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
 from nodepw_agent.boot.observe import observe
-from nodepw_agent.boot.save import save, store_findings
+from nodepw_agent.boot.save import save
 from nodepw_agent.boot.setup import load_setup
+from nodepw_agent.boot.store_findings import store_findings
 from nodepw_agent.boot.volatility import hook_findings
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, Problem, error, warning
 from nodepw_agent.host.deadline import Deadline, OutOfTime, watchdog

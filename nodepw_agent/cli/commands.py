@@ -8,7 +8,10 @@ from nodepw_agent.cli import cluster, doctor, identity, node, render, report, se
 from nodepw_agent.cli.options import examples
 
 _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
-    "install": (node.install, ["", "--unit kubelet.service", "--root /mnt/image"]),
+    "install": (
+        node.install,
+        ["", "--keep-in-firmware", "--unit kubelet.service", "--root /mnt/image"],
+    ),
     "status": (node.status, ["", "--json", "--prometheus > nodepw.prom"]),
     "ensure": (node.ensure, ["", "--unit k3s-agent.service --json"]),
     "uninstall": (node.uninstall, [""]),

@@ -8,7 +8,7 @@ _SUMMARIES = {
     "unchanged": "The identity of {} is unchanged.",
     "adopted": "Adopted the existing identity of {}.",
     "restored": "Restored the identity of {}.",
-    "derived": "Derived the identity of {} from its seed.",
+    "derived": "Derived the identity of {} from its seed or TPM.",
     "generated": "Generated a new identity for {}.",
     "failed": "",
 }

@@ -53,7 +53,8 @@ def import_(
 def forget(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     name: Annotated[
-        bool, typer.Option("--name", help="Only accept the present host name as the node's.")
+        bool,
+        typer.Option("--name", help="Delete nothing, but confirm that the node has a new name."),
     ] = False,
     store: Annotated[
         str | None,
@@ -65,7 +66,10 @@ def forget(
     unit: UnitOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the identity. That is the live files, every store, and all that was kept aside."""
+    """Delete this node's password and every saved copy.
+
+    That includes its id, the copies in firmware, and the files that were set aside.
+    """
     from nodepw_agent.node import forget as forgetting
 
     def command() -> Report:

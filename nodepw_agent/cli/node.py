@@ -13,10 +13,10 @@ _INSTALL_FIELDS = ("node_name", "survives", "next_start")
 
 
 def ensure(root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False) -> None:
-    """Keep, restore or derive the node's identity. This is the hook.
+    """The hook: keep, restore or make the node's password.
 
-    It never changes a usable password, and never invents one while a store or the seed may still
-    hold the real one: it then waits, and exits 75.
+    It never changes a usable password. If the real one may be on a disk that is not there yet, it
+    does not make a new one: it waits, and exits 75.
     """
     from nodepw_agent.cli import hook
 
@@ -31,7 +31,10 @@ def status(
         bool, typer.Option("--prometheus", help="Print metrics for node_exporter's textfiles.")
     ] = False,
 ) -> None:
-    """Show who this node is and what it would survive. Changes nothing."""
+    """Say whether this node would survive a reboot.
+
+    It also says so for a re-image, and what the next start does. It changes nothing.
+    """
     from nodepw_agent.cli import status_views
     from nodepw_agent.node.status import assess
 
@@ -87,10 +90,11 @@ def install(
         ),
     ] = None,
 ) -> None:
-    """Add the hook to the agent's units, and save the node's password if it has one.
+    """Add the hook, and save the node's password.
 
-    It restarts nothing and creates no password, so it is safe on a running node, before the agent
-    is installed, and in an image build. Run it again after an upgrade, to renew the units.
+    The hook runs before each start of the agent, and puts a lost password back. This command
+    restarts nothing and creates no password, so it is safe on a running node, before the agent is
+    installed, and in an image build. Run it again after an upgrade, to renew the units.
     """
     from nodepw_agent.boot.setup import load_setup
     from nodepw_agent.cli import status_views
@@ -125,7 +129,7 @@ def install(
 def uninstall(
     root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False
 ) -> None:
-    """Remove the hook, from one unit or from all. The identity and its stores stay."""
+    """Remove the hook, from one unit or from all. The saved password stays."""
     from nodepw_agent.provision.install import remove_wiring
 
     def command() -> Report:

@@ -11,7 +11,7 @@ from nodepw_agent.cli.output import Report
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import HIGHEST_GENERATION, SEED_SIZE, derive_node_seed
 
-app = typer.Typer(help="Make, derive and seal seeds.", no_args_is_help=True)
+app = typer.Typer(help="Make the secrets that passwords can be derived from.", no_args_is_help=True)
 
 
 @app.command(epilog=examples("(umask 077; set -C; nodepw-agent seed new > fleet.key)"))
@@ -70,7 +70,7 @@ def seal(
     force: Annotated[bool, typer.Option("--force", help="Replace what --output holds.")] = False,
     root: RootOption = None,
 ) -> None:
-    """Seal a seed file in place. The result is first seen to open."""
+    """Seal a seed file in place. The result is opened once, as a test, before it is written."""
     from nodepw_agent.seeds.seal_file import choose_sealer, seal_file
 
     def command() -> Report:

@@ -166,6 +166,7 @@ def _read(root: Root, observation: Observation, place: str) -> _Kept | None:
 def _write(root: Root, place: str, data: bytes) -> None:
     def write(path: str) -> None:
         files.make_directory(os.path.dirname(path), 0o700)
+        files.remove_temporaries(path)
         files.write_file(path, data)
 
     _at(root, place, write)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nodepw_agent.agent.unit import DROP_IN, Unit
 from nodepw_agent.boot.apply import readable_variable
 from nodepw_agent.boot.observe import COMMAND_SECONDS, observe_node
-from nodepw_agent.boot.save import failed_writes, store_findings
+from nodepw_agent.boot.store_findings import failed_writes, store_findings
 from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline

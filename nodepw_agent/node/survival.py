@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from nodepw_agent.agent.live import PASSWORD_FILE
-from nodepw_agent.boot.save import failed_writes
+from nodepw_agent.boot.store_findings import failed_writes
 from nodepw_agent.boot.volatility import (
     can_save_durably,
     firmware_command,

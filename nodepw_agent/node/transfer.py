@@ -53,6 +53,7 @@ def import_identity(
             machine=observation.machine_id,
             origin="" if observation.machine_id else "import",
             renamed_from="",
+            displaced=(),
             disowned=present.disowned,
         )
         record = record.claiming(observation.agent.full_name(record.name, record.id))

@@ -25,6 +25,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     "boot.merge": ("policy.records", "policy.ownership"),
     "boot.naming": ("policy.naming",),
     "boot.rotation": ("node.rotation",),
+    "boot.save": ("boot.store_findings",),
     "boot.status": ("node.status",),
     "boot.survival": ("node.survival",),
     "boot.transfer": ("node.transfer",),

@@ -5,8 +5,7 @@ from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.board_swap import claim_command
-from nodepw_agent.node.current import current_record
+from nodepw_agent.node.current import claim_command, current_record
 from nodepw_agent.node.last_verdict import remember_verdict
 from nodepw_agent.node.rotation import known_passwords, promote
 from nodepw_agent.policy.decision import unavailable_finding
