@@ -1,14 +1,11 @@
-"""Released names of `nodepw_agent.cluster` that have moved, or have no caller any more."""
+"""Released names of `nodepw_agent.cluster` that have no caller any more."""
 
 from collections.abc import Iterator, Mapping
 
-from nodepw_agent.cli.cluster_arguments import read_fleet, read_hashes, read_request
 from nodepw_agent.cluster import events
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.wording import parse_time
 from nodepw_agent.findings import Finding
-
-__all__ = ["read_fleet", "read_hashes", "read_request", "validation_findings"]
 
 
 def validation_findings(kubectl: Kubectl, secrets_created: Mapping[str, str]) -> Iterator[Finding]:

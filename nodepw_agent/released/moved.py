@@ -7,7 +7,6 @@ with `__getattr__ = moved_names(__name__)`.
 import importlib
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from types import ModuleType
 
 from nodepw_agent import moved_names
@@ -15,7 +14,9 @@ from nodepw_agent import moved_names
 _PACKAGE = "nodepw_agent"
 
 # A released module, and the modules that have its names now, in the order that they are tried.
+# Those in released/ have thin wrappers for names that have lost their last caller.
 HOMES: dict[str, tuple[str, ...]] = {
+    "agent.inventory": ("cli.render",),
     "boot.board_swap": ("node.current",),
     "boot.creation": ("released.node",),
     "boot.current": ("node.current",),
@@ -29,17 +30,25 @@ HOMES: dict[str, tuple[str, ...]] = {
     "boot.status": ("node.status",),
     "boot.survival": ("node.survival",),
     "boot.transfer": ("node.transfer",),
-    "cluster.advice": ("supervisor.advice",),
+    "cluster.advice": ("supervisor.advice", "released.supervisor"),
     "cluster.check": ("supervisor.check",),
     "cluster.endpoint": ("supervisor.endpoint",),
+    "cluster.events": ("released.cluster",),
+    "cluster.hashes_file": ("cli.cluster_arguments",),
     "cluster.https": ("supervisor.https",),
-    "cluster.server_errors": ("supervisor.server_errors",),
+    "cluster.request": ("cli.cluster_arguments",),
+    "cluster.server_errors": ("supervisor.server_errors", "released.supervisor"),
     "cluster.supervisor": ("supervisor.client",),
     "cluster.token": ("supervisor.token",),
     "cluster.trust": ("supervisor.trust",),
     "cluster.unattended": ("supervisor.unattended",),
     "cluster.verdict": ("supervisor.verdict",),
+    "diagnose.tally": ("diagnose.host_names",),
+    "provision.cloud_init": ("provision.capi",),
     "provision.install": ("released.node",),
+    "provision.payload": ("released.provision",),
+    "provision.render": ("released.provision",),
+    "provision.request": ("released.provision",),
 }
 
 RENAMED: dict[str, str] = {
@@ -52,22 +61,13 @@ RENAMED: dict[str, str] = {
     "seeds.base.Request": "released.node.SeedRequest",
 }
 
-# Names that have lost their last caller live on in these files, by the package that had them.
-_WRAPPERS = {
-    "agent": ("provision",),
-    "cluster": ("supervisor", "cluster"),
-    "diagnose": ("diagnose",),
-    "provision": ("provision",),
-}
-
 
 def find_name(module: str, name: str) -> object:
     old = module.removeprefix(f"{_PACKAGE}.")
     if renamed := RENAMED.get(f"{old}.{name}"):
         home, _, new_name = renamed.rpartition(".")
         return getattr(importlib.import_module(f"{_PACKAGE}.{home}"), new_name)
-    wrappers = (f"released.{area}" for area in _WRAPPERS.get(old.partition(".")[0], ()))
-    for home in (*HOMES.get(old, ()), *(w for w in wrappers if find_spec(f"{_PACKAGE}.{w}"))):
+    for home in HOMES.get(old, ()):
         found = vars(importlib.import_module(f"{_PACKAGE}.{home}"))
         if name in found:
             return found[name]
