@@ -21,6 +21,7 @@ _NODE_HEADINGS = ("node", "nodes", "nodename", "nodenames")
 _HEADINGS = (*_NODE_HEADINGS, "name", "names", "host", "hosts", "hostname", "hostnames", "fqdn")
 # Alone on a line these are likely to be a node, so they are headings only before other columns.
 _LAST_RESORT_HEADINGS = ("server", "servername", "machine", "machinename", "vm", "vmname")
+_LIKE_A_HEADING = re.compile(r"[\w .-]*(name|node|host|server|machine|worker|agent|vm)s?", re.I)
 _KUBECTL_ROW = re.compile(r"(\S+)\s+(Ready|NotReady|Unknown)\b")
 _ANSIBLE_COUNT = re.compile(r"hosts \((\d{1,9})\):")
 _ONE_TO_A_LINE = "Put one name on each line"
@@ -73,12 +74,24 @@ def _entries(data: bytes, where: str) -> _Lines:
     words = first.split()
     if not rest and all(names.is_valid(word) and word.strip("0123456789.") for word in words):
         return [(number, word) for word in words]
-    if rest and first.isalpha() and first.isupper() and all(line.islower() for _, line in rest):
+    if rest and _may_be_heading(first, [line for _, line in rest]):
         raise _invalid(
             f"{where}, line {number}: {_shown(first)} may be a heading or a node.",
-            "If it is a heading, remove it. If it is a node, write it in lower case.",
+            "If it is a heading, remove it. If it is a node, put `node/` before it.",
         )
     return [(number, re.sub(r'^"(.*)"$', r"\1", line)) for number, line in lines]
+
+
+def _may_be_heading(first: str, rest: list[str]) -> bool:
+    """Whether the first line of a plain list stands out from the others as a heading does."""
+    if first.startswith(("node/", "nodes/")):
+        return False
+    if first.isalpha() and first.isupper() and all(map(str.islower, rest)):
+        return True
+    if first.islower():
+        return bool(re.fullmatch(r"[a-z ._-]+[ ._-]name|(server|machine|vm)name", first))
+    has_its_like = any(line.isalpha() and not line.islower() for line in rest)
+    return bool(_LIKE_A_HEADING.fullmatch(first)) and not has_its_like
 
 
 def _ansible_hosts(lines: _Lines, where: str) -> _Lines:
@@ -127,13 +140,10 @@ def _name_column(text: str, where: str) -> _Lines | None:
     """The names in a table, if the text has a header. Only a table of columns may have a title."""
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if _is_row(line)]
     for index, (_, header) in enumerate(lines[:10]):
-        row = header.partition(" #")[0]
-        delimiter = max(",;\t|", key=row.count) if re.search(r"[,;\t|]", row.strip()) else ""
-        headings = _headings(row, delimiter)
+        headings, delimiter = _headings(header), _delimiter(header)
         columns, is_table = _candidates(headings), len(headings) > 1
         below = [each for each in lines[index + 1 :] if each[1].strip() != header.strip()]
-        # A title such as "Node list" passes for a header, but the real one follows it.
-        is_title = is_table and below and _candidates(_headings(below[0][1], delimiter))
+        is_title = is_table and below and _is_title(header.strip(), below[0][1])
         if columns and not is_title and (is_table or not index):
             cells = ((n, _cells(line, delimiter), f"{where}, line {n}") for n, line in below)
             return [(n, _name_in(each, columns, headings, place)) for n, each, place in cells]
@@ -142,8 +152,26 @@ def _name_column(text: str, where: str) -> _Lines | None:
     return None
 
 
-def _headings(line: str, delimiter: str) -> list[str]:
-    return [re.sub(r"[\s_-]", "", cell.lower()) for cell in _cells(line, delimiter)]
+def _is_title(line: str, following: str) -> bool:
+    """`Node list` passes for a header. So does the row `master,node`, so the line's form counts."""
+    if _delimiter(line):
+        is_prose = sum(map(bool, _headings(line))) == 1
+    else:
+        is_prose = "  " not in line and (
+            following.isupper() or line.lower() != line != line.upper()
+        )
+    return is_prose and bool(_candidates(_headings(following)))
+
+
+def _delimiter(header: str) -> str:
+    """Empty for columns that blanks keep apart."""
+    row = header.partition(" #")[0]
+    return max(",;\t|", key=row.count) if re.search(r"[,;\t|]", row.strip()) else ""
+
+
+def _headings(line: str) -> list[str]:
+    cells = _cells(line.partition(" #")[0], _delimiter(line))
+    return [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
 
 
 def _is_row(line: str) -> bool:
@@ -158,13 +186,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
             cells = [line]
         return [cell.partition(" #")[0].strip() for cell in cells]
     line = line.partition("#")[0].strip().strip('"')
-    return [line] if re.sub(r"\s", "", line.lower()) in _HEADINGS else line.split() or [""]
+    is_one_heading = re.sub(r"\s", "", line.lower()) in (*_HEADINGS, *_LAST_RESORT_HEADINGS)
+    return [line] if is_one_heading else line.split() or [""]
 
 
 def _candidates(headings: list[str]) -> list[int]:
     """The columns that may hold the names; none if it is a row of data, such as `w1,node`."""
-    if re.search(r"\d$", headings[0]) or any(re.fullmatch(r"[\d.]+", each) for each in headings):
+    is_numbered = re.search(r"\d$", headings[0]) and headings[0] not in ("ipv4", "ipv6")
+    if is_numbered or any(re.fullmatch(r"[\d.]+", each) for each in headings):
         return []
+    if headings[:3] == ["name", "status", "roles"]:
+        return [0]  # kubectl's own table, to which `-L` adds a column for any label.
     for tier in (_NODE_HEADINGS, _HEADINGS):
         if columns := [index for index, each in enumerate(headings) if each in tier]:
             return columns

@@ -34,6 +34,9 @@ SAMPLES |= {
     "the role node": "w1   Ready   node\nw2   Ready   node\n",
     "titled, in colour": "Node list\n\x1b[1mNAME  STATUS\x1b[0m\nw1  Ready\nw2  Ready\n",
     "a comma in a comment": "w1  # old, host\nw2\n",
+    "a label named node": "NAME  STATUS  ROLES  NODE\nw1  Ready  a  big\nw2  Ready  a  small\n",
+    "a title over a CSV": "Node list\nipv4,name\n192.0.2.1,w1\n192.0.2.2,w2\n",
+    "a title in a cell": "Nodes,\nname,rack\nw1,4\nw2,4\n",
     "node beats others": "name,node\nfirst,w1\nsecond,w2\n",
 }
 
@@ -46,6 +49,25 @@ def test_each_form_means_the_same_two_nodes(name):
 @pytest.mark.parametrize("text", ["server\nagent\n", "node/node\nw1\n", "w1\nhost\n"])
 def test_a_node_may_have_a_name_like_a_heading(text):
     assert parse_inventory(text.encode(), "file") == text.replace("node/", "").split()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,role\nalpha,node\nbeta,server\n",
+        "NAME STATUS ROLES\nalpha Ready node\nbeta Ready node\n",
+    ],
+)
+def test_a_row_with_a_word_like_a_heading_is_a_row(text):
+    assert parse_inventory(text.encode(), "file") == ["alpha", "beta"]
+
+
+@pytest.mark.parametrize("first", ["Server", "Workers", "K8S-NODE", "METADATA.NAME", "vm-name"])
+def test_a_doubtful_first_line_is_refused_until_it_is_marked_as_a_node(first):
+    with pytest.raises(Problem, match="may be a heading") as caught:
+        parse_inventory(f"{first}\nW1\n".encode(), "file")
+    assert "`node/` before it" in caught.value.finding.fix
+    assert parse_inventory(f"node/{first}\nW1\n".encode(), "file") == [first.lower(), "w1"]
 
 
 @pytest.mark.parametrize(
