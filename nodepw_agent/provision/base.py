@@ -13,7 +13,10 @@ from nodepw_agent.provision import templates
 from nodepw_agent.provision.document import build, to_yaml
 
 _CORRECT_IT = "Correct the file given to --base."
-_EARLIER_OUTPUT = "If the base is an earlier output of render, use the file that it was made from."
+_EARLIER_OUTPUT = (
+    "If the base is an earlier output of render, give the options that it was made with, or use "
+    "the file that it was made from."
+)
 
 
 def base_invalid(cause: str, fix: str = _CORRECT_IT) -> Problem:
@@ -65,9 +68,26 @@ def print_yaml(
     """Refuses if a template's tag, of those that start with an opener, would expand differently."""
     source = decode(theirs or b"")
     text = to_yaml(documents, source)
-    if line := templates.first_changed_line(source, text, openers):
+    wrapped = _wrapped_lines(documents, source.split("\n"))
+    if line := templates.first_changed_line(source, text, openers, wrapped):
         raise Unmergeable(f"merging would change what line {line} expands to")
     return text
+
+
+def _wrapped_lines(documents: list[Node], lines: list[str]) -> set[int]:
+    """The numbers of the lines that only carry on a text, and that YAML joins with blanks."""
+    wrapped = set()
+    for node in walk(Sequence(documents)):
+        if not isinstance(node, Scalar) or node.style == "|" or not node.line:
+            continue
+        if not (templates.kind_of(node.text) and templates.has_own_text(node.text)):
+            continue
+        position = 0
+        for index in range(node.line, len(lines)):
+            if (position := node.text.find(lines[index].strip().strip("'\""), position)) < 0:
+                break
+            wrapped.add(index + 1)
+    return wrapped
 
 
 def only_mapping(documents: list[Node]) -> Mapping:
@@ -92,13 +112,16 @@ def items_at(node: Node | None, key: str) -> list[Node]:
     return value.items if isinstance(value, Sequence) else []
 
 
-def texts(node: Node) -> Iterator[str]:
-    """Every value below it."""
-    if isinstance(node, Scalar):
-        yield node.text
-    else:
+def walk(node: Node) -> Iterator[Node]:
+    """The node, and every value below it."""
+    yield node
+    if not isinstance(node, Scalar):
         for child in node.items if isinstance(node, Sequence) else (v for _, v in node.pairs):
-            yield from texts(child)
+            yield from walk(child)
+
+
+def texts(node: Node) -> Iterator[str]:
+    return (each.text for each in walk(node) if isinstance(each, Scalar))
 
 
 def merge(theirs: Mapping, ours: Mapping) -> None:
@@ -161,5 +184,5 @@ def _unshared(node: Node) -> Node:
 
 def _plain(node: Node) -> object:
     if isinstance(node, Mapping):
-        return [(_plain(key), _plain(value)) for key, value in node.pairs]
+        return {_plain(key): _plain(value) for key, value in node.pairs}
     return node.text if isinstance(node, Scalar) else [_plain(item) for item in node.items]

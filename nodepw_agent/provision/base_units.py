@@ -33,14 +33,19 @@ class UnitText(NamedTuple):
 
 
 def units_to_hook(theirs: bytes, chosen: tuple[str, ...]) -> tuple[tuple[str, ...], list[Finding]]:
-    """The units that --unit chose; or else the usual ones, and the base's own."""
+    """The units that --unit chose; or else the usual ones, and the base's own.
+
+    Those that the base hooks already are among them, so that their drop-ins are renewed.
+    """
     parts = multipart.part_contents(theirs)
     texts = [each for part in parts for each in _in_part(part)]
     found = [each.unit for each in texts if _runs_agent(each.text or "")]
     for part in parts:
         code = re.sub(r"(?m)^[ \t]*#.*", "", part.decode(errors="replace"))
         found += [f"k3s-{name}.service" for name in _INSTALLER_NAME.findall(code)]
-    hooked = chosen or tuple(dict.fromkeys([*AGENT_UNITS, *filter(_PLAIN_NAME.fullmatch, found)]))
+    wanted = chosen or (*AGENT_UNITS, *filter(_PLAIN_NAME.fullmatch, found))
+    hooked_before = [each.unit for each in texts if each.drop_in == DROP_IN]
+    hooked = tuple(dict.fromkeys([*wanted, *filter(_PLAIN_NAME.fullmatch, hooked_before)]))
     for each in texts:
         clears = ("ExecStartPre", "") in service_settings(each.text or "")
         if clears and each.unit in hooked and each.drop_in > DROP_IN:
@@ -83,7 +88,7 @@ def in_document(node: Node) -> Iterator[UnitText]:
             if base.get(entry, "contents") or base.get(entry, "contents_local"):
                 yield UnitText(name, drop_in, base.text_at(entry, "contents") or None)
     elif path and not base.get(node, "target"):
-        yield UnitText(path[1], path[2] or "", _file_text(node))
+        yield UnitText(path[1], path[2] or "", file_text(node))
     else:
         for _, value in node.pairs:
             yield from in_document(value)
@@ -100,7 +105,7 @@ def _in_part(data: bytes) -> Iterator[UnitText]:
             yield UnitText(path[1], path[2] or "", re.split(r"\n\s*(?:- \w+|units):", text)[0])
 
 
-def _file_text(entry: Node) -> str | None:
+def file_text(entry: Node) -> str | None:
     contents = base.get(entry, "contents")
     text = base.text_at(entry, "content") or base.text_at(contents, "inline")
     kind, _, data = base.text_at(contents, "source").partition(",")

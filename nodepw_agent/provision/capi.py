@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.yaml_nodes import Mapping, Node, Sequence
-from nodepw_agent.provision import base, document, shell
+from nodepw_agent.provision import base, document, earlier, shell
 from nodepw_agent.provision.cloud_init import file_entries
 from nodepw_agent.provision.payload import CHART, Payload
 
@@ -48,12 +48,13 @@ def render_capi(payload: Payload, theirs: bytes | None) -> str:
             kind = base.text_at(resource, "kind")
             patched = [each for _, each in patches if _selected_kind(each) == kind]
             lists = _our_lists(_for_host(payload, [resource, *patched]), _KINDS[kind])
-            base.merge(resource, _nested(_KINDS[kind].spec, lists))
+            earlier.merge(resource, _nested(_KINDS[kind].spec, lists))
         for name, definition in patches:
             kind = _selected_kind(definition)
             hosts: list[Node] = [each for each in targets if base.text_at(each, "kind") == kind]
             hosts += [each for _, each in patches if _selected_kind(each) == kind]
             lists = _our_lists(_for_host(payload, hosts), _KINDS[kind])
+            earlier.renew(definition, _nested((), lists))
             _outlast(name, base.items_at(definition, "jsonPatches"), _KINDS[kind].spec, lists)
         # Only clusterctl expands the file itself. A `{{` in it is a string's own business.
         return base.print_yaml(documents, theirs, openers=("${",))
@@ -83,12 +84,14 @@ def _for_host(payload: Payload, descriptions: list[Node]) -> Payload:
 
 
 def _our_lists(payload: Payload, kind: _Kind) -> dict[str, list[object]]:
-    """No command may fail: under Ignition, the provider runs them in a script with `set -e`."""
+    """Under Ignition the provider's script has `set -e`, so neither a command of ours nor its own
+    start of the agent may fail. That start waits for the download, as it does for the server.
+    """
     files, commands = payload.node_files, list[object]()
     if payload.bundle:
-        files |= shell.fetch_retry_files(payload)
+        files |= shell.fetch_retry_files(payload, waits=True)
         commands.append(shell.fetch_command(payload.bundle, payload.program, 5, "true"))
-    commands += ["systemctl daemon-reload", f"{shell.save_command(payload)} || true"]
+    commands += [shell.RELOAD, f"{shell.save_command(payload)} || true"]
     return {"files": file_entries(files), kind.commands: commands}
 
 

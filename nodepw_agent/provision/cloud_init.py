@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from nodepw_agent import moved_names
 from nodepw_agent.findings import usage
 from nodepw_agent.host.yaml_nodes import Mapping
-from nodepw_agent.provision import base, document, multipart, shell, templates, units
+from nodepw_agent.provision import base, document, earlier, multipart, shell, templates, units
 from nodepw_agent.provision.payload import Payload
 
 _HEADER, _JINJA_HEADER = "#cloud-config\n", "## template: jinja\n"
@@ -17,7 +17,12 @@ _CLOUD_CONFIG = re.compile(r"\s*#cloud-config", re.IGNORECASE)
 _OTHER_KIND = re.compile(
     r"\s*#(!|include|cloud-boothook|part-handler|cloud-config-(archive|jsonp))", re.IGNORECASE
 )
-_GATE = "10-nodepw-agent-gate.conf"
+# What runs our part of a cloud-config. A base may list the modules, and leave one out.
+_MODULES = {
+    "cloud_init_modules": {"bootcmd", "write_files"},
+    "cloud_config_modules": {"runcmd"},
+    "cloud_final_modules": {"scripts_user"},
+}
 # Files that pass for a cloud-config, but whose node would never run our part of one.
 _LOOK_ALIKES = (
     (r"^variant:", "a Butane config", "Use: nodepw-agent render butane"),
@@ -52,7 +57,7 @@ def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
     jinja = _JINJA.match(text)
     body = text[jinja.end() :] if jinja else text
     if multipart.is_mime(data) or _OTHER_KIND.match(body):
-        return multipart.with_boothook(shell.boothook(payload), data)
+        return _after_boothook(payload, data)
     for pattern, what, fix in _LOOK_ALIKES:
         if re.search(pattern, text, re.MULTILINE):
             raise base.base_invalid(f"it is {what}", fix)
@@ -62,10 +67,12 @@ def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
         # cloud-init's YAML reader is far too slow for a file of the bundle's size.
         if not says_its_kind:
             data = (header + base.print_yaml([_cloud_config(data)], data)).encode()
-        return multipart.with_boothook(shell.boothook(payload), data)
+        return _after_boothook(payload, data)
     try:
         config = _cloud_config(data)
-        base.merge(config, document.mapping(_our_config(payload)))
+        if says_its_kind and _leaves_out_a_module(config):
+            return _after_boothook(payload, data)
+        earlier.merge(config, document.mapping(_our_config(payload)))
         return header + base.print_yaml([config], data)
     except base.Unmergeable as refusal:
         if not says_its_kind:
@@ -73,7 +80,7 @@ def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
             raise base.base_invalid(refusal.cause, f"{refusal.finding.fix} {fix}") from None
         if not (jinja or templates.kind_of(text)):
             raise
-    return multipart.with_boothook(shell.boothook(payload), data)
+    return _after_boothook(payload, data)
 
 
 def render_boothook(payload: Payload, theirs: bytes | None) -> str:
@@ -98,6 +105,27 @@ def file_entries(files: dict[str, str]) -> list[object]:
     return entries
 
 
+def _after_boothook(payload: Payload, theirs: bytes) -> str:
+    boothook, text = shell.boothook(payload), theirs.decode(errors="replace")
+    # cloud-init expands its own Jinja part by part; any other tool expands the whole message.
+    is_one_part = not (_JINJA.match(text) or multipart.is_mime(theirs))
+    if is_one_part and templates.strips_beyond_its_ends(text):
+        raise base.base_invalid(
+            "its first or last tag strips white space, and would join it to our MIME lines",
+            "Remove the `-` or `~` that opens the first tag, or that closes the last.",
+        )
+    earlier.check_boothook_is_superseded(theirs, boothook)
+    return multipart.with_boothook(boothook, theirs)
+
+
+def _leaves_out_a_module(config: Mapping) -> bool:
+    return any(
+        needed - {name.replace("-", "_").removeprefix("cc_") for name in base.texts(listed)}
+        for key, needed in _MODULES.items()
+        if (listed := base.get(config, key))
+    )
+
+
 def _cloud_config(data: bytes) -> Mapping:
     return base.only_mapping(base.parse_yaml(data))
 
@@ -112,11 +140,11 @@ def _our_config(payload: Payload) -> dict[str, object]:
         # An agent that the image enables starts before runcmd, and would invent a password.
         gates = " ".join(shell.word(f"/run/systemd/system/{unit}.d") for unit in payload.agents)
         lines = " ".join(map(shell.word, units.gate().splitlines()))
-        write = f'mkdir -p "$d" && printf "%s\\n" {lines} >"$d/{_GATE}"'
-        close = f"for d in {gates}; do {write}; done; systemctl daemon-reload"
+        write = f'mkdir -p "$d" && printf "%s\\n" {lines} >"$d/{shell.GATE_FILE}"'
+        close = f"for d in {gates}; do {write}; done; {shell.RELOAD}"
         ours["bootcmd"] = [["cloud-init-per", "instance", shell.GATE_NAME, "sh", "-c", close]]
-        commands.append(f'for d in {gates}; do rm -f "$d/{_GATE}"; done')
-    commands += ["systemctl daemon-reload", shell.save_command(payload)]
+        commands.append(f'for d in {gates}; do rm -f "$d/{shell.GATE_FILE}"; done')
+    commands += [shell.RELOAD, shell.save_command(payload)]
     return {**ours, "write_files": file_entries(payload.node_files), "runcmd": commands}
 
 

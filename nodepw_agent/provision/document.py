@@ -23,9 +23,14 @@ class _Emitter(yaml.emitter.Emitter):
         # For a tab or a trailing blank it would quote a block, and the backslashes break Jinja.
         event: Any = self.event
         is_block = event.style in ("|", ">") and not self.simple_key_context
-        if is_block and event.value[:1].strip() and re.sub("[\t\n]", "", event.value).isprintable():
+        first, flat = event.value.lstrip("\n")[:1], re.sub("[\t\n]", "", event.value)
+        if is_block and first.strip() and flat.isprintable():
             return "|"
         return str(super().choose_scalar_style())
+
+    def determine_block_hints(self, text: str) -> str:
+        # It would state its own indentation for a leading empty line, and we may use another.
+        return str(super().determine_block_hints(text.lstrip("\n") or text))
 
     def write_literal(self, text: str) -> None:
         self.indent = max(self.indent or 0, getattr(self.event, "column", 0))
@@ -102,7 +107,8 @@ def _events(node: Node, source: list[str]) -> Iterator[yaml.Event]:
 def _column_to_keep(scalar: Scalar, source: list[str]) -> int:
     """For a block, or a value on a line of its own, that a template may expand to several lines."""
     is_block, lines = scalar.style == "|", scalar.text.split("\n")
-    index = scalar.line if is_block else scalar.line - 1
+    empty = len(scalar.text) - len(scalar.text.lstrip("\n"))
+    index, lines = scalar.line + empty if is_block else scalar.line - 1, lines[empty:]
     if not (scalar.line and index < len(source) and any(map(depends_on_its_column, lines))):
         return 0
     column = len(source[index]) - len(source[index].lstrip(" "))

@@ -12,7 +12,7 @@ from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.yaml_nodes import Mapping, Scalar
-from nodepw_agent.provision import base, base_units, document, templates
+from nodepw_agent.provision import base, base_units, document, earlier, templates
 from nodepw_agent.provision.payload import CHART, Bundle, Payload
 
 # The newest that Cluster API's RKE2 provider and Debian's Ignition take.
@@ -124,7 +124,7 @@ def _add_ours(config: Mapping, payload: Payload, spelling: _Spelling) -> None:
         directory = {"path": _real_place(config, CONFIG_DIRECTORY), "mode": spelling.mode(0o700)}
         storage = {"directories": [directory], **storage}
     ours = {**({"storage": storage} if files else {}), "systemd": {"units": units}}
-    base.merge(config, document.mapping(ours))
+    earlier.merge(config, document.mapping(ours))
 
 
 def _real_place(config: Mapping, path: str) -> str:

@@ -40,8 +40,9 @@ def unpacked(data: bytes) -> bytes:
 
 
 def is_mime(data: bytes) -> bool:
+    """Python 2 put a mailbox's `From ` line before the headers."""
     head = re.split(rb"\n\r?\n", data.lstrip(), maxsplit=1)[0]
-    return bool(re.match(rb"[\w-]+:", head) and re.search(rb"(?im)^content-type:", head))
+    return bool(re.match(rb"[\w-]+:|From ", head) and re.search(rb"(?im)^content-type:", head))
 
 
 def part_contents(data: bytes) -> list[bytes]:
@@ -93,6 +94,8 @@ def _message(*parts: str) -> str:
 def _part(data: bytes) -> str:
     """As text/plain, which cloud-init tells by its first line, as it would have told the base."""
     headers = 'Content-Type: text/plain; charset="utf-8"\n'
+    # Terraform's `~}` removes the next line end, which must not be the one before our boundary.
+    data += b"\n" if data.rstrip(b" \t").endswith(b"~}") else b""
     if data.isascii():
         return f"{headers}\n{data.decode()}"
     # cloud-init turns each character of a part into one byte, as Latin-1 does, which garbles UTF-8.

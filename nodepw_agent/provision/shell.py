@@ -5,19 +5,27 @@ import os
 import re
 import shlex
 
-from nodepw_agent.agent.unit import LOCAL_UNITS
+from nodepw_agent.agent.live import PASSWORD_FILE
+from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.provision import templates
 from nodepw_agent.provision.payload import Bundle, Payload
 
-GATE_NAME = "nodepw-agent-gate"
+GATE_NAME, GATE_FILE = "nodepw-agent-gate", "10-nodepw-agent-gate.conf"
+RELOAD = "systemctl daemon-reload"
+NOT_FETCHED = "nodepw-agent: the bundle was not fetched, or has the wrong hash"
+BOOTHOOK_HEAD = """\
+#cloud-boothook
+#!/bin/sh
+# Hooks nodepw-agent into the agent's unit, once for each instance."""
 FETCH_SCRIPT = f"{CONFIG_DIRECTORY}/fetch-bundle.sh"
-_PATH = "PATH=/usr/local/bin:/usr/bin:/bin"
 _FETCH_DROP_IN = f"""\
 # The hook cannot give a new node its password without the bundle, so each start tries to fetch it.
 [Service]
-ExecStartPre=-/bin/sh -c '{_PATH}; grep -qsa "[[:graph:]]" /etc/rancher/node/password || \
-timeout 600 sh {FETCH_SCRIPT} --if-missing'
+ExecStartPre=-/bin/sh -c 'PATH=/usr/local/bin:/usr/bin:/bin; \
+while test -e {LOCAL_UNITS}/%n.d/{DROP_IN} -a -e {FETCH_SCRIPT} && \
+! grep -qsa "[[:graph:]]" {PASSWORD_FILE} /var/lib/rancher/*/agent/node-password.txt && \
+! timeout 600 sh {FETCH_SCRIPT} --if-missing; do {{after_failure}}; done'
 """
 # Beside the units, so that a host whose /etc is in RAM gets them again at each boot.
 _DONE_FOR_INSTANCE = f"{LOCAL_UNITS}/.nodepw-agent-instance"
@@ -40,28 +48,30 @@ def save_command(payload: Payload) -> str:
     return f"{word(payload.program)} install --save-only{unit}"
 
 
-def fetch_retry_files(payload: Payload) -> dict[str, str]:
-    """A script that fetches the bundle, and the drop-ins that run it before the hook."""
+def fetch_retry_files(payload: Payload, *, waits: bool) -> dict[str, str]:
+    """A script that fetches the bundle, and the drop-ins that run it before the hook.
+
+    With `waits`, the agent's start lasts until the bundle is there, and so does not fail.
+    """
     assert payload.bundle
     script = (
         f'test "$1" = --if-missing && test -x {word(payload.program)} && exit\n'
         f"{fetch_command(payload.bundle, payload.program, 2, 'false')}\n"
     )
     drop_ins = (f"{LOCAL_UNITS}/{unit}.d/10-nodepw-agent-fetch.conf" for unit in payload.agents)
-    return {FETCH_SCRIPT: script, **dict.fromkeys(drop_ins, _FETCH_DROP_IN)}
+    drop_in = _FETCH_DROP_IN.format(after_failure="sleep 10" if waits else "break")
+    return {FETCH_SCRIPT: script, **dict.fromkeys(drop_ins, drop_in)}
 
 
 def boothook(payload: Payload) -> str:
     """cloud-init runs it before all other user data, and merges it with nothing."""
     lines = [
-        "#cloud-boothook",
-        "#!/bin/sh",
-        "# Hooks nodepw-agent into the agent's unit, once for each instance.",
+        BOOTHOOK_HEAD,
         f'grep -qsxF "id $INSTANCE_ID" {_DONE_FOR_INSTANCE} && exit',
         "set -e",
         "umask 022",
         *_write_commands(payload.node_files),
-        "systemctl daemon-reload",  # Before the download, so that no agent starts during it.
+        RELOAD,  # Before the download, so that no agent starts during it.
         *_bundle_commands(payload),
         "# A later part may be a cloud-config of ours. Its gate is not needed, and must not close.",
         f"cloud-init-per instance {GATE_NAME} true || true",
@@ -79,7 +89,8 @@ def _bundle_commands(payload: Payload) -> list[str]:
         unpack = f"base64 -d >{word(payload.program + '.part')} <<'{_END}'"
         command = _checked_install(bundle, payload.program, unpack, "true")
         return [command, base64.encodebytes(bundle.data).decode() + _END]
-    drop_ins = fetch_retry_files(payload)
+    # An enabled agent that waited would hold back the scripts that may set up the proxy or CA.
+    drop_ins = fetch_retry_files(payload, waits=False)
     script = {FETCH_SCRIPT: drop_ins.pop(FETCH_SCRIPT)}
     return [
         *_write_commands(script),
@@ -87,7 +98,7 @@ def _bundle_commands(payload: Payload) -> list[str]:
         f"if timeout 60 sh {FETCH_SCRIPT}; then rm {FETCH_SCRIPT}; else",
         "echo 'nodepw-agent: the download will be tried again when the agent starts' >&2",
         *_write_commands(drop_ins),
-        "systemctl daemon-reload",
+        RELOAD,
         "fi",
     ]
 
@@ -103,7 +114,7 @@ def _checked_install(bundle: Bundle, program: str, obtain: str, on_failure: str)
         "sync",
         f"mv -f {part} {word(program)}",
     )
-    complaint = "echo 'nodepw-agent: the bundle was not fetched, or has the wrong hash' >&2"
+    complaint = f"echo '{NOT_FETCHED}' >&2"
     return f"{' && '.join(steps)} || (rm -f {part} || true; {complaint}; {on_failure})"
 
 

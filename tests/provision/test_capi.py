@@ -1,11 +1,12 @@
 import copy
 import os
+import re
 
 import pytest
 import yaml
 
 from tests.provision.rendering import FETCHED, HOOK, case, refusal, rendered, written
-from tests.support.node import Node
+from tests.support.node import PASSWORD, Node
 from tests.support.parts import sh
 
 SPEC = "/spec/template/spec"
@@ -72,6 +73,48 @@ def test_a_failed_download_does_not_end_the_providers_script_and_is_tried_again(
     tools.write("curl", "#!/bin/sh\necho '#!/bin/sh' >\"$6\"\n", 0o755)
     sh("sh", "-c", files[retry], "sh", "--if-missing", env=env)
     assert os.access(program, os.X_OK)
+
+
+@pytest.mark.parametrize(
+    ("format_", "then", "tries"),
+    [
+        ("capi", "", 3),
+        ("capi", "rm $HOOK", 1),
+        ("capi", "echo a >$PASSWORD", 1),
+        ("boothook", "", 1),
+    ],
+    ids=["waits", "until uninstalled", "until it has a password", "a boothook does not"],
+)
+def test_the_providers_start_of_the_agent_waits_for_the_bundle(tmp_path, format_, then, tries):
+    text = rendered(format_, **FETCHED)
+    if format_ == "capi":
+        text = "".join(written(spec_of(yaml.safe_load(text))["files"]).values())
+    command = re.search(r"ExecStartPre=-/bin/sh -c '(.*?)'", text, re.S)[1].replace("\\\n", " ")
+    command = re.sub(r" /(etc|var)/", rf" {tmp_path}/\1/", command).replace("sleep 10", "true")
+    node = Node(tmp_path)
+    node.write(HOOK, "")
+    node.write(PASSWORD, "")
+    script = f"echo >>tries; {then or 'true'}; test $(wc -l <tries) = 3"
+    node.write("/etc/rancher/nodepw-agent/fetch-bundle.sh", script)
+    env = {"HOOK": node.path(HOOK), "PASSWORD": node.path(PASSWORD)}
+    sh("/bin/sh", "-c", command.replace("%n", "rke2-agent.service"), cwd=tmp_path, env=env)
+    assert (tmp_path / "tries").read_text() == "\n" * tries
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ">-\n      curl\n      ${URL}\n      -o x",
+        "curl\n      ${URL}",
+        "'curl\n      ${URL}'",
+        "|\n\n        curl \\\n        ${URL}",
+    ],
+    ids=["folded", "plain", "quoted", "after an empty line"],
+)
+def test_a_variable_may_be_alone_on_a_line_of_a_command(command):
+    theirs = f"kind: RKE2Config\nspec:\n  preRKE2Commands:\n    - {command}\n"
+    before, after = yaml.safe_load(theirs)["spec"], resources(theirs)[0]["spec"]
+    assert after["preRKE2Commands"][-1] == before["preRKE2Commands"][0]
 
 
 def with_patch(**operation):

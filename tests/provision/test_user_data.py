@@ -44,6 +44,8 @@ OPAQUE = {
     "ansible": "#cloud-config\nhostname: {{ inventory_hostname }}\n",
     "in a comment": "## template: jinja\n#cloud-config\n# {% set a = 1 %}\nb: '{{ a }}'\n",
     "a list from a variable": "#cloud-config\nruncmd: ${jsonencode(commands)}\n",
+    "its own modules": "#cloud-config\ncloud_config_modules: [ntp]\n",
+    "stripped by cloud-init": "## template: jinja\n#!/bin/sh\n{%- if a %}\nb\n{%- endif -%}\n",
     "its kind from a variable": "${header}\nruncmd: [a]\n",
 }
 
@@ -66,8 +68,9 @@ def test_their_part_follows_our_boothook_byte_for_byte(name):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: data.replace(b"--b\n", b"A preamble.\n--b\n", 1),
         lambda data: data.replace(b"--b\n", b"%{ if a }\n--b\n", 1),
+        lambda data: b"From nobody Tue Jan  1 12:00:00 2019\n" + data,
     ],
-    ids=["plain", "gzipped", "crlf", "preamble", "first part in a directive"],
+    ids=["plain", "gzipped", "crlf", "preamble", "first part in a directive", "from python 2"],
 )
 def test_a_multipart_keeps_its_parts_after_ours(change):
     data = change(case("multipart-two-configs.mime").encode())
@@ -97,6 +100,11 @@ def test_a_template_has_nothing_of_ours_to_expand():
         ours,
         filled_in(theirs, keys=keys),
     ]
+
+
+def test_a_last_tag_cannot_strip_the_line_end_before_our_boundary():
+    text = rendered("cloud-init", "#!/bin/sh\necho%{ if a } b%{ endif ~}")
+    assert "echo b\n--" in text.replace("%{ if a }", "").replace("%{ endif ~}\n", "")
 
 
 def test_a_template_that_is_yaml_expands_to_what_it_did():
@@ -147,6 +155,8 @@ def test_a_unit_whose_name_is_not_known_yet_is_reported():
         (base64.encodebytes(case("user-data.sh").encode()), "base64 -d"),
         (gzip.compress(b"#!/bin/sh\n")[:-9], "gzip data is damaged"),
         (gzip.compress(bytes(9 << 20)), "more than 8 MiB"),
+        ("{%- set a = 1 %}\n#cloud-config\n", "Remove the `-`"),
+        ("#!/bin/sh\n{% if a %}\nb\n{%- endif -%}\n", "Remove the `-`"),
         ("echo no first line\n", "`#cloud-config` or `#!`"),
         ("#cloud-config\na: [\n", "line 3"),
         ('Content-Type: multipart/mixed; boundary="b"\n\n--c\n', "no part starts with"),
