@@ -158,3 +158,18 @@ def test_a_later_part_that_replaces_our_runcmd_does_not_leave_the_gate_shut(tmp_
     base = BASES["multipart"][0].replace("#cloud-config\nruncmd: [touch /replaced]", earlier)
     give(guest, user_data(guest.top, base.encode(), *fetched(bundle().name)))
     assert_first_try_was_derived(guest, "later")
+
+
+def test_a_cluster_api_providers_script_outlasts_a_failed_download(tmp_path):
+    guest = cloud_guest(tmp_path / "node", False, tmp_path / "node/var/served")
+    (guest.var / "served").mkdir()
+    shutil.copy(bundle(), guest.var / "served/not-yet")
+    template = yaml.safe_load(run("render", "capi", *fetched("b")).stdout)
+    spec = template["spec"]["template"]["spec"]
+    script = ["set -euo pipefail", *spec["preRKE2Commands"], START, "touch /success"]
+    config = {"write_files": spec["files"], "runcmd": [["bash", "-c", "\n".join(script)]]}
+    boot = give(guest, f"#cloud-config\n{yaml.safe_dump(config)}").boot(
+        "pausing() { systemctl status rke2-agent | grep -q '[0-9] sleep 10'; }\n"
+        f"await pausing; mv /var/served/not-yet /var/served/b\n{DONE}await joined; test -e /success"
+    )
+    assert [each.password for each in boot.tries] == [boot.joined.password]
