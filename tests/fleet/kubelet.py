@@ -94,7 +94,8 @@ class _Secrets:
 
 
 class Fleet:
-    def __init__(self, kubernetes, shell_port, console):
+    def __init__(self, kubernetes, qemu, shell_port, console):
+        self._qemu = qemu
         self.kubernetes, self._shell_port, self._console = kubernetes, shell_port, console
 
     def on_node(self, script):
@@ -113,8 +114,13 @@ class Fleet:
 
     def wait(self, condition):
         """Slower than `wait_until`, to leave the processor to the guest."""
+
+        def look():
+            assert self._qemu.poll() is None, "QEMU has ended"
+            return condition() or time.sleep(0.5)
+
         try:
-            return wait_until(lambda: condition() or time.sleep(0.5), PATIENCE)
+            return wait_until(look, PATIENCE)
         except AssertionError as failure:
             pods = self.kubectl("describe", "pods")
             logs = self._console.read_text(errors="replace")
@@ -167,6 +173,7 @@ class _Guest(Machine):
         import_images(var.path("/var/lib/containerd"), *images)
         sh("mke2fs", "-q", "-t", "ext4", "-d", var.path("/var"), self._top / "var.ext4", "2G")
         self.pack()
+        self._make_initrd(None, None)
 
     def command(self, kubernetes, supervisor, shell_port):
         forwards = ",".join(
@@ -218,9 +225,10 @@ def running_fleet(top, images, unpacked):
             guest = _Guest(top, namespace)
             guest.prepare(kubernetes, supervisor, images, unpacked)
         shell_port = free_port()
-        (top / "console").touch()
-        stack.enter_context(background(*guest.command(kubernetes, supervisor, shell_port)))
-        fleet = Fleet(kubernetes, shell_port, top / "console")
+        errors = stack.enter_context(open(top / "console", "a"))
+        argv = guest.command(kubernetes, supervisor, shell_port)
+        qemu = stack.enter_context(background(*argv, stderr=errors))
+        fleet = Fleet(kubernetes, qemu, shell_port, top / "console")
         fleet.wait(lambda: kubernetes.request("GET", f"/api/v1/nodes/{NODE}").ok)
         fleet.wait(lambda: "joined" in fleet.on_node("cat /run/agent.log 2>&1 || true"))
         yield fleet

@@ -1,0 +1,177 @@
+"""The life of the chart on a real kubelet, in one boot. Each test goes on from the one before."""
+
+import json
+
+import pytest
+
+from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
+from nodepw_agent.supervisor.report_format import report_on
+from tests.fleet import guide
+from tests.fleet.artifacts import another_bundle, chart_file, helm, with_bundle
+from tests.fleet.kubelet import API, KUBELET_PEM, NODE, running_fleet
+from tests.support.dist import image_archive
+from tests.support.kubernetes import NODES, SECRETS
+from tests.support.node import PASSWORD
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fleet")]
+
+# /usr/local and /opt are in RAM on this guest, and /var is on a disk.
+PROGRAM = "/var/lib/rancher/nodepw-agent-bin/nodepw-agent"
+STARTS = "systemctl show -p InvocationID rke2-agent kubelet"
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, image):
+    top = tmp_path_factory.mktemp("fleet")
+    upgrade = with_bundle(image_archive(), another_bundle(image.bundle), "next", top / "next.tar")
+    with running_fleet(top, [image_archive(), upgrade], image.unpacked) as running:
+        yield running
+
+
+def release(fleet, command, *arguments):
+    options = ("--namespace", "kube-system")
+    return helm(command, "nodepw-agent", *arguments, *options, env=fleet.kubernetes.environment())
+
+
+def roll_out(fleet, command, *settings):
+    """Returns the status of the new pod's init container, once that has ended."""
+    old = {pod["metadata"]["uid"] for pod in fleet.get("pods")["items"]}
+    release(fleet, command, chart_file(".tgz"), *(f"--set={each}" for each in settings))
+
+    def ended():
+        for pod in fleet.get("pods")["items"]:
+            for status in pod["status"].get("initContainerStatuses", []):
+                end = status["state"].get("terminated") or status["lastState"].get("terminated")
+                if end and pod["metadata"]["uid"] not in old:
+                    return end
+        return None
+
+    return fleet.wait(ended)
+
+
+def roll_out_well(fleet, command, *settings):
+    end = roll_out(fleet, command, *settings)
+    assert end["exitCode"] == 0, end
+
+
+def conditions(fleet):
+    return {
+        each["type"]: each["status"] for each in fleet.get("node", NODE)["status"]["conditions"]
+    }
+
+
+def table_row(fleet, status):
+    done = fleet.kubernetes.run("status", NODE, "--json")
+    assert done.status == status, done
+    (row,) = done.json["nodes"]
+    return row
+
+
+def test_helm_install_hooks_a_tainted_node_and_restarts_nothing(fleet):
+    starts = fleet.on_node(STARTS)
+    assert table_row(fleet, status=1)["reported"] is None
+    roll_out_well(fleet, "install", "resources.limits.memory=256Mi")
+    fleet.wait(lambda: fleet.get("daemonset", "nodepw-agent")["status"]["numberReady"])
+    assert fleet.on_node(STARTS) == starts
+    assert PROGRAM in fleet.on_node("systemctl show -p ExecStartPre rke2-agent")
+    assert fleet.on_node("systemctl is-active nodepw-agent-report.timer") == "active"
+
+    # What is left of the pod is its sandbox and the idle container.
+    left = "$(grep -l 'pod[.]py' /proc/[0-9]*/cmdline | sed s/cmdline/status/)"
+    rights = fleet.on_node(f"grep -h -e ^Uid -e ^CapEff {left}").split()
+    assert rights == ["Uid:", *["60917"] * 4, "CapEff:", "0" * 16] * 2
+
+    account = "--as=system:serviceaccount:kube-system:nodepw-agent"
+    nobody = "--as=system:serviceaccount:kube-system:no-such-account"
+    rules = [
+        sorted(fleet.kubectl("auth", "can-i", "--list", each).split()) for each in (account, nobody)
+    ]
+    assert rules[0] == rules[1]
+
+
+def test_the_report_says_that_a_reboot_loses_a_hook_in_ram(fleet):
+    fleet.on_node("systemctl start nodepw-agent-report.service")
+    row = table_row(fleet, status=1)
+    assert (row["hooked"], row["accepted"], row["survives"]["reboot"]) == (True, True, False)
+    assert conditions(fleet)["IdentityLostOnReboot"] == "True"
+    fleet.on_node("cp -a /etc /var/etc; mount --bind /var/etc /etc")  # From here on, it lasts.
+
+
+def test_a_wiped_password_returns(fleet):
+    password = fleet.on_node(f"cat {PASSWORD}")
+    fleet.on_node("rm -r /etc/rancher/node; timeout 600 systemctl restart rke2-agent")
+    assert fleet.on_node("tail -n 2 /run/agent.log").split() == ["joined", NODE, password] * 2
+
+
+def test_a_replaced_secret_is_reported_and_mended_from_the_node(fleet):
+    fleet.kubernetes.call("DELETE", f"{SECRETS}/{NODE}.node-password.rke2")
+    fleet.kubernetes.add_password(NODE, make_hash("another machine's"))
+    fleet.on_node(f"{PROGRAM} report --check || true")
+    assert table_row(fleet, status=1)["accepted"] is False
+    assert "rejected" in fleet.kubernetes.run("status").stdout.lower()
+    assert conditions(fleet)["NodePasswordRejected"] == "True"
+
+    done = fleet.kubernetes.run("repair", NODE, "--from-node", "--yes")
+    assert done.status == 0, done
+    assert parse_hash(fleet.kubernetes.hash_of(NODE)).matches(fleet.on_node(f"cat {PASSWORD}"))
+    fleet.wait(lambda: len(fleet.get("pods")["items"]) == 1)
+
+    fleet.on_node("systemctl start nodepw-agent-report.service")
+    row = table_row(fleet, status=0)
+    assert (row["accepted"], row["survives"]["reboot"]) == (True, True)
+    assert conditions(fleet)["NodePasswordRejected"] == "False"
+    shown = guide.sample("cluster status")
+    assert fleet.kubernetes.run("status").stdout.startswith(shown[: shown.index("40 seconds")])
+
+
+def test_a_node_cannot_report_for_another(fleet):
+    fleet.kubernetes.add_node("node-2")
+    patch = json.dumps({"status": {"conditions": [{"type": "Written", "status": "True"}]}})
+    send = (
+        f"curl -sS --cacert /var/lib/api-ca.crt --cert {KUBELET_PEM} -X PATCH -d '{patch}' "
+        f"-H 'Content-Type: application/strategic-merge-patch+json' {API}{NODES}"
+    )
+    refusal = json.loads(fleet.on_node(f"{send}/node-2/status"))
+    assert 'node "node-1" is not allowed to modify node "node-2"' in refusal["message"]
+    fleet.on_node(f"{send}/{NODE}/status")
+    assert conditions(fleet)["Written"] == "True"
+    fleet.kubernetes.call("DELETE", f"{NODES}/node-2")
+
+
+def test_a_bad_value_fails_the_pod_and_holds_the_roll_out(fleet):
+    end = roll_out(fleet, "upgrade", "config.nmae=always")
+    assert end["message"] == guide.sample("logs -l")
+    fleet.wait(lambda: fleet.get("daemonset", "nodepw-agent")["status"].get("numberUnavailable"))
+    fleet.on_node("test ! -e /etc/rancher/nodepw-agent")
+
+
+def test_an_upgrade_swaps_the_program_and_can_hook_the_kubelet(fleet):
+    starts = fleet.on_node(STARTS)
+    roll_out_well(fleet, "upgrade", "image.tag=next", "unit=kubelet.service")
+    assert "WITH its own" in fleet.on_node(f"head -n 3 {PROGRAM}")
+    assert fleet.on_node(STARTS) == starts
+
+
+def test_helm_uninstall_leaves_the_hook_and_the_kubelet_keeps_its_name(fleet):
+    release(fleet, "uninstall")
+    fleet.wait(lambda: not fleet.get("pods")["items"])
+    lease = ("lease", NODE, "--namespace=kube-node-lease")
+    fleet.on_node(f"systemctl stop kubelet; echo {NODE}.example.com >/proc/sys/kernel/hostname")
+    renewed = fleet.get(*lease)["spec"]["renewTime"]
+    fleet.on_node("systemctl start kubelet")
+    fleet.wait(lambda: fleet.get(*lease)["spec"]["renewTime"] != renewed)
+    assert [node["metadata"]["name"] for node in fleet.get("nodes")["items"]] == [NODE]
+
+
+def test_the_value_removes_the_hook_and_the_kubelet_is_then_refused(fleet):
+    password = fleet.on_node(f"cat {PASSWORD}")
+    roll_out_well(fleet, "install", "removeHook=true")
+    assert "nodepw-agent" not in fleet.on_node("systemctl show -p ExecStartPre rke2-agent kubelet")
+    assert fleet.on_node(f"test ! -e {PROGRAM}; find /etc/systemd -name '*nodepw-agent*'") == ""
+    assert fleet.on_node(f"cat {PASSWORD}") == password
+    assert report_on(fleet.get("node", NODE)) is None
+
+    fleet.on_node("systemctl restart kubelet")
+    refusal = f"is not allowed to modify node .*{NODE}.example.com"
+    fleet.wait(lambda: fleet.on_node(f"journalctl -u kubelet -n 50 | grep '{refusal}' || true"))
+    assert [node["metadata"]["name"] for node in fleet.get("nodes")["items"]] == [NODE]
