@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests.provision.rendering import case, filled_in
-from tests.support.dist import bundle
+from tests.support.dist import bundle, put_unpacked
 from tests.support.guest import PROGRAM_IN_GUEST, Guest
 from tests.support.node import run, vectors
 
@@ -29,6 +29,7 @@ def cloud_guest(directory, enabled, served):
     guest.image.write("/etc/cloud/cloud.cfg", yaml.safe_dump(CLOUD_CFG, default_flow_style=None))
     guest.servers.append(f"busybox httpd -f -p 127.0.0.1:8080 -h {served}")
     (directory / "key").write_text(FLEET["fleet_key"])
+    put_unpacked(guest.var / "lib")
     return guest
 
 
@@ -61,16 +62,14 @@ def reimaged(directory, enabled, pinned, by_metadata=False):
 @pytest.mark.parametrize(
     "enabled", [False, True], ids=["started-by-runcmd", "enabled-in-the-image"]
 )
-def test_two_fresh_images_give_one_password(tmp_path, enabled):
+def test_a_fresh_image_has_the_password_that_the_fleet_key_gives(tmp_path, enabled):
     schema = "cloud-init schema --config-file /var/lib/cloud/seed/nocloud/user-data"
-    for name in ("first", "second"):
-        boot = reimaged(tmp_path / name, enabled, bundle()).boot(
-            f"{DONE}await joined; test -e /theirs; {schema}"
-        )
-        assert boot.tries == [("joined", "node-1", FLEET["password"])]
-        assert "Valid cloud-config" in boot.stdout
-        assert "169.254" not in (tmp_path / name / "var/log/cloud-init.log").read_text()
-        shutil.rmtree(tmp_path / name)
+    guest = reimaged(tmp_path, enabled, bundle())
+    shutil.rmtree(guest.var / "lib/nodepw-agent-bundle")
+    boot = guest.boot(f"{DONE}await joined; test -e /theirs; {schema}")
+    assert boot.tries == [("joined", "node-1", FLEET["password"])]
+    assert "Valid cloud-config" in boot.stdout
+    assert "169.254" not in (guest.var / "log/cloud-init.log").read_text()
 
 
 def test_a_bundle_with_the_wrong_hash_is_never_run_and_nothing_is_invented(tmp_path):

@@ -5,7 +5,6 @@ import pytest
 from tests.fleet.artifacts import unpack_image
 from tests.fleet.host import Host
 from tests.support.dist import image_archive
-from tests.support.parts import sh
 
 
 @pytest.fixture(scope="session")
@@ -13,10 +12,7 @@ def image(tmp_path_factory):
     top = tmp_path_factory.mktemp("image")
     config = unpack_image(image_archive(), top)["config"]
     bundle = (top / "root/nodepw-agent.run").read_bytes()
-    # Once for all hosts, which then need not each wait for the disk.
-    sh("sh", top / "root/nodepw-agent.run", "--version", env={"NODEPW_AGENT_UNPACK_DIR": top})
-    unpacked = top / "nodepw-agent-bundle"
-    return SimpleNamespace(root=top / "root", config=config, bundle=bundle, unpacked=unpacked)
+    return SimpleNamespace(root=top / "root", config=config, bundle=bundle)
 
 
 @pytest.fixture

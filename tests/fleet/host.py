@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.fleet.artifacts import pod_spec
+from tests.support.dist import put_unpacked
 from tests.support.guest import add_agent
 from tests.support.node import PASSWORD, Node, Run
 from tests.support.parts import background, need_programs, need_root, part, sh, wait_until
@@ -48,7 +49,7 @@ class Host:
             self.disk.path(name).mkdir(parents=True)
         for name in ("bin", "sbin", "lib", "lib64"):
             self.disk.path(name).symlink_to(f"usr/{name}")
-        sh("cp", "-al", image.unpacked, self.disk.path("/var/lib"))
+        put_unpacked(self.disk.path("/var/lib"))
         add_agent(self.disk, "/run/agent.log")
         self.disk.write(PASSWORD, f"{JOINED_PASSWORD}\n")
         self.image_changes = Node(top / "changes")

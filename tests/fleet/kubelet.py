@@ -14,12 +14,13 @@ from pathlib import Path
 from nodepw_agent import __version__
 from nodepw_agent.cluster.secret_hash import make_hash
 from tests.fleet.artifacts import import_images
+from tests.support.dist import put_unpacked
 from tests.support.guest import enable
 from tests.support.kubernetes import running_kubernetes
 from tests.support.namespace import mount_namespace
 from tests.support.node import AGENT_CONFIG, MACHINE_A, Node
 from tests.support.parts import background, free_port, need_programs, part, sh, wait_until
-from tests.support.qemu import Machine
+from tests.support.qemu import KERNEL_OPTIONS, QEMU, Machine
 from tests.support.supervisor import Supervisor
 
 NODE = "node-1"
@@ -27,14 +28,9 @@ IMAGE = f"localhost/nodepw-agent:{__version__}"  # It sleeps, so it serves as th
 OUTSIDE = "10.0.2.100"  # Leads to the two servers of the test, and to nothing else.
 API = f"https://{OUTSIDE}:6443"
 KUBELET_PEM = "/var/lib/kubelet/pki/kubelet-client-current.pem"
-PATIENCE = 900  # The guest is emulated, and the machine may be busy.
+PATIENCE = 400  # The guest is emulated, and the machine may be busy.
 
 _NETWORK_MODULES = ("failover", "net_failover", "virtio_net")
-_FOR_SPEED = (
-    "norandmaps",  # At fixed addresses, QEMU need not translate a program anew at each start.
-    "tsc=reliable",  # On a busy machine, the kernel would change to a clock that is slow to read.
-    "mitigations=off preempt=none init_on_alloc=0 apparmor=0 audit=0 systemd.mask=getty.target",
-)
 _UNITS = {
     "network.service": """\
 [Unit]
@@ -109,8 +105,8 @@ class Fleet:
     def kubectl(self, *arguments):
         return sh("kubectl", "-n", "kube-system", *arguments, env=self.kubernetes.environment())
 
-    def get(self, *what):
-        return json.loads(self.kubectl("get", *what, "-o", "json"))
+    def get(self, path):
+        return self.kubernetes.call("GET", path)
 
     def wait(self, condition):
         """Slower than `wait_until`, to leave the processor to the guest."""
@@ -130,7 +126,7 @@ class Fleet:
 
 
 class _Guest(Machine):
-    def prepare(self, kubernetes, supervisor, images, unpacked):
+    def prepare(self, kubernetes, supervisor, images):
         image, var = self.image, Node(self._top / "disk")
         programs = {"containerd/usr/bin": ("containerd", "containerd-shim-runc-v2")}
         programs |= {"runc/usr/sbin": ("runc",), "kubelet/bin": ("kubelet",)}
@@ -169,7 +165,7 @@ class _Guest(Machine):
         var.write("/var/lib/rancher/rke2/agent/client-kubelet.key", identity.key_pem)
         var.write("/var/lib/api-ca.crt", kubernetes.certificate.read_bytes())
         # Out here, because an emulated processor would need minutes for these.
-        sh("cp", "-al", unpacked, var.path("/var/lib"))
+        put_unpacked(var.path("/var/lib"))
         import_images(var.path("/var/lib/containerd"), *images)
         sh("mke2fs", "-q", "-t", "ext4", "-d", var.path("/var"), self._top / "var.ext4", "2G")
         self.pack()
@@ -182,13 +178,11 @@ class _Guest(Machine):
         )
         network = f"restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{shell_port}-:22,{forwards}"
         return [
-            *("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-m", "1536", "-uuid", MACHINE_A),
-            *("-nodefaults", "-display", "none", "-no-reboot"),
+            *(*QEMU, "-m", "1536", "-uuid", MACHINE_A, "-display", "none", "-no-reboot"),
             *("-serial", f"file:{self._top}/console"),
             *("-kernel", next(part("kernel").glob("boot/vmlinuz-*"))),
             *("-initrd", self._top / "initrd"),
-            "-append",
-            " ".join(["console=ttyS0 quiet panic=-1 net.ifnames=0", *_FOR_SPEED]),
+            *("-append", KERNEL_OPTIONS),
             *("-drive", f"file={self._top}/root.sq,format=raw,if=virtio,readonly=on"),
             *("-drive", f"file={self._top}/var.ext4,format=raw,if=virtio,cache=unsafe"),
             *("-nic", f"user,model=virtio-net-pci,{network}"),
@@ -209,10 +203,10 @@ def running_control_plane(directory):
 
 
 @contextmanager
-def running_fleet(top, images, unpacked):
+def running_fleet(top, images):
     """Yields once the node's agent has joined, with no hook, and its kubelet has registered.
 
-    `images` are archives to import, and `unpacked` is a bundle's cache to put on the node's disk.
+    `images` are archives to import.
     """
     need_programs("socat", "mke2fs")
     with ExitStack() as stack:
@@ -222,8 +216,8 @@ def running_fleet(top, images, unpacked):
         supervisor.nodes.add(NODE)
 
         with mount_namespace() as namespace:
-            guest = _Guest(top, namespace)
-            guest.prepare(kubernetes, supervisor, images, unpacked)
+            guest = _Guest(top, namespace, unpacked=False)
+            guest.prepare(kubernetes, supervisor, images)
         shell_port = free_port()
         errors = stack.enter_context(open(top / "console", "a"))
         argv = guest.command(kubernetes, supervisor, shell_port)

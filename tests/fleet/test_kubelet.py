@@ -11,20 +11,23 @@ from tests.fleet.artifacts import another_bundle, chart_file, helm, with_bundle
 from tests.fleet.kubelet import API, KUBELET_PEM, NODE, running_fleet
 from tests.support.dist import image_archive
 from tests.support.kubernetes import NODES, SECRETS
-from tests.support.node import PASSWORD
+from tests.support.node import PASSWORD, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fleet")]
 
 # /usr/local and /opt are in RAM on this guest, and /var is on a disk.
 PROGRAM = "/var/lib/rancher/nodepw-agent-bin/nodepw-agent"
 STARTS = "systemctl show -p InvocationID rke2-agent kubelet"
+PODS = "/api/v1/namespaces/kube-system/pods"
+DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/nodepw-agent"
+LEASE = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{NODE}"
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, image):
     top = tmp_path_factory.mktemp("fleet")
     upgrade = with_bundle(image_archive(), another_bundle(image.bundle), "next", top / "next.tar")
-    with running_fleet(top, [image_archive(), upgrade], image.unpacked) as running:
+    with running_fleet(top, [image_archive(), upgrade]) as running:
         yield running
 
 
@@ -35,11 +38,11 @@ def release(fleet, command, *arguments):
 
 def roll_out(fleet, command, *settings):
     """Returns the status of the new pod's init container, once that has ended."""
-    old = {pod["metadata"]["uid"] for pod in fleet.get("pods")["items"]}
+    old = {pod["metadata"]["uid"] for pod in fleet.get(PODS)["items"]}
     release(fleet, command, chart_file(".tgz"), *(f"--set={each}" for each in settings))
 
     def ended():
-        for pod in fleet.get("pods")["items"]:
+        for pod in fleet.get(PODS)["items"]:
             for status in pod["status"].get("initContainerStatuses", []):
                 end = status["state"].get("terminated") or status["lastState"].get("terminated")
                 if end and pod["metadata"]["uid"] not in old:
@@ -56,7 +59,8 @@ def roll_out_well(fleet, command, *settings):
 
 def conditions(fleet):
     return {
-        each["type"]: each["status"] for each in fleet.get("node", NODE)["status"]["conditions"]
+        each["type"]: each["status"]
+        for each in fleet.get(f"{NODES}/{NODE}")["status"]["conditions"]
     }
 
 
@@ -71,10 +75,11 @@ def test_helm_install_hooks_a_tainted_node_and_restarts_nothing(fleet):
     starts = fleet.on_node(STARTS)
     assert table_row(fleet, status=1)["reported"] is None
     roll_out_well(fleet, "install", "resources.limits.memory=256Mi")
-    fleet.wait(lambda: fleet.get("daemonset", "nodepw-agent")["status"]["numberReady"])
+    fleet.wait(lambda: fleet.get(DAEMONSET)["status"]["numberReady"])
     assert fleet.on_node(STARTS) == starts
     assert PROGRAM in fleet.on_node("systemctl show -p ExecStartPre rke2-agent")
     assert fleet.on_node("systemctl is-active nodepw-agent-report.timer") == "active"
+    fleet.on_node("systemctl stop nodepw-agent-report.timer")  # The tests choose when to report.
 
     # What is left of the pod is its sandbox and the idle container.
     left = "$(grep -l 'pod[.]py' /proc/[0-9]*/cmdline | sed s/cmdline/status/)"
@@ -114,7 +119,7 @@ def test_a_replaced_secret_is_reported_and_mended_from_the_node(fleet):
     done = fleet.kubernetes.run("repair", NODE, "--from-node", "--yes")
     assert done.status == 0, done
     assert parse_hash(fleet.kubernetes.hash_of(NODE)).matches(fleet.on_node(f"cat {PASSWORD}"))
-    fleet.wait(lambda: len(fleet.get("pods")["items"]) == 1)
+    fleet.wait(lambda: len(fleet.get(PODS)["items"]) == 1)
 
     fleet.on_node("systemctl start nodepw-agent-report.service")
     row = table_row(fleet, status=0)
@@ -141,7 +146,7 @@ def test_a_node_cannot_report_for_another(fleet):
 def test_a_bad_value_fails_the_pod_and_holds_the_roll_out(fleet):
     end = roll_out(fleet, "upgrade", "config.nmae=always")
     assert end["message"] == guide.sample("logs -l")
-    fleet.wait(lambda: fleet.get("daemonset", "nodepw-agent")["status"].get("numberUnavailable"))
+    fleet.wait(lambda: fleet.get(DAEMONSET)["status"].get("numberUnavailable"))
     fleet.on_node("test ! -e /etc/rancher/nodepw-agent")
 
 
@@ -154,24 +159,27 @@ def test_an_upgrade_swaps_the_program_and_can_hook_the_kubelet(fleet):
 
 def test_helm_uninstall_leaves_the_hook_and_the_kubelet_keeps_its_name(fleet):
     release(fleet, "uninstall")
-    fleet.wait(lambda: not fleet.get("pods")["items"])
-    lease = ("lease", NODE, "--namespace=kube-node-lease")
+    fleet.wait(lambda: not fleet.get(PODS)["items"])
     fleet.on_node(f"systemctl stop kubelet; echo {NODE}.example.com >/proc/sys/kernel/hostname")
-    renewed = fleet.get(*lease)["spec"]["renewTime"]
+    renewed = fleet.get(LEASE)["spec"]["renewTime"]
     fleet.on_node("systemctl start kubelet")
-    fleet.wait(lambda: fleet.get(*lease)["spec"]["renewTime"] != renewed)
-    assert [node["metadata"]["name"] for node in fleet.get("nodes")["items"]] == [NODE]
+    fleet.wait(lambda: fleet.get(LEASE)["spec"]["renewTime"] != renewed)
+    assert [node["metadata"]["name"] for node in fleet.get(NODES)["items"]] == [NODE]
 
 
-def test_the_value_removes_the_hook_and_the_kubelet_is_then_refused(fleet):
+def test_the_value_removes_the_hook_and_the_kubelet_is_then_refused(fleet, tmp_path):
     password = fleet.on_node(f"cat {PASSWORD}")
     roll_out_well(fleet, "install", "removeHook=true")
     assert "nodepw-agent" not in fleet.on_node("systemctl show -p ExecStartPre rke2-agent kubelet")
     assert fleet.on_node(f"test ! -e {PROGRAM}; find /etc/systemd -name '*nodepw-agent*'") == ""
     assert fleet.on_node(f"cat {PASSWORD}") == password
-    assert report_on(fleet.get("node", NODE)) is None
+    assert report_on(fleet.get(f"{NODES}/{NODE}")) is None
 
     fleet.on_node("systemctl restart kubelet")
-    refusal = f"is not allowed to modify node .*{NODE}.example.com"
-    fleet.wait(lambda: fleet.on_node(f"journalctl -u kubelet -n 50 | grep '{refusal}' || true"))
-    assert [node["metadata"]["name"] for node in fleet.get("nodes")["items"]] == [NODE]
+    log = fleet.on_node(
+        'timeout 300 sh -c \'until journalctl -u kubelet | grep -m 1 "Unable to register node"; '
+        "do sleep 3; done'"
+    )
+    assert f"{NODE}.example.com" in log
+    assert run("doctor", "--json", "--root", tmp_path, "-", stdin=log).codes == ["name-mismatch"]
+    assert [node["metadata"]["name"] for node in fleet.get(NODES)["items"]] == [NODE]

@@ -287,7 +287,7 @@ def test_a_kill_at_each_step_loses_nothing(uefi, tmp_path, is_first):
         for path in ("/etc", "/var", "/run", VARIABLE):
             uefi.remove(path)
         shutil.copytree(tmp_path / "before", uefi.root, dirs_exist_ok=True)
-        assert uefi.run("ensure", through=call.failing("killed")).status == -9
+        assert uefi.run("ensure", through=call.killed()).status == -9
         if is_first:
             uefi.ensure()
         held = [identity.password for identity in in_variable(uefi).identities()]

@@ -5,11 +5,13 @@ from functools import cache
 import pytest
 
 from tests.packaging.guest import Guest
-from tests.packaging.unpacked import Place
+from tests.packaging.unpacked import Place, write_small_bundle
 from tests.support.dist import BUILDER, cache_directory
 from tests.support.parts import REPOSITORY, missing, need_programs, sh
 
 OLD_VERSION = "0.1.0"
+# In one process, so that only one waits for that release to be built.
+WITH_OLD_RELEASE = pytest.mark.xdist_group("old-release")
 OLD_COMMIT = "81718cddf4eebddfb7a4820bf9506df7a5446600"
 
 
@@ -44,8 +46,12 @@ def old_release(tmp_path_factory):
 
 @pytest.fixture
 def place(tmp_path):
-    yield Place(tmp_path / "unpack")
-    shutil.rmtree(tmp_path / "unpack", ignore_errors=True)
+    return Place(tmp_path / "unpack")
+
+
+@pytest.fixture(scope="session")
+def small_bundle(tmp_path_factory):
+    return write_small_bundle(tmp_path_factory.mktemp("small") / "bundle")
 
 
 @pytest.fixture

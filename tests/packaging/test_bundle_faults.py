@@ -1,17 +1,14 @@
 """Unpacking survives a kill, a failing disk and a power cut at any point."""
 
 import errno
-import gzip
-import io
 import os
 import re
-import tarfile
 from collections import Counter
 from typing import NamedTuple
 
 import pytest
 
-from tests.packaging.unpacked import VERSION_LINE, is_whole, open_payload, split, tree_name
+from tests.packaging.unpacked import SMALL_TREE, VERSION_LINE, is_whole, tree_name
 from tests.support.dist import bundle
 from tests.support.parts import background, need_programs, need_root, wait_until
 
@@ -20,15 +17,6 @@ pytestmark = pytest.mark.slow
 OLD_TREE = "nodepw-agent-0.0.1-0000000000000000"
 OLD_FILES = ("bin/python", "start.py", "first", "second")
 RENAME = "rename,renameat,renameat2"
-# In the order of unpacking: the least that the interpreter starts with, and a start.py.
-SMALL_TREE = (
-    "bin/python",
-    *(f"lib/python3.13/encodings/{name}.pyc" for name in ("__init__", "aliases", "utf_8")),
-    "lib/python3.13/lib-dynload/fcntl.cpython-313-x86_64-linux-gnu.so",
-    "lib/python3.13/linecache.pyc",
-    "lib/python3.13/os.pyc",
-    "start.py",
-)
 
 
 class Point(NamedTuple):
@@ -54,24 +42,6 @@ POINTS = {
     "name the tree": Point(RENAME, "new/TREE"),
     "sync the name": Point("syncfs", "", can_do_without=True),
 }
-
-
-@pytest.fixture(scope="module")
-def small_bundle(tmp_path_factory):
-    """The real script and interpreter with few other files, so that each can be hit in turn."""
-    content = io.BytesIO()
-    with open_payload(bundle()) as full, tarfile.open(fileobj=content, mode="w") as small:
-        for name in SMALL_TREE:
-            entry = full.getmember(f"{tree_name()}/{name}")
-            data = full.extractfile(entry).read()
-            if name == "start.py":
-                data = f"print({VERSION_LINE!r}, end='')".encode()
-                entry.size = len(data)
-            small.addfile(entry, io.BytesIO(data))
-    file = tmp_path_factory.mktemp("small") / "bundle"
-    file.write_bytes(split(bundle())[0] + gzip.compress(content.getvalue(), 1))
-    file.chmod(0o755)
-    return file
 
 
 @pytest.fixture(params=POINTS)

@@ -24,8 +24,8 @@ AS_USER = "setpriv --reuid 1000 --regid 1000 --clear-groups env"
 
 
 @pytest.fixture(autouse=True)
-def installed(guest):
-    guest.add(bundle(), PROGRAM)
+def installed(guest, small_bundle):
+    guest.add(small_bundle, PROGRAM)
 
 
 def mount(directory, options):
@@ -38,6 +38,7 @@ def assert_runs_from(place, guest, setup, through=""):
 
 
 def test_it_makes_a_private_place_and_leaves_the_stores_alone(guest):
+    guest.add(bundle(), PROGRAM)
     assert_runs_from(FIRST, guest, "command -v python3 && exit 9; rm -rf /var/lib; umask 0")
     listing = guest.inside("find /var/lib -maxdepth 1 -printf '%m %p\\n'").stdout
     assert listing.splitlines() == ["755 /var/lib", f"700 {FIRST}"]
@@ -48,7 +49,7 @@ def test_it_makes_a_private_place_and_leaves_the_stores_alone(guest):
     [
         pytest.param(mount(FIRST, "noexec"), 1, id="noexec"),
         pytest.param(mount(FIRST, "size=50m"), 1, id="nearly full"),
-        pytest.param(mount(FIRST, "nr_inodes=200"), 1, id="out of inodes"),
+        pytest.param(mount(FIRST, "nr_inodes=8"), 1, id="out of inodes"),
         pytest.param(mount("/var", "ro") + mount("/usr/local/lib", "ro"), 2, id="read-only"),
         pytest.param("chmod 777 /var; chown 1000 /usr/local; chmod g+w /opt", 3, id="untrusted"),
         pytest.param(f"mkdir {FIRST}; mount -t ramfs ramfs {FIRST}", 0, id="no size"),
@@ -137,6 +138,7 @@ def test_another_user_gets_a_place_of_their_own(guest, variables, place):
 
 
 def test_it_unpacks_inside_the_healing_units_sandbox(guest):
+    guest.add(bundle(), PROGRAM)
     guest.write(f"/etc/systemd/system/{HEAL_UNIT}", unit_files(PROGRAM)[HEAL_UNIT])
     guest.write(
         f"/etc/systemd/system/{HEAL_UNIT}.d/version.conf",

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.packaging.conftest import OLD_VERSION
+from tests.packaging.conftest import OLD_VERSION, WITH_OLD_RELEASE
 from tests.packaging.unpacked import VERSION_LINE, is_whole, tree_name
-from tests.support.dist import bundle, release_file
+from tests.support.dist import bundle, put_unpacked, release_file
 from tests.support.node import CONFIG
 from tests.support.parts import background, need_programs, wait_until
 
@@ -44,23 +44,26 @@ def test_first_starts_at_one_moment_unpack_once(place, tmp_path):
     assert is_whole(place.tree)
 
 
+@WITH_OLD_RELEASE
 def test_two_versions_can_start_at_one_moment(place, old_release):
     said = start_together(place, [bundle(), old_release("run")] * 2)
     assert said == [VERSION_LINE, f"nodepw-agent {OLD_VERSION}\n"] * 2
 
 
 def test_a_later_start_only_checks_and_locks_its_tree(place, tmp_path):
-    place.output(bundle(), "--version")
+    put_unpacked(place.directory)
     place.output(*tracing(tmp_path / "trace"), bundle(), "--version")
     assert programs_started(tmp_path / "trace") == [bundle().name, "stat", "flock", "python"]
 
 
+@WITH_OLD_RELEASE
 def test_an_upgrade_clears_out_the_old_version(place, old_release):
     place.output(old_release("run"), "--version")
     assert place.output(bundle(), "--version") == VERSION_LINE
     assert place.entries() == {tree_name()}
 
 
+@WITH_OLD_RELEASE
 def test_an_upgrade_spares_a_version_that_is_running(place, old_release, node, tmp_path):
     started, go_on = tmp_path / "started", tmp_path / "go-on"
     slow_seed = f"touch {started}; until [ -e {go_on} ]; do sleep 0.05; done; echo {'ab' * 32}"
@@ -77,6 +80,7 @@ def test_an_upgrade_spares_a_version_that_is_running(place, old_release, node, t
 
 
 def test_the_drop_in_names_the_file_as_it_was_run(place, node):
+    put_unpacked(place.directory)
     # The file is in the image, so the drop-in must have its path as the booted image sees it.
     node.write("/opt/bin/-any name", bundle().read_bytes(), 0o755)
     programs = node.path("/opt/bin")
@@ -115,6 +119,7 @@ def test_a_child_gets_the_environment_and_umask_of_the_caller(place, node, tmp_p
 
 
 def test_the_exit_status_comes_through(place, node):
+    put_unpacked(place.directory)
     node.write(CONFIG, "no-such-key: 1\n")
     assert place.run(bundle(), "ensure", "--root", node.root).returncode == 1
     assert place.run(bundle(), "no-such-command").returncode == 2

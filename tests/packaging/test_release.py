@@ -19,8 +19,7 @@ FORMATS = ("run", "deb", "rpm", "tar.gz", "raw")
 @pytest.fixture
 def checkout(tmp_path):
     bundle()
-    yield copy_of_checkout(tmp_path / "another checkout")
-    shutil.rmtree(tmp_path / "another checkout")
+    return copy_of_checkout(tmp_path / "another checkout")
 
 
 def refusal(checkout, extension):

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.packaging.conftest import OLD_VERSION
+from tests.packaging.conftest import OLD_VERSION, WITH_OLD_RELEASE
 from tests.packaging.guest import PACKAGE_COMMANDS
 from tests.packaging.unpacked import VERSION_LINE
 from tests.support.dist import release_file
 from tests.support.node import PASSWORD
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, WITH_OLD_RELEASE]
 
 OLD_VERSION_LINE = f"nodepw-agent {OLD_VERSION}\n"
 PROGRAM = "/usr/local/bin/nodepw-agent"

@@ -41,8 +41,8 @@ def test_a_fresh_environment_installs_the_hook_and_runs_it(source, typer, node, 
     shutil.rmtree(checkout)
 
     program = tmp_path / "venv/bin/nodepw-agent"
-    for command in ("install", "ensure"):
-        sh(program, command, "--root", node.root, cwd=tmp_path, env=clean_environment())
+    for command in (("install", "--program", program), ("ensure",)):
+        sh(program, *command, "--root", node.root, cwd=tmp_path, env=clean_environment())
     drop_in = node.read("/etc/systemd/system/rke2-agent.service.d/90-nodepw-agent.conf")
     assert f"{program} ensure --unit %n" in drop_in
     assert node.record(RECORDS[0])["password"] == node.password

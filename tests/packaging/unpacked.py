@@ -13,6 +13,15 @@ from tests.support.dist import bundle
 from tests.support.node import clean_environment
 
 VERSION_LINE = f"nodepw-agent {__version__}\n"
+# In the order of unpacking: the least that the interpreter starts with, and a start.py.
+SMALL_TREE = (
+    "bin/python",
+    *(f"lib/python3.13/encodings/{name}.pyc" for name in ("__init__", "aliases", "utf_8")),
+    "lib/python3.13/lib-dynload/fcntl.cpython-313-x86_64-linux-gnu.so",
+    "lib/python3.13/linecache.pyc",
+    "lib/python3.13/os.pyc",
+    "start.py",
+)
 
 
 def split(file):
@@ -42,6 +51,22 @@ def is_whole(tree, file=None):
     files = (path for path in tree.rglob("*") if path.is_file())
     found = {str(path.relative_to(tree.parent)): zlib.crc32(path.read_bytes()) for path in files}
     return found == shipped(file or bundle())
+
+
+def write_small_bundle(file):
+    """The real script and interpreter with few other files. It only prints its version."""
+    content = io.BytesIO()
+    with open_payload(bundle()) as full, tarfile.open(fileobj=content, mode="w") as small:
+        for name in SMALL_TREE:
+            entry = full.getmember(f"{tree_name()}/{name}")
+            data = full.extractfile(entry).read()
+            if name == "start.py":
+                data = f"print({VERSION_LINE!r}, end='')".encode()
+                entry.size = len(data)
+            small.addfile(entry, io.BytesIO(data))
+    file.write_bytes(split(bundle())[0] + gzip.compress(content.getvalue(), 1))
+    file.chmod(0o755)
+    return file
 
 
 class Place:

@@ -5,7 +5,6 @@ from collections import Counter
 from typing import NamedTuple
 
 _CALLS = "write,fsync,rename,renameat,renameat2,mkdir,mkdirat,unlink,unlinkat"
-FAULTS = {"killed": "signal=KILL", "full": "error=ENOSPC", "broken": "error=EIO"}
 
 
 class Call(NamedTuple):
@@ -13,8 +12,15 @@ class Call(NamedTuple):
     number: int  # Among the process's calls of that name.
     paths: list[str]
 
-    def failing(self, fault):
-        injection = f"inject={self.name}:{FAULTS[fault]}:when={self.number}"
+    def killed(self):
+        return self._injecting("signal=KILL")
+
+    def failing(self):
+        """The program treats all errors alike, so each call gets one that is likely there."""
+        return self._injecting("error=ENOSPC" if self.name == "write" else "error=EIO")
+
+    def _injecting(self, fault):
+        injection = f"inject={self.name}:{fault}:when={self.number}"
         return ("strace", "-o", "/dev/null", "-e", f"trace={self.name}", "-e", injection)
 
 

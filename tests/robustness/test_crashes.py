@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from itertools import pairwise
 
 import pytest
 
 from nodepw_agent.stores.record import decode
-from tests.robustness.faults import FAULTS, calls_under, tracing
+from tests.robustness.faults import calls_under, tracing
 from tests.support.node import ID, PASSWORD, RECORDS, Node
 from tests.support.parts import need_programs
 
@@ -83,20 +84,25 @@ def test_each_file_and_its_directory_are_synced_before_anything_depends_on_them(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["killed", "failing"])
 def test_no_fault_tears_a_file_or_loses_the_password(scenario, node, tmp_path, fault):
     command, right, calls = scenario
-    points = [call for call in calls if not call.name.startswith(("mkdir", "unlink"))]
-    # The shared file of pinned names is written just as each unit's own is.
-    points = [call for call in points if not call.paths[0].startswith("/run/nodepw-agent/")]
-    if fault != "killed":  # The verdict has two places, so it can do without one in silence.
-        points = [call for call in points if "verdict" not in call.paths[0]]
+    points = []
+    for previous, call in pairwise([calls[0], *calls]):
+        # A sync belongs to the file of the call before it, even when it is a directory's.
+        file = (previous if call.name == "fsync" else call).paths[0]
+        # The shared file of pinned names is written just as each unit's own is.
+        is_repeat = file.startswith("/run/nodepw-agent/")
+        # The verdict has two places, so it can do without one in silence.
+        is_optional = fault == "failing" and "verdict" in file
+        if not (call.name.startswith(("mkdir", "unlink")) or is_repeat or is_optional):
+            points.append(call)
     assert len(points) >= 8
     for call in points:
         shutil.rmtree(node.root)
         shutil.copytree(tmp_path / "before", node.root)
         before = node.password
-        result = node.run(*command, through=call.failing(fault))
+        result = node.run(*command, through=getattr(call, fault)())
         assert result.status == -9 if fault == "killed" else "fix: " in result.stderr, call
 
         stored = [

@@ -3,8 +3,11 @@
 They lie in the builder's cache, which tests and checkouts share: copy one before you change it.
 """
 
+import atexit
 import os
+import shutil
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -33,6 +36,24 @@ def release_file(extension: str, architecture: str = "x86_64") -> Path:
 def bundle() -> Path:
     """The x86-64 bundle. Outside a guest, run it with NODEPW_AGENT_UNPACK_DIR set."""
     return release_file("run")
+
+
+@cache
+def _unpacked() -> Path:
+    top = tempfile.mkdtemp(prefix="nodepw-unpacked-")
+    atexit.register(shutil.rmtree, top, ignore_errors=True)
+    sh(bundle(), "--version", env={"NODEPW_AGENT_UNPACK_DIR": top})
+    return Path(top, "nodepw-agent-bundle")
+
+
+def put_unpacked(directory: Path) -> None:
+    """Leave in `directory` what an earlier start of the bundle would have, in far less time."""
+    directory.mkdir(parents=True, exist_ok=True)
+    sh("cp", "-al", _unpacked(), directory)
+    # The bundle locks these two, so no other test may share them.
+    for pattern in ("lock", "*/start.py"):
+        (linked,) = (directory / _unpacked().name).glob(pattern)
+        Path(shutil.copy(linked, directory)).replace(linked)
 
 
 def image_archive(*architectures: str) -> Path:

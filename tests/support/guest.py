@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.dist import bundle
+from tests.support.dist import bundle, put_unpacked
 from tests.support.node import Node
 from tests.support.parts import need_programs, need_root, part, wait_until
 
@@ -116,6 +116,7 @@ class Guest:
         self.image.write(PROGRAM_IN_GUEST, bundle().read_bytes(), 0o755)
         self.image.ok("install", "--program", PROGRAM_IN_GUEST)
         self.image.remove("/run")
+        put_unpacked(self.var / "lib")
         return self
 
     def boot(self, script="await joined", *options, hostname="node-1"):

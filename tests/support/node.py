@@ -59,6 +59,7 @@ class Run:
 
 def clean_environment():
     ambient = ("RKE2_", "K3S_", "KUBE", "TPM2TOOLS_", "SYSTEMD_", "CREDENTIALS_")
+    ambient += ("PYTHONDONTWRITEBYTECODE",)  # Or each run would compile the program anew.
     return {key: value for key, value in os.environ.items() if not key.startswith(ambient)}
 
 

@@ -5,12 +5,33 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.dist import put_unpacked
 from tests.support.guest import Try, add_agent, blank_image, enable
 from tests.support.node import MACHINE_A, Node
 from tests.support.parts import background, missing, need_programs, part, sh, wait_until
 
-_MODULES = ("virtio_pci", "virtio_blk", "squashfs", "overlay", "crc32c_generic", "xfs", "efivarfs")
+_MODULES = ("virtio_pci", "virtio_blk", "squashfs", "overlay", "crc32c_generic", "efivarfs")
 _OVMF = Path("/usr/share/OVMF")
+# Emulated: inside a VM, /dev/kvm may be there and yet run nothing. RDRAND gives entropy at once.
+QEMU = ("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-cpu", "qemu64,+rdrand", "-nodefaults")
+KERNEL_OPTIONS = (
+    "console=ttyS0 quiet panic=-1 "
+    "norandmaps "  # At fixed addresses, QEMU need not translate a program anew at each start.
+    "tsc=reliable "  # On a busy machine, the kernel would change to a clock that is slow to read.
+    "mitigations=off preempt=none init_on_alloc=0 apparmor=0 selinux=0 audit=0 cryptomgr.notests"
+)
+# An emulated processor needs about a second for each program, so the boot starts few besides ours.
+_TRIM = """
+rm -r etc/systemd/system/getty.target.wants etc/systemd/system/timers.target.wants
+cd usr/lib/systemd
+find system-generators -mindepth 1 ! -name systemd-fstab-generator -delete
+rm -r system/multi-user.target.wants/* system/graphical.target.wants system/timers.target.wants
+find system/sysinit.target.wants -mindepth 1 ! -name systemd-journald.service \\
+    ! -name systemd-udevd.service ! -name systemd-udev-trigger.service -delete
+sed -i 's/^ExecStart=.*trigger.*/ExecStart=udevadm trigger -c add -s block/' \\
+    system/systemd-udev-trigger.service
+find ../udev/rules.d -mindepth 1 ! -name 99-systemd.rules -delete
+"""
 _INIT = """#!/busybox sh
 /busybox mkdir -p /bin /dev /lower /ram /root && /busybox --install /bin
 mount -t devtmpfs dev /dev
@@ -36,24 +57,28 @@ def blank_variables(file):
 
 
 class Machine:
-    def __init__(self, top, namespace):
+    def __init__(self, top, namespace, unpacked=True):
+        """With `unpacked`, the image is as if the bundle had been run in it once."""
         need_programs("qemu-system-x86_64", "mksquashfs", "busybox", "cpio")
         self._top, self._namespace = top, namespace
         self.image = blank_image(top / "image")
         add_agent(self.image, "/dev/ttyS1")
+        if unpacked:
+            put_unpacked(self.image.path("/var/lib"))
         self.root = top / "merged"
         layers = f"lowerdir={part('guest-bare')},upperdir={self.image.root},workdir={top}/work"
         namespace.sh(
             f"mkdir {top}/work {self.root}; mount -t overlay overlay -o {layers} {self.root}"
         )
+        namespace.sh(f"cd {self.root}; {_TRIM}")
         self.image.root = self.root  # From here on, changes go through the overlay.
         namespace.adopt(self.image)
 
-    def pack(self):
+    def pack(self, *modules):
         self._namespace.sh(f"mksquashfs {self.root} {self._top}/root.sq -quiet -comp lz4 -noappend")
         initrd = self._top / "initrd.d"
         (initrd / "modules").mkdir(parents=True)
-        for number, module in enumerate(_in_load_order(_MODULES)):
+        for number, module in enumerate(_in_load_order([*_MODULES, *modules])):
             shutil.copy(module, initrd / f"modules/{number:02}-{module.name}")
         shutil.copy(shutil.which("busybox"), initrd)
         (initrd / "init").write_text(_INIT)
@@ -70,13 +95,11 @@ class Machine:
         log.write_text("")
         said.write_text("")
         self._make_initrd(extra, script)
-        # Emulated: inside a VM, /dev/kvm may be there and yet run nothing.
-        argv = ["qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-m", "768", "-uuid", uuid]
-        argv += ["-nodefaults", "-display", "none", "-no-reboot", "-nic", "none"]
+        argv = [*QEMU, "-m", "768", "-uuid", uuid, "-display", "none", "-no-reboot", "-nic", "none"]
         argv += [word for file in (console, log, said) for word in ("-serial", f"file:{file}")]
         argv += ["-kernel", next(part("kernel").glob("boot/vmlinuz-*"))]
         argv += ["-initrd", self._top / "initrd"]
-        argv += ["-append", "console=ttyS0 quiet panic=-1 systemd.journald.forward_to_console"]
+        argv += ["-append", f"{KERNEL_OPTIONS} systemd.journald.forward_to_console"]
         argv += ["-drive", f"file={self._top}/root.sq,format=raw,if=virtio,readonly=on"]
         if variables:
             argv += ["-drive", f"file={_OVMF}/OVMF_CODE_4M.fd,format=raw,if=pflash,readonly=on"]
