@@ -26,7 +26,7 @@ def run_repair(
         plan, outcome = _act(kubectl, plan, pod)
         next_steps = list(_next_steps(kubectl, plan, outcome.done, from_node=bool(pod)))
         lines = [f"Changed {len(outcome.done)} of {len(plan)} Secrets."]
-        lines += [f"Saved {path}" for path in outcome.saved]
+        lines += [f"Saved the old Secret as {path}" for path in outcome.saved]
         lines += [f"Next: {step}" for step in next_steps]
     else:
         outcome = _rehearse(kubectl, _changes(plan), pod)
@@ -98,7 +98,10 @@ def _next_steps(
             f"A refused agent tries again every few seconds, so {some_of(waiting)} should now get "
             f"in. Start the agent if it is stopped, and watch: {watch}"
         )
-        yield "To keep the password from now on, run on the node: nodepw-agent install"
+        yield (
+            "To keep this from happening again, install nodepw-agent on the nodes: its Helm chart "
+            "does that with no SSH. If you re-image them, set the chart's keepInFirmware."
+        )
     if written and from_node:
         status = kubectl.command("nodepw-agent", "cluster", "status", *written[:MOST_NAMED])
         yield f"No restart is needed. After the node's next report, confirm it with: {status}"

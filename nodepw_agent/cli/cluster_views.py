@@ -69,7 +69,7 @@ def _about_cluster(kubectl: Kubectl, audit: Audit) -> Iterator[str]:
 
 
 def _about_names(kubectl: Kubectl, audit: Audit) -> Iterator[str]:
-    yield f"{kubectl}. {_CREATION[audit.can_create]}"
+    yield f"{kubectl}."
     for facts in audit.named:
         secrets = [f"{s.name}, created {when(parse_time(s.created))}" for s in facts.secrets]
         events = count(sum(failure.events for failure in facts.failures), "failed validation")
@@ -78,6 +78,7 @@ def _about_names(kubectl: Kubectl, audit: Audit) -> Iterator[str]:
         yield from (f"  Secret  {secret}" for secret in secrets or ["none"])
         yield f"  Events  {events if audit.read_events else 'not read'}"
         yield f"  Report  {_in_words(facts.node.report if facts.node else None)}"
+    yield f"\n{_CREATION[audit.can_create]}"
 
 
 def _readiness(facts: NameFacts) -> str:

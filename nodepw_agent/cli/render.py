@@ -62,7 +62,7 @@ def render(
         typer.Option(metavar="NAME", help="Hook only this unit. Repeatable."),
     ] = None,
     config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Our config.yaml, to validate and embed.")
+        str | None, typer.Option(metavar="FILE", help="nodepw-agent's config.yaml, to embed.")
     ] = None,
     base: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your own provisioning, to add the hook to.")

@@ -23,9 +23,10 @@ def report(
     unit: UnitOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write this node's status to its Node object, for `cluster status` and for alerts.
+    """Write this node's status to its Node object.
 
-    It logs in as the kubelet, and writes only when something has changed or an hour has passed.
+    `cluster status` and the alerts read it there. It logs in as the kubelet, and writes only when
+    something has changed or an hour has passed.
     `install --report` sets up a timer that runs it. Exits 0 if the Node has the report, whatever
     that says, and 75 if the API server cannot be reached.
     """

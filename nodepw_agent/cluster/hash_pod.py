@@ -20,7 +20,8 @@ from nodepw_agent.findings import Finding, Problem, error, warning
 from nodepw_agent.host.deadline import Deadline
 
 _NAME_LABEL = "app.kubernetes.io/name"
-_CHART = f"--selector={_NAME_LABEL}=nodepw-agent"
+CHART_LABEL = f"{_NAME_LABEL}=nodepw-agent"
+_CHART = f"--selector={CHART_LABEL}"
 _POD = "nodepw-agent-hash"
 _FROM_CHART = ("imagePullSecrets", "serviceAccountName", "priorityClassName")
 _USUAL_SECONDS = 300

@@ -92,7 +92,7 @@ def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> lis
         SecretName(name, request.distro or _distro(name, nodes.get(name), secrets, known))
         for name in targets
     ]
-    return [_doubt_name(step, known) for step in on_all_cores(decide, names, progress)]
+    return [_doubt_name(kubectl, step, known) for step in on_all_cores(decide, names, progress)]
 
 
 def _names_with_ids(known: KnownNames, bases: Collection[str]) -> list[str]:
@@ -157,13 +157,17 @@ def _decide(kubectl: Kubectl, step: Step, force: bool) -> Step:
     return step._replace(action="delete" if not wanted else "replace" if old else "create")
 
 
-def _doubt_name(step: Step, known: KnownNames) -> Step:
+def _doubt_name(kubectl: Kubectl, step: Step, known: KnownNames) -> Step:
     """Adds a warning where the name may be a mistake."""
     name = step.name.node
     if step.node:
         return step
     if not isinstance(step.wanted, Given | Derived) and not step.old and name not in known.names:
         unknown = known.unknown(name)
+        if len(others := known.same_host(name)) == 1:
+            flags = ["--from-node"] if step.wanted else []
+            command = advice.repair_command(kubectl, *others, *flags)
+            unknown = unknown._replace(fix=f"If that is the node, use its full name: {command}")
         is_refused = step.action == "refuse"
         return step._replace(finding=unknown._replace(severity="error") if is_refused else unknown)
     if step.is_change and step.wanted:

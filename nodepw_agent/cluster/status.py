@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nodepw_agent.cluster import advice
 from nodepw_agent.cluster.causes import secret_is_at_fault
+from nodepw_agent.cluster.hash_pod import CHART_LABEL
 from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode, read_named_nodes, read_nodes
@@ -83,7 +84,9 @@ def _findings(kubectl: Kubectl, rows: Sequence[Row]) -> Iterator[Finding]:
             "node-silent",
             f"These nodes have made no readable report in the last {hours:g} hours: "
             f"{some_of(names)}.",
-            "Turn reports on with the chart, or on each node with: nodepw-agent install --report\n"
+            "After the chart is installed, wait five minutes, and see that its pods are running: "
+            f"{kubectl.command('kubectl', 'get', 'pods', '-A', '-l', CHART_LABEL)}\n"
+            "Without the chart, turn reports on, on each node: nodepw-agent install --report\n"
             "If they are on, see on the node why they fail: nodepw-agent report\n"
             f"For a Node that is not Ready: {advice.audit_command(kubectl, 'NODE')}",
         )

@@ -45,6 +45,9 @@ def render_ignition(payload: Payload, theirs: bytes | None) -> str:
     if theirs is not None:
         if re.search(rb"(?m)^variant:", theirs):
             raise base.base_invalid("it is a Butane config", "Use: nodepw-agent render butane")
+        if re.match(rb"\s*(#cloud-config|#!|## template:|Content-Type:)", theirs):
+            fix = "Use: nodepw-agent render cloud-init"
+            raise base.base_invalid("it is user data for cloud-init", fix)
         with base.refusing_templates(theirs, _TEMPLATE_FIX):
             config = base.only_mapping(base.parse_json(theirs))
         if not base.text_at(base.get(config, "ignition"), "version").startswith("3."):

@@ -148,6 +148,8 @@ def test_warns_of_a_name_that_matches_nothing_and_suggests_the_near_ones(cluster
         ("warning", "Did you mean storage-7?"),
         ("warning", ""),
     ]
+    _, _, command = result.json["findings"][0]["fix"].partition("nodepw-agent cluster ")
+    assert cluster.run(*command.split()).status == 0 and not cluster.hash_of("worker-1.lan")
     replacing = cluster.run("repair", "stroage-7", "--hash", NEW, "--json")
     assert "Did you mean storage-7?" in replacing.finding("node-absent")["message"]
 

@@ -198,4 +198,5 @@ def test_a_signal_waits_for_the_secret_in_hand_and_all_is_reported(cluster, numb
     assert (cluster.hash_of("worker"), cluster.hash_of("later")) == (NEW if options else None, OLD)
     assert f"[1/2] {'replaced' if options else 'deleted'} worker.node-password.rke2" in stderr
     assert "Interrupted after 1 of 2 changes" in stderr
-    assert f"Changed 1 of 2 Secrets.\nSaved {saved_files()[0].absolute()}\nNext: " in stdout
+    saved = f"Saved the old Secret as {saved_files()[0].absolute()}"
+    assert f"Changed 1 of 2 Secrets.\n{saved}\nNext: " in stdout

@@ -164,9 +164,10 @@ MOUNTED = LINKS % "/var/state/rancher" + f"systemd: {{units: [{json.dumps(MOUNT)
         ("butane", HEAD + "a: {{ .b }}\n", "Jinja or Go template"),
         ("ignition", '{"ignition": ${jsonencode(a)}}', "Terraform"),
         ("ignition", case("k3s-node.bu"), "render butane"),
+        ("ignition", case("user-data.sh"), "render cloud-init"),
         ("butane", "storage: {files: [{filesystem: root}]}", "Container Linux Config"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_refusals_name_the_construct(format_, theirs, said):
     assert said in refusal(format_, theirs, keep_in_firmware=True, **FETCHED)
