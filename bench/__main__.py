@@ -1,4 +1,7 @@
-"""Print the tables of docs/performance.md. Name any of them to have only those."""
+"""Print the figures of docs/performance.md and docs/fleet.md.
+
+Name any of the tables to have only those: python -m bench cluster report
+"""
 
 import sys
 

@@ -41,7 +41,3 @@ def print_table() -> None:
 
 def _size(file: Path) -> str:
     return f"{file.stat().st_size / 1e6:.1f} MB"
-
-
-if __name__ == "__main__":
-    print_table()

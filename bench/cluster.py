@@ -169,7 +169,3 @@ def _peak_kib(pid: int) -> int:
         lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
         return own + sum(_peak_kib(int(child)) for each in lists for child in each.split())
     return 0
-
-
-if __name__ == "__main__":
-    print_table()

@@ -1,4 +1,4 @@
-"""What one report costs the API server. Run with: .venv/bin/python -m bench.report"""
+"""What one report costs the API server, and one check a supervisor."""
 
 import hashlib
 import json
@@ -64,7 +64,3 @@ def main() -> None:
     for _ in range(10):
         hashlib.scrypt(b"password", salt=bytes(8), n=1 << 15, r=8, p=1, maxmem=64 << 20)
     print(f"a supervisor's scrypt for one check: {(time.process_time() - before) * 100:.0f} ms")
-
-
-if __name__ == "__main__":
-    main()
