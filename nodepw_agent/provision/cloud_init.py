@@ -44,6 +44,11 @@ _LOOK_ALIKES = (
         "Add the package to the image (docs/guides.md), or use the Helm chart (docs/fleet.md).",
     ),
     (
+        r"\A#jinja2:",
+        "an Ansible template, whose `#jinja2:` line must stay the first",
+        "Render it without that line, then put the line back at the top of the output.",
+    ),
+    (
         r"\A[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s]*\Z",
         "user data in base64",
         "Decode it with `base64 -d`, and encode the output again.",

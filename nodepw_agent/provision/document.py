@@ -10,7 +10,7 @@ import yaml
 
 from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 from nodepw_agent.host.yamltree import DEEPEST
-from nodepw_agent.provision.templates import depends_on_its_column
+from nodepw_agent.provision.templates import kind_of
 
 _TEXT = "text"  # The tag of a string that we made, which is not printed.
 _NOT_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
@@ -31,6 +31,12 @@ class _Emitter(yaml.emitter.Emitter):
     def determine_block_hints(self, text: str) -> str:
         # It would state its own indentation for a leading empty line, and we may use another.
         return str(super().determine_block_hints(text.lstrip("\n") or text))
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        outer = self.indent or 0
+        super().increase_indent(flow, indentless)
+        if not flow and (column := getattr(self.event, "column", 0)) > outer:
+            self.indent = column
 
     def write_literal(self, text: str) -> None:
         self.indent = max(self.indent or 0, getattr(self.event, "column", 0))
@@ -62,8 +68,10 @@ def build(value: object, depth: int = 0) -> Node:
 
 
 def to_yaml(documents: list[Node], source: str = "") -> str:
-    """`source` is what they were parsed from: a template's tags keep their column."""
-    lines = source.split("\n")
+    """`source` is what they were parsed from. If that is a template, its indentation is kept,
+    since any tag may expand to several lines that are indented to fit it.
+    """
+    lines = source.split("\n") if kind_of(source) else []
     events: list[yaml.Event] = [yaml.StreamStartEvent()]
     for document in documents:
         events += [yaml.DocumentStartEvent(), *_events(document, lines), yaml.DocumentEndEvent()]
@@ -88,28 +96,42 @@ def _events(node: Node, source: list[str]) -> Iterator[yaml.Event]:
         implicit = (tag is None and not node.style, tag is None)
         # An empty plain scalar is a null, which the emitter might otherwise put in quotes.
         text = node.text or ("null" if node.is_null else "")
-        event: Any = yaml.ScalarEvent(None, tag, implicit, text, style=node.style or None)
-        event.column = _column_to_keep(node, source)
-        yield event
+        event = yaml.ScalarEvent(None, tag, implicit, text, style=node.style or None)
+        yield _at(_text_column(node, source), event)
     elif isinstance(node, Sequence):
-        yield yaml.SequenceStartEvent(None, node.tag, node.tag is None)
+        column = _width(" *(?=- )", node.items, source)
+        yield _at(column, yaml.SequenceStartEvent(None, node.tag, node.tag is None))
         for item in node.items:
             yield from _events(item, source)
         yield yaml.SequenceEndEvent()
     else:
-        yield yaml.MappingStartEvent(None, node.tag, node.tag is None)
+        column = _width(" *(- +)*", [key for key, _ in node.pairs], source)
+        yield _at(column, yaml.MappingStartEvent(None, node.tag, node.tag is None))
         for key, value in node.pairs:
             yield from _events(key, source)
             yield from _events(value, source)
         yield yaml.MappingEndEvent()
 
 
-def _column_to_keep(scalar: Scalar, source: list[str]) -> int:
+def _at(column: int, event: yaml.Event) -> yaml.Event:
+    """The emitter takes this column if it fits there. 0 leaves it the choice."""
+    vars(event)["column"] = column
+    return event
+
+
+def _width(pattern: str, entries: list[Node], source: list[str]) -> int:
+    """Of what the pattern matches on the line of the first entry that is from the source."""
+    line = next((source[each.line - 1] for each in entries if 0 < each.line <= len(source)), "")
+    found = re.match(pattern, line)
+    return found.end() if found else 0
+
+
+def _text_column(scalar: Scalar, source: list[str]) -> int:
     """For a block, or a value on a line of its own, that a template may expand to several lines."""
     is_block, lines = scalar.style == "|", scalar.text.split("\n")
     empty = len(scalar.text) - len(scalar.text.lstrip("\n"))
     index, lines = scalar.line + empty if is_block else scalar.line - 1, lines[empty:]
-    if not (scalar.line and index < len(source) and any(map(depends_on_its_column, lines))):
+    if not (scalar.line and index < len(source) and kind_of(scalar.text)):
         return 0
     column = len(source[index]) - len(source[index].lstrip(" "))
     return column if lines[0] and source[index][column:].rstrip() == lines[0].rstrip() else 0

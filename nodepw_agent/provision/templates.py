@@ -34,7 +34,7 @@ def kind_of(text: str) -> str:
     return "Jinja or Go" if tag[0].startswith("{") else "Terraform or clusterctl"
 
 
-def depends_on_its_column(line: str) -> bool:
+def _depends_on_its_column(line: str) -> bool:
     """Whether it may expand to several lines, which fit only at the present indentation."""
     tags = _TAG.findall(line)
     return bool(tags) and (not has_own_text(line) or any(map(_MAKES_LINES.search, tags)))
@@ -64,6 +64,6 @@ def first_changed_line(
             is_word = number in wrapped and not (
                 _DIRECTIVE.search(code) or _MAKES_LINES.search(code)
             )
-            if is_lost or (depends_on_its_column(code) and not is_word):
+            if is_lost or (_depends_on_its_column(code) and not is_word):
                 return number
     return None

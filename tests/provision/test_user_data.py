@@ -116,6 +116,25 @@ def test_a_template_that_is_yaml_expands_to_what_it_did():
     assert files[CONFIG] == AWKWARD_CONFIG and HOOK in files
 
 
+@pytest.mark.parametrize(
+    ("body", "value"),
+    [
+        ("runcmd:\n  - ${x}\n  - last\n", "first\n  - second"),
+        ("runcmd: &anchor\n    - echo ${x}\n", "first\n    - second"),
+        ("users:\n    -   name: ${x}\n", "a\n        shell: /bin/sh"),
+        ("ntp:\n     servers: ${x}\n", "\n     - a\n     enabled: true"),
+        ("write_files:\n  - path: /a\n    content: |\n      label: ${x}\n", "\n        - a"),
+    ],
+    ids=["an entry", "in an entry", "a mapping in a list", "a mapping", "a block"],
+)
+def test_a_value_of_several_lines_still_fits_its_place(body, value):
+    theirs = "#cloud-config\n" + body
+    after = yaml.safe_load(filled_in(rendered("cloud-init", theirs), x=value))
+    for key, expected in yaml.safe_load(filled_in(theirs, x=value)).items():
+        is_ours_too = key in ("runcmd", "write_files")
+        assert (after[key][-len(expected) :] if is_ours_too else after[key]) == expected
+
+
 UNIT = "[Service]\nExecStart=/usr/local/bin/k3s \\\n  agent\n"
 UNIT_PATH = "/etc/systemd/system/node.service"
 
@@ -157,6 +176,7 @@ def test_a_unit_whose_name_is_not_known_yet_is_reported():
         (gzip.compress(bytes(9 << 20)), "more than 8 MiB"),
         ("{%- set a = 1 %}\n#cloud-config\n", "Remove the `-`"),
         ("#!/bin/sh\n{% if a %}\nb\n{%- endif -%}\n", "Remove the `-`"),
+        ("#jinja2: trim_blocks: False\n#cloud-config\na: b\n", "put the line back"),
         ("echo no first line\n", "`#cloud-config` or `#!`"),
         ("#cloud-config\na: [\n", "line 3"),
         ('Content-Type: multipart/mixed; boundary="b"\n\n--c\n', "no part starts with"),
