@@ -19,8 +19,9 @@ _UNIT_PATH = re.compile(r"/systemd/system/([^/\s]+\.(?:service|mount))(?:\.d/([^
 _FILE_START = re.compile(r"^(.*(?:<<|- path:).*)$", re.MULTILINE)
 # The role may be a variable. `k3s-install.sh agent` and `k3s kubectl` are not the agent.
 _RUNS_AGENT = re.compile(
-    r"""(^[-@:+!]*|[/"']|exec )(k3s(-arm64|-armhf)?|rke2)["']?\s+(-\S+\s+)*["']?"""
-    r"(agent\b|server\b|\$|\{\{)"
+    r"""(^[-@:+!]*|[/"']|(exec|env( +\w+=\S*)*|[;&]) +)"""
+    r"(k3s|rke2)(-v?\d[\w.+]*)?(-arm64|-armhf)?"
+    r"""["']?\s+([-/]\S+\s+)*["']?(agent\b|server\b|\$|\{\{)"""
 )
 _INSTALLER_NAME = re.compile(r"""\bINSTALL_K3S_NAME=\\?["']?([^\s"'\\;]+)""")
 _PLAIN_NAME = re.compile(r"\w[\w.@:-]*", re.ASCII)
@@ -54,13 +55,7 @@ def units_to_hook(theirs: bytes, chosen: tuple[str, ...]) -> tuple[tuple[str, ..
                 "`ExecStartPre=`",
                 f"Name it so that it sorts before {DROP_IN}, such as 10-{each.drop_in}.",
             )
-    # A plain kubelet is hooked only on request, and a unit that we cannot read is judged by name.
-    suspects = [
-        each.unit
-        for each in texts
-        if not each.drop_in
-        and (each.unit == "kubelet.service" or (each.text is None and distro_by_name(each.unit)))
-    ]
+    suspects = [each.unit for each in texts if not each.drop_in and _may_run_agent(each)]
     # With --unit, a name that we cannot work out is taken to be among those given.
     doubtful = filter(_PLAIN_NAME.fullmatch, found) if chosen else [*found, *suspects]
     return hooked, [
@@ -121,3 +116,12 @@ def file_text(entry: Node) -> str | None:
 def _runs_agent(text: str) -> bool:
     settings = service_settings(text)
     return any(key == "ExecStart" and _RUNS_AGENT.search(value) for key, value in settings)
+
+
+def _may_run_agent(unit: UnitText) -> bool:
+    """Such as through a wrapper script. Installers and backups are oneshot units."""
+    settings = list(service_settings(unit.text or ""))
+    commands = " ".join(value for key, value in settings if key == "ExecStart")
+    is_named_so = distro_by_name(unit.unit) or re.search("k3s|rke2", commands)
+    is_service = unit.unit.endswith(".service")
+    return is_service and bool(is_named_so) and ("Type", "oneshot") not in settings

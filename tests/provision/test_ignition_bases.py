@@ -71,6 +71,11 @@ def test_the_bases_own_agent_unit_gets_the_hook(format_, node):
         ("/opt/rke2/bin/rke2 server", True),
         ("-/opt/bin/k3s-arm64 --debug agent --with-node-id", True),
         ("/bin/sh -c 'exec k3s $ROLE'", True),
+        ("/usr/bin/env A=b k3s agent", True),
+        ("/bin/sh -c 'modprobe overlay && k3s agent'", True),
+        ("/opt/bin/k3s --data-dir /data agent", True),
+        ("/opt/bin/k3s-v1.30.2+k3s1 agent", True),
+        ("/bin/echo starting k3s agent", False),
         ("/opt/k3s-install.sh agent", False),
         ("/usr/local/bin/k3s etcd-snapshot save", False),
         ("/bin/sh -c 'curl https://get.k3s.io | sh -s - agent'", False),
@@ -87,13 +92,21 @@ def test_a_unit_is_judged_by_what_it_runs(command, is_agent):
         (with_unit(name="k3s-node.service", contents_local="k3s.service"), ()),
         (case("k3s-node.bu"), ("k3s-agent",)),
         (with_unit(name="kubelet.service", contents="[Service]"), ()),
+        (with_unit(name="node.service", contents="[Service]\nExecStart=/opt/start-k3s.sh"), ()),
+        (with_unit(name="rke2-node.service", contents="[Service]\nExecStart=/opt/start"), ()),
     ],
-    ids=["unread", "not chosen", "kubelet"],
+    ids=["unread", "not chosen", "kubelet", "a wrapper", "named so"],
 )
 def test_a_likely_agent_that_is_left_unhooked_is_reported(theirs, units):
     name = yaml.safe_load(theirs)["systemd"]["units"][0]["name"]
     text, findings = with_findings("butane", theirs, units=units)
     assert name in findings["unit-not-hooked"].message and name not in hooked(text)
+
+
+def test_an_installer_is_not_taken_for_an_agent():
+    contents = "[Service]\nType=oneshot\nExecStart=/opt/k3s-install.sh\n"
+    theirs = with_unit(name="k3s-install.service", contents=contents)
+    assert "unit-not-hooked" not in with_findings("butane", theirs)[1]
 
 
 def test_a_drop_in_that_would_clear_the_hook_is_refused_until_it_is_renamed():
@@ -160,7 +173,7 @@ MOUNTED = LINKS % "/var/state/rancher" + f"systemd: {{units: [{json.dumps(MOUNT)
         ("butane", LINKS % "/etc/rancher", "in a circle"),
         ("butane", LINKS % "/run/rancher", "mount on /run"),
         ("butane", MOUNTED, "mount on /var/state"),
-        ("butane", HEAD + "a:\n    b: ${indent(6, c)}\n", "what line 4 expands to"),
+        ("butane", HEAD + "a: {b: '${indent(6, c)}'}\n", "what line 3 expands to"),
         ("butane", HEAD + "a: {{ .b }}\n", "Jinja or Go template"),
         ("ignition", '{"ignition": ${jsonencode(a)}}', "Terraform"),
         ("ignition", case("k3s-node.bu"), "render butane"),
