@@ -123,6 +123,12 @@ def _outlast(
     for index, operation in reversed(list(enumerate(operations))):
         path = base.text_at(operation, "path")
         keys, value = tuple(path.split("/")[1:]), base.get(operation, "value")
+        if _would_hit_our_entry(operations[: index + 1], spec, lists):
+            raise base.base_invalid(
+                f"the ClusterClass patch `{patch}` would change an entry of ours, as those come "
+                f"first: line {operation.line} has {path}",
+                "Move the whole entry into the patch, and add it to a path that ends in `/-`.",
+            )
         ours = lists.get(keys[-1]) if keys[:-1] == spec else None
         if ours is None and keys != spec[: len(keys)]:
             continue
@@ -143,6 +149,20 @@ def _outlast(
                 "Have it set just the list, with at least one entry that is always there (for "
                 "commands, `- 'true'` will do). Or add each entry to a path that ends in `/-`.",
             )
+
+
+def _would_hit_our_entry(
+    operations: list[Node], spec: tuple[str, ...], lists: dict[str, list[object]]
+) -> bool:
+    """Whether the last one changes an entry by its number, other than one just put at the front."""
+    steps = [(base.text_at(each, "op"), base.text_at(each, "path")) for each in operations]
+    op, path = steps[-1]
+    found = re.fullmatch(rf"(/{'/'.join(spec)}/(?:{'|'.join(lists)}))/(\d+)(/.*)?", path)
+    if not found or (op == "add" and not found[3]):
+        return False
+    first = f"{found[1]}/0"
+    moves = [step for step in steps[:-1] if f"{first}/".startswith(f"{step[1]}/")]
+    return found[2] != "0" or moves[-1:] != [("add", first)]
 
 
 def _always_gives_a_list(source: Node | None) -> bool:

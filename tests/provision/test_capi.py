@@ -117,9 +117,9 @@ def test_a_variable_may_be_alone_on_a_line_of_a_command(command):
     assert after["preRKE2Commands"][-1] == before["preRKE2Commands"][0]
 
 
-def with_patch(**operation):
+def with_patch(*earlier, **operation):
     cluster_class, template = yaml.safe_load_all(case("clusterclass-files.yaml"))
-    cluster_class["spec"]["patches"][0]["definitions"][0]["jsonPatches"] = [operation]
+    cluster_class["spec"]["patches"][0]["definitions"][0]["jsonPatches"] = [*earlier, operation]
     return yaml.safe_dump_all([cluster_class, template])
 
 
@@ -130,7 +130,7 @@ def patched(text, from_template):
         *keys, last = operation["path"].split("/")[1:]
         parent, value = template, copy.deepcopy(operation.get("value", from_template))
         for key in keys:
-            parent = parent[key]
+            parent = parent[int(key) if isinstance(parent, list) else key]
         if isinstance(parent, list):
             parent.insert({"0": 0, "-": len(parent)}[last], value)
         else:
@@ -168,6 +168,13 @@ def test_the_hook_outlasts_a_patch(base, value, added):
     assert rendered("capi", text, **FETCHED) == text
 
 
+def test_a_patch_may_change_the_entry_that_it_has_just_put_first():
+    added = {"op": "add", "path": f"{SPEC}/files/0", "value": MOTD}
+    base = with_patch(added, op="add", path=f"{SPEC}/files/0/content", value="new")
+    first, *others = patched(rendered("capi", base), None)["files"]
+    assert first == MOTD | {"content": "new"} and HOOK in written(others)
+
+
 def test_flatcar_is_seen_in_a_patch():
     data = {"template": "config: |\n  variant: flatcar"}
     base = with_patch(op="add", path=f"{SPEC}/agentConfig/additionalUserData", valueFrom=data)
@@ -183,10 +190,12 @@ def test_flatcar_is_seen_in_a_patch():
             with_patch(op="add", path=f"{SPEC}/files", valueFrom={"template": TEMPLATE[:-8]}),
             "always there",
         ),
+        (with_patch(op="add", path=f"{SPEC}/files/0/content", value="a"), "an entry of ours"),
+        (with_patch(op="remove", path=f"{SPEC}/preRKE2Commands/0"), "an entry of ours"),
         ("apiVersion: provisioning.cattle.io/v1\nkind: Cluster\n", "Helm chart"),
         ("{{- if .Values.a }}\nkind: RKE2Config\n", "helm template"),
     ],
-    ids=["removed", "spec from a template", "may be empty", "rancher", "helm"],
+    ids=["removed", "spec from a template", "may be empty", "in one", "one", "rancher", "helm"],
 )
 def test_refusals_name_the_construct(base, said):
     assert said in refusal("capi", base)
