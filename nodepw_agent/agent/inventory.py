@@ -19,9 +19,16 @@ _Lines = list[tuple[int, str]]
 # Headings of a column of names, in lower case and without blanks, - and _.
 _NODE_HEADINGS = ("node", "nodes", "nodename", "nodenames")
 _HEADINGS = (*_NODE_HEADINGS, "name", "names", "host", "hosts", "hostname", "hostnames", "fqdn")
+_VM_HEADINGS = ("vm", "vmname")
 # Alone on a line these are likely to be a node, so they are headings only before other columns.
-_LAST_RESORT_HEADINGS = ("server", "servername", "machine", "machinename", "vm", "vmname")
-_LIKE_A_HEADING = re.compile(r"[\w .-]*(name|node|host|server|machine|worker|agent|vm)s?", re.I)
+_LAST_RESORT_HEADINGS = ("server", "servername", "machine", "machinename", *_VM_HEADINGS)
+_LIKE_A_HEADING = re.compile(
+    r"[\w .-]*(name|node|host|server|machine|worker|agent|vm|computer|instance|system|device)s?",
+    re.I,
+)
+_LIKE_A_LOWER_CASE_HEADING = re.compile(
+    r"[a-z ._-]+[ ._-]name|(server|machine|vm)name|(computer|instance|system|device)(s|name)?"
+)
 _KUBECTL_ROW = re.compile(r"(\S+)\s+(Ready|NotReady|Unknown)\b")
 _ANSIBLE_COUNT = re.compile(r"hosts \((\d{1,9})\):")
 _ONE_TO_A_LINE = "Put one name on each line"
@@ -69,6 +76,7 @@ def _entries(data: bytes, where: str) -> _Lines:
     if (column := _name_column(text, where)) is not None:
         return column
     _refuse_ansible_inventory(lines, where)
+    lines = [(number, re.sub(r'^"(.*)"$', r"\1", line)) for number, line in lines]
     (number, first), *rest = lines
     # kubectl's jsonpath prints them on one line. An address or a number there is another column.
     words = first.split()
@@ -79,7 +87,7 @@ def _entries(data: bytes, where: str) -> _Lines:
             f"{where}, line {number}: {_shown(first)} may be a heading or a node.",
             "If it is a heading, remove it. If it is a node, put `node/` before it.",
         )
-    return [(number, re.sub(r'^"(.*)"$', r"\1", line)) for number, line in lines]
+    return lines
 
 
 def _may_be_heading(first: str, rest: list[str]) -> bool:
@@ -89,7 +97,7 @@ def _may_be_heading(first: str, rest: list[str]) -> bool:
     if first.isalpha() and first.isupper() and all(map(str.islower, rest)):
         return True
     if first.islower():
-        return bool(re.fullmatch(r"[a-z ._-]+[ ._-]name|(server|machine|vm)name", first))
+        return bool(_LIKE_A_LOWER_CASE_HEADING.fullmatch(first))
     has_its_like = any(line.isalpha() and not line.islower() for line in rest)
     return bool(_LIKE_A_HEADING.fullmatch(first)) and not has_its_like
 
@@ -197,7 +205,9 @@ def _candidates(headings: list[str]) -> list[int]:
         return []
     if headings[:3] == ["name", "status", "roles"]:
         return [0]  # kubectl's own table, to which `-L` adds a column for any label.
-    for tier in (_NODE_HEADINGS, _HEADINGS):
+    # In a hypervisor's list of VMs, `node` and `host` are what each VM runs on.
+    lists_vms = len(headings) > 1 and {"vmid", *_VM_HEADINGS} & set(headings)
+    for tier in [(*_HEADINGS, *_VM_HEADINGS)] if lists_vms else [_NODE_HEADINGS, _HEADINGS]:
         if columns := [index for index, each in enumerate(headings) if each in tier]:
             return columns
     return [0] if len(headings) > 1 and headings[0] in _LAST_RESORT_HEADINGS else []
@@ -213,7 +223,7 @@ def _name_in(cells: list[str], columns: list[int], headings: list[str], place: s
     if len({cells[column].lower() for column in columns}) > 1:
         either = " and ".join(f"`{headings[column]}`" for column in columns)
         message = f"{place}: {either} differ, and either could be the node's name."
-        raise _invalid(message, "Head the right column `node`.")
+        raise _invalid(message, "Head the right column `node`, and remove the other.")
     return cells[columns[0]]
 
 

@@ -37,6 +37,7 @@ SAMPLES |= {
     "a label named node": "NAME  STATUS  ROLES  NODE\nw1  Ready  a  big\nw2  Ready  a  small\n",
     "a title over a CSV": "Node list\nipv4,name\n192.0.2.1,w1\n192.0.2.2,w2\n",
     "a title in a cell": "Nodes,\nname,rack\nw1,4\nw2,4\n",
+    "VMs": "vmid,name,status\n101,w1,running\n102,w2,stopped\n",
     "node beats others": "name,node\nfirst,w1\nsecond,w2\n",
 }
 
@@ -62,7 +63,9 @@ def test_a_row_with_a_word_like_a_heading_is_a_row(text):
     assert parse_inventory(text.encode(), "file") == ["alpha", "beta"]
 
 
-@pytest.mark.parametrize("first", ["Server", "Workers", "K8S-NODE", "METADATA.NAME", "vm-name"])
+@pytest.mark.parametrize(
+    "first", ["Server", "Workers", "K8S-NODE", "METADATA.NAME", "vm-name", "Computer", "instance"]
+)
 def test_a_doubtful_first_line_is_refused_until_it_is_marked_as_a_node(first):
     with pytest.raises(Problem, match="may be a heading") as caught:
         parse_inventory(f"{first}\nW1\n".encode(), "file")
@@ -80,6 +83,9 @@ def test_a_doubtful_first_line_is_refused_until_it_is_marked_as_a_node(first):
         ("  hosts (0):\n", "lists no node"),
         ("  hosts (2):\n    w1\n", "fewer than 2"),
         ("WORKER\nw1\n", "may be a heading"),
+        ('"Computer"\n"w1"\n', "may be a heading"),
+        ("vmid,name,node\n101,w1,pve1\n", "`name` and `node` differ"),
+        ("VM,Powerstate,Host\nw1,on,esx1\n", "`vm` and `host` differ"),
         ("id,rack\nw1,r4\n", "head their column `name`"),
         ("w1,node\nw2,agent\n", "line 1: 'w1,node' is not a node name"),
         ("server,192.0.2.1\nagent,192.0.2.2\n", "line 1"),
