@@ -84,7 +84,11 @@ def _next_steps(
     deleted = [step for step in done if step.action == "delete"]
     running = [step.name.node for step in deleted if step.node and step.node.ready]
     # An earlier run may have deleted a Secret already. Its node needs the same next steps.
-    bare = [step for step in plan if step.action == "skip" and step.node and not step.old]
+    bare = [
+        step
+        for step in plan
+        if step.action == "skip" and step.node and not (step.old or step.finding)
+    ]
     waiting = [s.name.node for s in (*deleted, *bare) if not (s.node and s.node.ready)]
     written = [step.name.node for step in done if step.action != "delete"]
     if running:

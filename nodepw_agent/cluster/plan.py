@@ -92,7 +92,8 @@ def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> lis
         SecretName(name, request.distro or _distro(name, nodes.get(name), secrets, known))
         for name in targets
     ]
-    return [_doubt_name(kubectl, step, known) for step in on_all_cores(decide, names, progress)]
+    steps = [_doubt_name(kubectl, step, known) for step in on_all_cores(decide, names, progress)]
+    return [_doubt_distro(step, secrets) for step in steps]
 
 
 def _names_with_ids(known: KnownNames, bases: Collection[str]) -> list[str]:
@@ -130,11 +131,9 @@ def _targets(
 def _distro(
     name: str, node: ClusterNode | None, secrets: Collection[SecretName], known: KnownNames
 ) -> str:
-    own = [distro for distro in password_secrets.DISTROS if SecretName(name, distro) in secrets]
-    if len(own) == 1:
-        return own[0]
-    if node and node.distro:
-        return node.distro
+    if shown := _shown_distro(name, node, secrets):
+        return shown
+    own = _distros_with_secret(name, secrets)
     if not own and len(known.distros_of_secrets) == 1:
         return known.distros_of_secrets[0]
     if not node and len(known.distros_of_nodes) == 1:
@@ -145,6 +144,30 @@ def _distro(
         f"Neither the Secrets nor the Nodes say whether {name} runs RKE2 or K3s.{near}",
         "Check the name and the cluster, then add --distro rke2 or --distro k3s.",
     )
+
+
+def _shown_distro(name: str, node: ClusterNode | None, secrets: Collection[SecretName]) -> str:
+    """By the node's own Secret, or else its Node. Empty if neither says."""
+    own = _distros_with_secret(name, secrets)
+    return own[0] if len(own) == 1 else (node and node.distro) or ""
+
+
+def _distros_with_secret(name: str, secrets: Collection[SecretName]) -> list[str]:
+    return [distro for distro in password_secrets.DISTROS if SecretName(name, distro) in secrets]
+
+
+def _doubt_distro(step: Step, secrets: Collection[SecretName]) -> Step:
+    """Adds a warning where --distro names a Secret that the node's server would not look at."""
+    name, given = step.name.node, step.name.distro
+    shown = _shown_distro(name, step.node, secrets)
+    if step.action == "refuse" or step.old or shown in ("", given):
+        return step
+    other = warning(
+        "distro-differs",
+        f"The cluster shows that {name} runs {shown}, so {step.name} is not its Secret.",
+        "Run this again without --distro.",
+    )
+    return step._replace(finding=other)
 
 
 def _decide(kubectl: Kubectl, step: Step, force: bool) -> Step:

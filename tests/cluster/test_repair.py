@@ -137,6 +137,16 @@ def test_asks_the_node_and_then_the_operator_when_no_secret_shows_the_distro(clu
     assert (cluster.hash_of("told", "k3s"), cluster.hash_of("silent", "rke2")) == (NEW, NEW)
 
 
+def test_the_wrong_distro_is_a_warning_and_promises_nothing(cluster):
+    cluster.add_node("db")
+    cluster.add_password("db", OLD, "k3s")
+    result = cluster.run("repair", "db", "--distro=rke2", "--yes", "--json")
+    assert "db runs k3s" in result.finding("distro-differs")["message"]
+    assert result.json["next"] == [] and cluster.hash_of("db", "k3s") == OLD
+    assert "distro-differs" not in cluster.run("repair", "db", "--yes", "--json").codes
+    assert cluster.hash_of("db", "k3s") is None
+
+
 def test_warns_of_a_name_that_matches_nothing_and_suggests_the_near_ones(cluster):
     for name in ("worker-1.lan", "gpu-0123abcd", "storage-7"):
         join(cluster, name)
