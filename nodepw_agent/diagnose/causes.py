@@ -285,8 +285,9 @@ AGENT_WAITING = warning(
     "To test the server's URL, CA and token: nodepw-agent check",
 )
 _READ_THE_LINE = (
-    "Read the line that the evidence points to. doctor does not quote it, as it could hold a "
-    "secret. On the node, the newest lines are in: journalctl -n 50 --no-pager -u 'rke2*' -u 'k3s*'"
+    "Read the log at and before the line in the evidence. doctor does not quote it, as it could "
+    "hold a secret. On the node, the newest lines are in: "
+    "journalctl -n 50 --no-pager -u 'rke2*' -u 'k3s*'"
 )
 FATAL_ERROR = error(
     "agent-error", "The agent stopped with an error that doctor does not know.", _READ_THE_LINE

@@ -24,7 +24,7 @@ _HEADER = re.compile(
     + rb"(?P<outer>%s|%s|\[ *\d+\.\d{6}\]|\w{3} %s \w+)" % (_SYSLOG, _ISO, _ISO)
     + rb"(?: +%s +%s)?(?:\s+|$))?" % (_HOST, _PROGRAM)
     + rb'(?:time="(?P<logrus>%s)"' % _ISO
-    + rb"|[IWEF](?P<klog>\d{4} \d\d:\d\d:\d\d\.\d{6})"
+    + rb"|(?P<klog_level>[IWEF])(?P<klog>\d{4} \d\d:\d\d:\d\d\.\d{6})"
     + rb"|(?P<level>INFO|WARN|ERRO|FATA|DEBU)\[(?P<terminal>%s|\d+)\])?" % _ISO
 )
 _JSON_START = re.compile(rb'\s*\{\s*(?:"\w+" ?:|$)')
@@ -36,8 +36,9 @@ _EVENT_SUBJECT = re.compile(
     rb'(?:\s[Nn]ode/|object="|[Kk]ind"?: ?"Node",\s*(?:Namespace:"", )?"?[Nn]ame"?: ?")'
     rb'([\w.-]{1,253})["\s]'
 )
-# On a terminal, logrus writes FATA[0003] where it otherwise writes level=fatal.
-_LEVELS = {b"FATA": b"level=fatal msg=", b"ERRO": b"level=error msg="}
+# On a terminal, logrus writes FATA[0003] where it otherwise writes level=fatal. klog writes F.
+# klog's E is left out: a healthy kubelet logs many errors about pods.
+_LEVELS = {b"FATA": b"level=fatal msg=", b"F": b"level=fatal msg=", b"ERRO": b"level=error msg="}
 _DESCRIBED = re.compile(rb"Name: {2,}([\w.-]{1,253})\s*")
 _LONGEST_HEADER = 1024
 _SAME_DIGITS = bytes.maketrans(b"0123456789", b"1" * 10)
@@ -72,8 +73,8 @@ def split_plain_header(line: bytes) -> Header | None:
     found = _HEADER.match(line)
     if not (found and found.lastgroup):
         return None
-    outer, host, program, logrus, klog, level, terminal = found.groups(b"")
-    message = _LEVELS.get(level, b"") + line[found.end() :]
+    outer, host, program, logrus, klog_level, klog, level, terminal = found.groups(b"")
+    message = _LEVELS.get(level or klog_level, b"") + line[found.end() :]
     return Header(host, logrus or terminal or outer or klog, message, 1, program)
 
 

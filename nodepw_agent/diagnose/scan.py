@@ -27,6 +27,8 @@ _ANCHORS = (*ANCHORS, b"erro[", b"fata[", b"panic", b"message[")
 _OVERLAP = max(map(len, _ANCHORS)) - 1
 # `kubectl describe` says in these lines whose events follow.
 _HEADING = re.compile(rb"Name(?:space)?:  ")
+# A fatal error of the kubelet, such as F0303 09:11:03. Its letters are too few for an anchor.
+_KLOG_FATAL = re.compile(rb"F\d{4} \d\d:")
 _TYPOGRAPHY = {"\u00a0": b" ", "\u201c": b'"', "\u201d": b'"', "\u2018": b"'", "\u2019": b"'"}
 _EDGE_BYTES = 8 << 10
 
@@ -50,7 +52,9 @@ class Scanner:
             if crowded and number % _RECOUNT_EVERY:
                 hits = set(range(count + 1))
             else:
-                hits = _anchored_lines(block).union(_heading_lines(block))
+                hits = _anchored_lines(block).union(
+                    _lines_with(_HEADING, block), _lines_with(_KLOG_FATAL, block)
+                )
                 crowded = len(hits) > count * 3 / 4 > 0
             if hits:
                 yield from messages_at(lines, hits, self.lines + 1)
@@ -143,9 +147,9 @@ def _search(pieces: list[bytes], tail: int = 0) -> set[int]:
     return found
 
 
-def _heading_lines(block: bytes) -> Iterator[int]:
+def _lines_with(pattern: re.Pattern[bytes], block: bytes) -> Iterator[int]:
     line = counted = 0
-    for heading in _HEADING.finditer(block):
-        line += block.count(b"\n", counted, heading.start())
-        counted = heading.start()
+    for found in pattern.finditer(block):
+        line += block.count(b"\n", counted, found.start())
+        counted = found.start()
         yield line

@@ -12,6 +12,7 @@ To add a message, add its text here, and see that it contains one of the ANCHORS
 
 from typing import Literal, NamedTuple
 
+from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.diagnose import causes
 from nodepw_agent.findings import Finding
 from nodepw_agent.supervisor import server_errors
@@ -273,6 +274,11 @@ _REASON_UNKNOWN = (
         "Waiting for other members to finish joining etcd cluster",
         "Waiting to retrieve etcd cluster member list",
     ),
+    # systemd's word for it, since some errors are printed with no level.
+    *_node(
+        causes.FATAL_ERROR,
+        *(f"{{start}}{unit}: Failed with result 'exit-code'" for unit in AGENT_UNITS),
+    ),
     # The agent logs these below the error level, and a healthy start has a few of each.
     *_node(
         causes.REPEATED_ERROR,
@@ -342,6 +348,7 @@ ANCHORS = (
     b"failedtotest",
     b"unabletoregisternode",
     b"scheduledrestartjob",
+    b"servicefailedwithresult",
     b"levelerror",
     b"levelfatal",
 )

@@ -42,6 +42,9 @@ def word(number):
         f"Jul  8 22:24:00 worker-a k3s[1]: FATA[0002] {ODD}",
         'Jul  8 22:24:00 worker-a k3s[1]: {"level":"fatal","msg":"cannot open the database"}',
         "Jul  8 22:24:00 worker-a k3s[1]: panic: runtime error: index out of range",
+        f"Jul  8 22:24:00 worker-a k3s[1]: F0708 22:24:00.000000     811 kubelet.go:1] {ODD}",
+        journal(f"F0708 22:24:00.000000     811 kubelet.go:1] {ODD}"),
+        "Jul  8 22:24:00 worker-a systemd[1]: k3s-agent.service: Failed with result 'exit-code'.",
     ],
 )
 def test_one_fatal_error_is_enough(line):
@@ -121,6 +124,12 @@ def test_other_programs_and_passing_errors_are_left_alone(log):
 def test_an_agent_that_came_up_afterwards_is_fine(log, success):
     assert codes([*log, syslog(success, second=30)]) == []
     assert codes([*log, syslog(success, "worker-b", 30)]) == ["agent-error"]
+
+
+def test_another_units_failure_or_fatal_line_is_not_the_agents():
+    start = "Jul  8 22:24:00 worker-a"
+    log = [f"{start} systemd[1]: install-k3s.service: Failed with result 'exit-code'."]
+    assert codes([*log, f"{start} cilium[1]: F0708 22:24:00.000000 1 a.go:1] {ODD}"]) == []
 
 
 def test_a_kubelet_that_starts_in_each_round_of_a_crash_loop_ends_nothing():
