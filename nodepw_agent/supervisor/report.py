@@ -54,7 +54,7 @@ def send_report(root: Root, unit: str | None, check_now: bool = False) -> Report
         if has_password and (check_now or _is_due(status.verdict, now)):
             findings += check(root, unit, heal=False, only_as=node.name).findings
             status = assess(root, unit)
-        report = _describe(status, now)
+        report = _describe(status, node.name, now)
     if is_new := _is_new(node, report):
         node.write(annotation_text(report), _timed_conditions(node, report))
     return Reported(node.name, report, is_new, findings)
@@ -88,19 +88,22 @@ def _is_due(verdict: LastVerdict | None, now: datetime) -> bool:
     return abs(now - verdict.time) >= timedelta(hours=draw.uniform(*_HOURS_BETWEEN_CHECKS))
 
 
-def _describe(status: Status, now: datetime) -> NodeReport:
+def _describe(status: Status, node_name: str, now: datetime) -> NodeReport:
     verdict = status.verdict
     if verdict and verdict.accepted and abs(now - verdict.time) > _ACCEPTANCE_LASTS:
         verdict = None
     worst_first = sorted(status.findings, key=lambda each: each.severity == "info")
     codes = tuple(dict.fromkeys(each.code for each in worst_first))
+    # `status` asks whether a boot equals the next start. That may be under another name already.
+    stays_this_node = status.next_start.node_name in (None, node_name)
+    # The chart's pod runs only once the node has joined: too late to put a lost hook back.
+    keeps_hook = "wiring-not-durable" not in codes
     return NodeReport(
         now,
         hooked=status.installed,
         accepted=verdict.accepted if verdict else None,
-        # The chart's pod runs only once the node has joined: too late to put a lost hook back.
-        survives_reboot=status.survival.reboot and "wiring-not-durable" not in codes,
-        survives_reimage=status.survival.reimage,
+        survives_reboot=status.survival.reboot and stays_this_node and keeps_hook,
+        survives_reimage=status.survival.reimage and stays_this_node,
         checked=verdict.time if verdict else None,
         refusal=verdict.refusal.code if verdict and verdict.refusal else "",
         findings=codes,

@@ -27,7 +27,7 @@ from nodepw_agent.supervisor.report_format import (
 )
 from tests.server.commands import run_json
 from tests.support.kubernetes import NODES, running_kubernetes
-from tests.support.node import CERTIFICATE, MACHINE_B, PASSWORD
+from tests.support.node import AGENT_CONFIG, CERTIFICATE, MACHINE_B, PASSWORD
 from tests.support.parts import free_port
 from tests.support.supervisor import TOKEN_SECRET
 
@@ -171,6 +171,17 @@ def test_a_refusal_shows_and_then_its_repair(joined, cluster, supervisor):
     supervisor.secrets["node-1"] = joined.password
     report(joined)
     assert states(cluster)[REJECTED] == "False"
+
+
+def test_a_node_that_its_next_start_would_rename_is_lost_on_reboot(joined, cluster):
+    host_name = "/proc/sys/kernel/hostname"
+    joined.write(host_name, "node-1.example.com")
+    assert report(joined).json["survives"]["reboot"]
+    joined.write(host_name, "ip-10-0-0-7")
+    assert not report(joined).json["survives"]["reboot"]
+    assert states(cluster)[LOST_ON_REBOOT] == "True"
+    joined.write(f"{AGENT_CONFIG}.d/name.yaml", "node-name: node-1")
+    assert report(joined).json["survives"]["reboot"]
 
 
 def test_a_changed_password_is_asked_about_and_never_healed(joined, cluster):
