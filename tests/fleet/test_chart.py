@@ -91,6 +91,7 @@ def test_configuration_text_is_not_expanded_by_helm_or_the_kubelet():
         ({"keepInFirmware": "false"}, "/keepInFirmware"),
         ({"removeHook": "no"}, "/removeHook"),
         ({"config": "name: always"}, "/config"),
+        ({"serviceAccount": None}, "serviceAccount"),
         ({"unit": "a b"}, "/unit"),
         ({"programDirectory": "opt/bin"}, "/programDirectory"),
         ({"image": {"tag": 1.10}}, "/image/tag"),
