@@ -13,6 +13,7 @@ from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 CONFIG_DIRECTORY = "/etc/rancher/nodepw-agent"
 CONFIG_FILE = f"{CONFIG_DIRECTORY}/config.yaml"
 FIRMWARE_FILE = f"{CONFIG_FILE}.d/50-keep-in-firmware.yaml"
+CHART_FILE = f"{CONFIG_FILE}.d/00-chart.yaml"
 KEYS = ("stores", "seed", "name", "bind-to-machine", "heal", "timeout", "keep-in-firmware")
 _LONGEST_TIMEOUT = 280
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -126,7 +127,16 @@ def config_files(root: Root) -> list[str]:
     if root.has_entry(CONFIG_DIRECTORY) and not root.exists(CONFIG_DIRECTORY):
         return [CONFIG_DIRECTORY]  # A dangling link, which reading it will report.
     paths = [CONFIG_FILE, *(f"{CONFIG_FILE}.d/{name}" for name in names if name.endswith(".yaml"))]
-    return [path for path in paths if root.has_entry(path)]
+    # The chart's settings are the fleet's defaults, so every file of the host's own overrides them.
+    return sorted(filter(root.has_entry, paths), key=lambda path: path != CHART_FILE)
+
+
+def keys_in(root: Root, path: str) -> list[str]:
+    """The top-level keys of one file. A file that is missing or invalid has none."""
+    try:
+        return list(_merged([(path, root.read(path, yamltree.YAML_LIMIT))])._entries)
+    except (OSError, Problem):
+        return []
 
 
 def ignored_files(root: Root) -> list[Finding]:

@@ -135,6 +135,11 @@ def hooked_units(root: Root, directories: Iterable[str] = _DIRECTORIES) -> list[
     return list(dict.fromkeys(found))
 
 
+def enabled_units(root: Root) -> set[str]:
+    wanted = [name for name in root.names_in(LOCAL_UNITS) if name.endswith((".wants", ".requires"))]
+    return {name for target in wanted for name in root.names_in(f"{LOCAL_UNITS}/{target}")}
+
+
 def _find_unit(root: Root) -> str:
     """RKE2 installs both of its units, so the enabled one counts, then the one that has run."""
     present = {
@@ -143,8 +148,7 @@ def _find_unit(root: Root) -> str:
         for name in root.names_in(directory)
         if name.endswith(".service") and (name in AGENT_UNITS or name.startswith("k3s-"))
     }
-    wanted = [name for name in root.names_in(LOCAL_UNITS) if name.endswith((".wants", ".requires"))]
-    enabled = {name for target in wanted for name in root.names_in(f"{LOCAL_UNITS}/{target}")}
+    enabled = enabled_units(root)
 
     def rank(name: str) -> tuple[bool, bool, bool, int, str]:
         has_served = name in SERVER_UNITS and root.exists(

@@ -23,6 +23,8 @@ _LASTING_FUSE = ("fuseblk", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.sshfs")
 _DEEPEST = 8
 # Written when Ignition or cloud-init is done. In RAM, they show that it runs at every boot.
 _PROVISIONING_MARKS = ("/etc/.ignition-result.json", "/var/lib/cloud/instance/boot-finished")
+# The files that came with this boot and that we have replaced since, each ended by a zero byte.
+_REPLACED = "/run/nodepw-agent.d/came-with-boot"
 
 
 def why_path_volatile(root: Root, path: str) -> str | None:
@@ -46,10 +48,22 @@ def comes_back_at_boot(root: Root, path: str) -> bool:
         changed = os.stat(root.path(path)).st_ctime
     except OSError:
         return False
+    if path in root.read_setting(_REPLACED).split("\0"):
+        return True
     marks = [root.path(mark) for mark in _PROVISIONING_MARKS if why_path_volatile(root, mark)]
     boot_times = re.findall(r"^btime (\d+)", root.read_setting("/proc/stat"), re.MULTILINE)
     ends = [*map(float, boot_times), *(os.stat(m).st_ctime for m in marks if os.path.exists(m))]
     return any(changed <= end for end in ends)
+
+
+def remember_origin(root: Root, path: str) -> None:
+    """Call before replacing a file. If the boot supplied it, the next boot still will."""
+    noted = root.read_setting(_REPLACED)
+    is_news = path not in noted.split("\0") and why_path_volatile(root, path)
+    if is_news and comes_back_at_boot(root, path):
+        with suppress(OSError):  # It costs no more than a needless warning.
+            files.make_directory(os.path.dirname(root.path(_REPLACED)))
+            files.write_file(root.path(_REPLACED), os.fsencode(f"{noted}{path}\0"), 0o644)
 
 
 def is_read_only(root: Root, path: str) -> bool:

@@ -13,7 +13,7 @@ from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, hooked_units, is_masked, unit_name
 from nodepw_agent.boot.setup import load_setup
-from nodepw_agent.config import FIRMWARE_FILE, config_files
+from nodepw_agent.config import FIRMWARE_FILE, config_files, keys_in
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import durability, efi, files, process
 from nodepw_agent.host.deadline import Deadline
@@ -79,7 +79,7 @@ def wire(
         if agent.data_dir != agent.profile.data_dir
     }
     wanted = texts.unit_files(program, units, leftovers)
-    was_reporting = _is_reporting(root)
+    was_reporting = is_reporting(root)
     if report or (report is None and was_reporting):
         wanted |= texts.report_files(program, unit)
     written = _write(root, wanted)
@@ -91,13 +91,20 @@ def wire(
         findings += _systemctl(root, "daemon-reload")
     if report and not was_reporting:
         findings += _systemctl(root, "start", "--no-block", texts.REPORT_TIMER, texts.REPORT_UNIT)
-    return Change(changed, findings + _about_program(root, program) + _volatile(root, program))
+    findings += _about_program(root, program) + _volatile(root, units, program)
+    return Change(changed, findings)
 
 
 def keep_in_firmware(root: Root) -> bool:
     """Turn the setting on. Returns whether it was off."""
     if load_setup(root).settings.keep_in_firmware:
         return False
+    if set(keys_in(root, FIRMWARE_FILE)) - {"keep-in-firmware"}:
+        raise Problem(
+            "config-invalid",
+            f"{root.shown(FIRMWARE_FILE)} has other settings, which writing it would lose.",
+            "Set `keep-in-firmware: true` in that file, and run this again.",
+        )
     files.make_directory(os.path.dirname(root.path(FIRMWARE_FILE)))
     files.write_file(root.path(FIRMWARE_FILE), b"keep-in-firmware: true\n")
     if not load_setup(root).settings.keep_in_firmware:
@@ -117,7 +124,7 @@ def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding
     going = [name for name in local if chosen in (None, name)]
     staying = [n for n in local if n not in going and not is_masked(root, _drop_in(n))]
     removed, findings = Change([], [])
-    if not staying and _is_reporting(root):
+    if not staying and is_reporting(root):
         removed, findings = _stop_reporting(root, unit)
     paths = [f"{name}.d/{DROP_IN}" for name in going] + ([] if staying else [texts.HEAL_UNIT])
     if not staying and not root.exists(efi.FILE):  # While the variable exists, it must be hidden.
@@ -147,6 +154,7 @@ def _write(root: Root, wanted: Mapping[str, str]) -> Change:
             message = f"{root.shown(local)} is masked, and was left so."
             change.findings.append(warning("unit-masked", message, "To use it, remove that link."))
         elif root.read_setting(in_force) != text:
+            durability.remember_origin(root, local)
             files.make_directory(os.path.dirname(root.path(local)))
             files.write_file(root.path(local), os.fsencode(text), 0o644)
             change.files.append(root.shown(local))
@@ -164,7 +172,7 @@ def _remove(root: Root, names: Iterable[str]) -> list[str]:
     return removed
 
 
-def _is_reporting(root: Root) -> bool:
+def is_reporting(root: Root) -> bool:
     return root.has_entry(f"{LOCAL_UNITS}/timers.target.d/{DROP_IN}")
 
 
@@ -207,13 +215,12 @@ def _about_program(root: Root, program: str) -> list[Finding]:
     return []
 
 
-def _volatile(root: Root, program: str) -> list[Finding]:
-    paths = [LOCAL_UNITS, *config_files(root), *([program] if root.is_host else [])]
-    reasons = {
-        root.shown(path): durability.why_path_volatile(root, path)
-        for path in paths
-        if path == LOCAL_UNITS or not durability.comes_back_at_boot(root, path)
-    }
+def _volatile(root: Root, units: list[str], program: str) -> list[Finding]:
+    paths = [*config_files(root), *([program] if root.is_host else [])]
+    lost = [path for path in paths if not durability.comes_back_at_boot(root, path)]
+    if not all(durability.comes_back_at_boot(root, _drop_in(name)) for name in units):
+        lost.insert(0, LOCAL_UNITS)
+    reasons = {root.shown(path): durability.why_path_volatile(root, path) for path in lost}
     if root.is_host and program.startswith(("/tmp/", "/var/tmp/")):
         reasons[program] = "in a temporary directory"
     return [

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from nodepw_agent.cluster.secret_hash import parse_hash
+from nodepw_agent.config import CHART_FILE
 from nodepw_agent.host import efi
 from nodepw_agent.provision.pod.rollout import UNPACKED
-from nodepw_agent.provision.pod.settings import CHART_FILE
 from tests.fleet import guide
 from tests.fleet.artifacts import another_bundle
 from tests.fleet.host import JOINED_PASSWORD
@@ -28,6 +28,10 @@ DROP_IN = f"{UNITS}/rke2-agent.service.d/90-nodepw-agent.conf"
 TIMER = f"{UNITS}/nodepw-agent-report.timer"
 READ_ONLY = "mount --bind {0} {0}; mount -o remount,bind,ro {0};"
 IN_RAM = "mount -t tmpfs -o mode=755 ram {};"
+ALL_IN_RAM = "".join(
+    f"cp -a {top} run/{top[-3:]}; mount --bind run/{top[-3:]} {top};"
+    for top in ("etc", "var", "opt", "usr/local")
+)
 UNMOUNTED_STORE = {"stores": [{"path": "/mnt/typo/store", "mount": "/mnt/typo"}]}
 
 
@@ -85,12 +89,22 @@ def test_the_program_goes_where_it_lasts_and_only_root_can_change_it(
 
 def test_a_host_that_is_all_in_ram_is_hooked_with_a_warning(stopped_host):
     stopped_host.disk.remove(UNPACKED[0])
-    copy = "cp -a {0} run/{1}; mount --bind run/{1} {0};"
-    mounts = "".join(copy.format(top, top[-3:]) for top in ("etc", "var", "opt", "usr/local"))
-    with stopped_host.running(mounts) as host:
+    with stopped_host.running(ALL_IN_RAM) as host:
         done = host.chart()
         assert f"at {PROGRAM}." in done.stdout
         assert "[wiring-not-durable]" in done.stderr
+
+
+def test_a_hook_that_came_with_the_boot_still_counts_after_the_pod_has_renewed_it(
+    stopped_host, image
+):
+    with stopped_host.running(ALL_IN_RAM) as host:
+        host.disk.write(PROGRAM, image.bundle, 0o755)
+        host.sh(f"{PROGRAM} install --program /opt/old; touch /etc/.ignition-result.json")
+        host.image_changes.write("/nodepw-agent.run", another_bundle(image.bundle))
+        done = host.chart()
+        assert f"at {PROGRAM}." in done.stdout and PROGRAM in host.disk.read(DROP_IN)
+        assert "wiring-not-durable" not in done.stderr + host.sh(f"{PROGRAM} status --json || true")
 
 
 def test_a_named_directory_is_used_or_refused(host):
@@ -132,6 +146,7 @@ def test_an_upgrade_and_a_rollback_swap_the_file_whole_and_a_broken_image_does_n
         ({"config": {"nmae": "always"}}, "The chart's value `config`, line 1: unknown key `nmae`"),
         ({"config": {"seed": {"type": "file", "path": "seed"}}}, "must be an absolute path"),
         ({"config": UNMOUNTED_STORE}, "/mnt/typo is not mounted"),
+        ({"programDirectory": "/run/mine"}, "/run/mine is in RAM"),
         ({"unit": "kubelet"}, "This host has no kubelet.service"),
     ],
 )
@@ -142,8 +157,14 @@ def test_a_bad_value_fails_the_pod_and_leaves_a_new_host_as_it_was(host, values,
     assert host.state() == before
 
 
+def test_naming_the_unit_that_this_host_does_not_run_fails_the_pod(host):
+    host.disk.unit("rke2-server", "/usr/local/bin/rke2 server")
+    said = host.chart(status=1, unit="rke2-server.service").stderr
+    assert "This host runs rke2-agent.service, and not rke2-server.service" in said
+
+
 def test_a_bad_value_in_an_upgrade_leaves_the_old_program_and_configuration(host, image):
-    host.chart(config={"name": "always"})
+    host.chart(config={"name": "always"}, report={"enabled": False})
     before = host.state()
     host.image_changes.write("/nodepw-agent.run", another_bundle(image.bundle))
     no_such_tool = {"stores": [{"path": "/var/lib/x", "seal": {"with": "clevis", "pin": "tpm2"}}]}
@@ -261,6 +282,15 @@ def test_removing_the_hook_leaves_only_the_password_and_its_copies(host):
     assert not host.disk.path(UNPACKED[0]).exists()
     assert host.disk.password == JOINED_PASSWORD
     assert "nothing to remove" in host.chart(removeHook=True).stdout
+
+
+def test_removing_the_hook_leaves_a_program_that_the_hosts_own_unit_file_runs(host):
+    own = f"[Service]\nExecStartPre={PROGRAM} ensure --unit %n\n"
+    host.disk.write(f"{UNITS}/rke2-agent.service.d/50-own.conf", own)
+    host.chart()
+    assert "50-own.conf is not ours" in host.chart(removeHook=True).stdout
+    assert host.disk.read(DROP_IN) is None
+    host.sh(f"{PROGRAM} ensure --unit rke2-agent.service")
 
 
 def test_the_places_that_are_cleared_are_the_bundles():

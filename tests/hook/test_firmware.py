@@ -268,6 +268,28 @@ def test_the_flag_does_not_pretend_when_a_later_file_turns_it_off(uefi):
     assert (result.status, uefi.disk()) == (1, before)
 
 
+def test_the_flag_loses_no_setting_that_was_added_to_its_file(uefi):
+    path = f"{CONFIG}.d/50-keep-in-firmware.yaml"
+    uefi.write(path, "keep-in-firmware: false\nname: always\n")
+    before = uefi.disk()
+    result = uefi.run("install", "--keep-in-firmware", "--json")
+    assert "has other settings" in result.finding("config-invalid")["message"]
+    assert (result.status, uefi.disk()) == (1, before)
+    uefi.write(path, "keep-in-firmware: false\n")
+    uefi.ok("install", "--keep-in-firmware")
+    assert uefi.path(VARIABLE).exists()
+
+
+def test_the_hosts_own_setting_overrides_the_charts_at_once(uefi):
+    uefi.write(f"{CONFIG}.d/00-chart.yaml", "keep-in-firmware: true\n")
+    uefi.write(CONFIG, "keep-in-firmware: false\n")
+    uefi.ensure()
+    assert not uefi.path(VARIABLE).exists()
+    uefi.remove(CONFIG)
+    uefi.ensure()
+    assert uefi.path(VARIABLE).exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_kill_at_each_step_loses_nothing(uefi, tmp_path, is_first):

@@ -43,18 +43,17 @@ def is_replaceable(program: str) -> bool:
 
 def choose_path(installed: str | None, directory: str | None) -> str:
     """The first usable place that outlasts a reboot. If none does, the first usable one."""
-    paths = usual_paths(directory)
-    if directory:
-        paths = paths[:1]
-    elif installed:
-        paths.insert(0, installed)
+    paths = [*filter(None, [installed]), *usual_paths(directory)]
     flaws = {path: _why_unusable(path) for path in paths}
-    usable = [path for path, flaw in flaws.items() if not flaw]
-    if not usable:
-        causes = "; ".join(f"{os.path.dirname(path)} {flaw}" for path, flaw in flaws.items())
-        fix = "Set the value programDirectory to a directory on a disk that only root can change."
-        raise Problem("no-program-directory", f"The program has no place: {causes}.", fix)
-    return next((path for path in usable if not why_volatile(os.path.realpath(path))), usable[0])
+    in_ram = {path: why_volatile(os.path.realpath(path)) for path in paths if not flaws[path]}
+    if None in in_ram.values():  # A hook that outlasts its program could hold the agent back.
+        flaws |= {path: f"is {why}" for path, why in in_ram.items() if why}
+    choices = usual_paths(directory)[:1] if directory else list(flaws)
+    if usable := [path for path in choices if not flaws[path]]:
+        return usable[0]
+    causes = "; ".join(f"{os.path.dirname(path)} {flaws[path]}" for path in choices)
+    fix = "Set the value programDirectory to a directory on a disk that only root can change."
+    raise Problem("no-program-directory", f"The program has no place: {causes}.", fix)
 
 
 def _why_unusable(path: str) -> str | None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nodepw_agent import __version__
-from nodepw_agent.agent.unit import Unit, read_unit, unit_name
+from nodepw_agent.agent.unit import Unit, enabled_units, read_unit, unit_name
+from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import Finding, Problem, warning
-from nodepw_agent.host import files
+from nodepw_agent.host import durability, files
 from nodepw_agent.host.root import Root
+from nodepw_agent.provision.install import is_reporting
 from nodepw_agent.provision.pod import host, place, settings
 
 UNPACKED = (
@@ -21,6 +23,7 @@ UNPACKED = (
     "/run/nodepw-agent-bundle",
 )
 _LARGEST_FILE = 1 << 27
+_REPORT_FLAGS = {True: "--report", False: "--no-report"}
 # The findings that show that a key's value does not work here. A node that lost its password would
 # wait, or would find no copy. `keep-in-firmware` has none: it uses whatever firmware does work.
 _FAULTS = {
@@ -71,9 +74,9 @@ def install(root: Root, wanted: Wanted) -> PodLog:
     kept = [key for key in wanted.config if key in on_host]
     lines += [f"`{key}` keeps the value that it has in {on_host[key]}." for key in kept]
     config = {key: value for key, value in wanted.config.items() if key not in kept}
-    is_reconfigured = root.read(settings.CHART_FILE, _LARGEST_FILE) != settings.file_content(config)
+    is_reconfigured = root.read(CHART_FILE, _LARGEST_FILE) != settings.file_content(config)
     if is_reconfigured:
-        lines.append(f"{'Wrote' if config else 'Removed'} {settings.CHART_FILE}.")
+        lines.append(f"{'Wrote' if config else 'Removed'} {CHART_FILE}.")
 
     change = _Change(unit, installed, program, is_new, config, is_reconfigured)
     done = _carry_out(root, wanted, change)
@@ -102,20 +105,23 @@ def _carry_out(root: Root, wanted: Wanted, change: _Change) -> host.Printed:
             before = tried = host.ask(on_trial, "status", *for_unit)
             if change.is_reconfigured:
                 content = settings.file_content(change.config)
-                _put(undo, root.path(settings.CHART_FILE), content, 0o600)
+                _put(undo, root.path(CHART_FILE), content, 0o600)
                 tried = host.ask(on_trial, "status", *for_unit)
             _require_valid_configuration(tried)
             _require_no_fault(change, before, tried)
         if change.is_new:
             files.remove_file(beside)
+            durability.remember_origin(root, program)
             _put(undo, program, wanted.bundle, 0o755)
 
         if not change.unit.hook:
             undo.callback(_try, program, "uninstall", *for_unit)
         elif installed:
             undo_last.callback(_try, installed, "install", "--program", installed, *for_unit)
-        report = "--report" if wanted.report else "--no-report"
-        done = host.order(program, "install", "--program", program, report, *for_unit)
+        hook = (program, "install", "--program", program, *for_unit)
+        if change.unit.hook and is_reporting(root) != wanted.report:
+            undo.callback(_try, *hook, _REPORT_FLAGS[not wanted.report])
+        done = host.order(*hook, _REPORT_FLAGS[wanted.report])
         if change.is_reconfigured:
             _require_no_fault(change, before, done)  # Some show only when the identity is saved.
             _require_survival(before, done)
@@ -125,14 +131,19 @@ def _carry_out(root: Root, wanted: Wanted, change: _Change) -> host.Printed:
 
 def remove(root: Root, unit: str | None, directory: str | None) -> PodLog:
     """Passwords and stores stay, and so does a program that was installed in another way."""
-    hooked = read_unit(root, unit_name(root, unit), None).hook_program
+    name = unit_name(root, unit)
+    hooked = read_unit(root, name, None).hook_program
     installed = place.installed_program(hooked, directory)
     removed, lines, findings = [], [], []
     if installed and place.is_replaceable(installed):
         done = host.order(installed, "uninstall")
         removed, findings = done.fields["removed"], done.findings
-        bundles = filter(place.is_replaceable, [installed, *place.usual_paths(directory)])
-        removed += [*_remove_unpacked(), *filter(files.remove_file, bundles)]
+        if (left := read_unit(root, name, None)).hook:
+            lines.append(f"{left.hook_file} is not ours, and still runs the hook. It is left.")
+            lines.append(f"So is {installed}, without which the agent might not start.")
+        else:
+            bundles = filter(place.is_replaceable, [installed, *place.usual_paths(directory)])
+            removed += [*_remove_unpacked(), *filter(files.remove_file, bundles)]
     elif installed:
         lines.append(f"{installed} was installed in another way. It and its hook are left.")
         if hooked and _can_report(installed):
@@ -142,8 +153,8 @@ def remove(root: Root, unit: str | None, directory: str | None) -> PodLog:
         message = f"The hook cannot be removed, because {hooked} is missing."
         fix = "Upgrade with removeHook=false, which puts the program back, and then with true."
         raise Problem("program-missing", message, fix)
-    if files.remove_file(root.link_path(settings.CHART_FILE)):
-        removed.append(settings.CHART_FILE)
+    if files.remove_file(root.link_path(CHART_FILE)):
+        removed.append(CHART_FILE)
     lines += [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
     return PodLog([*lines, "The password and its saved copies stay."], findings)
 
@@ -156,6 +167,15 @@ def _agent_unit(root: Root, given: str | None) -> Unit:
             f"This host has no {unit.name if given else 'systemd unit of RKE2 or K3s'}.",
             "Set the value unit to the unit that runs the kubelet (on OKD, kubelet.service), "
             "or leave this node out with the value nodeSelector.",
+        )
+    enabled = enabled_units(root)
+    # RKE2 installs both of its units on every host.
+    if unit.name not in enabled and (agent := unit_name(root, None)) in enabled:
+        raise Problem(
+            "unit-not-found",
+            f"This host runs {agent}, and not {unit.name}.",
+            "Leave the value unit empty, which hooks servers and agents alike. Or leave this "
+            "node out with the value nodeSelector.",
         )
     return unit
 
