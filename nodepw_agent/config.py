@@ -167,21 +167,34 @@ def parse_settings(sources: Iterable[tuple[str, bytes | None]]) -> Settings:
 
 def salvage_settings(root: Root) -> Settings:
     """What still makes sense in an invalid configuration, so that a typo changes nothing else."""
-    # If `name` is what we cannot read, holding the name is the choice that makes no second Node.
-    values: dict[str, Any] = {"name": "always"}
-    with suppress(OSError):
-        for path in config_files(root):
-            try:
-                top = _merged([(path, root.read(path, yamltree.YAML_LIMIT))])
-            except (OSError, Problem):
-                values["name"] = "always"
-                continue
+    values: dict[str, Any] = {}
+    try:
+        paths = config_files(root)
+    except OSError:
+        return Settings(name="always")
+    for path in paths:
+        if _may_hold_name(root, path):
+            values["name"] = "always"
+        with suppress(OSError, Problem):
+            top = _merged([(path, root.read(path, yamltree.YAML_LIMIT))])
             for field, read in _READERS.items():
                 if field.replace("_", "-") in top:
-                    values["name"] = "always" if field == "name" else values["name"]
                     with suppress(Problem):
                         values[field] = read(top)
     return Settings(**values)
+
+
+def _may_hold_name(root: Root, path: str) -> bool:
+    """Whether the file may be meant to say `name: always`.
+
+    Missing that would rename a node. Assuming it without cause would give clones one name.
+    """
+    try:
+        data = root.read(path, yamltree.YAML_LIMIT)
+    except OSError:
+        return True
+    is_named = "name" in keys_in(root, path)  # Its value then counts, if that can be read.
+    return data is None or is_named or b"always" in data.replace(b"\0", b"").lower()
 
 
 _READERS: dict[str, Callable[[Section], Any]] = {

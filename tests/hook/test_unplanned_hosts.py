@@ -143,6 +143,14 @@ def test_a_typo_in_our_configuration_renames_no_node(joined, text, name):
     assert pinned(joined, "rke2-agent") == ("RKE2_NODE_NAME=node-1" if name == "node-1" else None)
 
 
+@pytest.mark.parametrize("text", ["hael: true", "stores: ["])
+def test_a_typo_that_is_not_about_the_name_gives_no_clone_its_templates(node, text):
+    node.write(PASSWORD, "the-templates")
+    node.write(CERTIFICATE, kubelet_certificate("golden").pem)
+    node.write(CONFIG, text)
+    assert node.ensure(status=1).json["node_name"] == "node-1"
+
+
 def test_a_second_unit_leaves_the_first_ones_name_alone(joined):
     joined.set_hostname("node-1.lan")
     joined.unit("rke2-server", "/usr/bin/rke2 server --node-name other")
