@@ -30,7 +30,10 @@ def owner_of(observation: "Observation", record: Record) -> Owner:
     if record.origin or record.machine:
         return "theirs"
     # The first release did not note whether a record was imported, so the name has to vouch.
-    return "unknown" if record.name == observation.present_name else "theirs"
+    # With a certificate the disk had booted elsewhere, and only the very same name will do.
+    present = observation.present_name
+    is_alike = not observation.certified_name and names.only_domain_differs(record.name, present)
+    return "unknown" if record.name == present or is_alike else "theirs"
 
 
 def unclaimed_name(observation: "Observation") -> str:

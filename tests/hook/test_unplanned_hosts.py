@@ -260,7 +260,12 @@ def test_a_sealed_store_whose_tool_is_slow_is_written(joined, tpm, tmp_path):
 
 @pytest.mark.parametrize(
     ("hostname", "action"),
-    [("node-1", "restored"), ("localhost", "restored"), ("node-1.b.example", "generated")],
+    [
+        ("node-1", "restored"),
+        ("localhost", "restored"),
+        ("node-1.b.example", "restored"),
+        ("node-2", "generated"),
+    ],
 )
 def test_the_name_vouches_for_a_first_release_record_with_no_machine(node, hostname, action):
     node.write(
@@ -271,7 +276,7 @@ def test_the_name_vouches_for_a_first_release_record_with_no_machine(node, hostn
     result = node.ensure().json
     assert (result["action"], result["node_name"]) == (
         action,
-        hostname.replace("localhost", "node-1"),
+        "node-1" if action == "restored" else hostname,
     )
 
 
