@@ -18,6 +18,10 @@ class ProgramError(Exception):
     """The program could not be started, took too long, or printed too much."""
 
 
+class TooSlow(ProgramError):
+    pass
+
+
 class ProgramMissing(ProgramError):
     pass
 
@@ -127,7 +131,7 @@ class Child:
                 stdin.close()
             exited = self._has_exited()
             if not exited and not self._deadline.remaining:
-                raise ProgramError(f"{self._name} did not finish in time")
+                raise TooSlow(f"{self._name} did not finish in time")
             wait = 0 if exited else _EXIT_POLL if reading else 0.0005
             readable, writable, _ = select.select(
                 reading, [stdin] if self._unsent else [], [], min(wait, self._deadline.remaining)

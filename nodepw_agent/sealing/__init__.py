@@ -5,9 +5,9 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Seal
 from nodepw_agent.sealing import clevis, creds
-from nodepw_agent.sealing.base import Sealer, SealError, Truncated
+from nodepw_agent.sealing.base import Sealer, SealError, Truncated, Unfinished
 
-__all__ = ["SealError", "seal", "seal_of", "sealer_from", "unseal"]
+__all__ = ["SealError", "Unfinished", "seal", "seal_of", "sealer_from", "unseal"]
 
 
 def sealer_from(section: Section) -> Sealer:
@@ -42,6 +42,8 @@ def seal(root: Root, sealer: Sealer, secret: bytes, name: str, deadline: Deadlin
             # A tool that has just answered is slow rather than stuck, so it gets the time again.
             if unseal(root, sealed, name, deadline.at_least(allowed)) == secret:
                 return sealed
+        except Unfinished:
+            raise
         except SealError as unopened:
             failure = SealError(f"the test of the result failed: {unopened}")
     raise failure

@@ -23,6 +23,10 @@ class Truncated(SealError):
     """No key will ever open it."""
 
 
+class Unfinished(SealError):
+    """The tool ran out of time, which says nothing about the key."""
+
+
 class Sealer(Protocol):
     tool: str
     setting: str  # Differs whenever what it seals to does.
@@ -58,6 +62,8 @@ def run_tool(
             result = process.run(
                 argv, deadline, stdin=stdin, env={**env, TCTI_VARIABLE: tcti(root)}
             )
+    except process.TooSlow as failure:
+        raise Unfinished(str(failure)) from None
     except process.ProgramError as failure:
         raise SealError(str(failure)) from None
     if result.status == 0:

@@ -67,4 +67,4 @@ def unseal(root: Root, text: bytes, seal: Seal, name: str, deadline: Deadline) -
         return run_tool(root, [TOOL, "decrypt"], text, deadline, seal.uses_tpm)
     except SealError as failure:
         key = "sealed to another TPM" if seal.uses_tpm else "that its Tang server is out of reach"
-        raise SealError(f"{failure}; it may be {key}") from None
+        raise type(failure)(f"{failure}; it may be {key}") from None

@@ -55,7 +55,9 @@ class CredsSealer:
             yield run_tool(root, [*argv, "-", "-"], secret, deadline, False, env)
             return
         # No PCRs, so that a firmware update locks nobody out; systemd 252 cannot open that.
+        allowed = deadline.remaining
         for pcrs in ("", "7"):
+            deadline = deadline.at_least(allowed)  # The first try has shown that it is not stuck.
             tpm = [f"--tpm2-device={tcti(root)}", f"--tpm2-pcrs={pcrs}"]
             yield run_tool(root, [*argv, *tpm, "-", "-"], secret, deadline, True, env)
 
@@ -89,7 +91,7 @@ def unseal(root: Root, text: bytes, seal: Seal, name: str, deadline: Deadline) -
     except SealError as failure:
         key = "another TPM or other PCR values" if seal.uses_tpm else "another host's key"
         key = key if seal.is_known_kind else "a key that this systemd or this host lacks"
-        raise SealError(f"{failure}; it may be sealed to {key}, or truncated") from None
+        raise type(failure)(f"{failure}; it may be sealed to {key}, or truncated") from None
 
 
 def _environment(root: Root) -> dict[str, str]:

@@ -100,6 +100,7 @@ class DirectoryStore(Store):
             except sealing.SealError as failure:
                 clear = self._root.command("forget", "--store", self.location)
                 fix = f"Bring back its TPM or Tang server. If that is gone for good: {clear}"
+                fix = f"{self._if_only_slow(failure)}{fix}"
                 cause = f"its seal does not open: {failure}"
                 return reading._replace(state="unavailable", cause=cause, fix=fix)
         try:
@@ -120,7 +121,15 @@ class DirectoryStore(Store):
         try:
             return sealing.seal(self._root, self._sealer, data, codec.RECORD_CREDENTIAL, deadline)
         except sealing.SealError as failure:
-            raise StoreError(f"sealing failed: {failure}", "Check its `seal` setting.") from None
+            fix = f"{self._if_only_slow(failure)}Check its `seal` setting."
+            raise StoreError(f"sealing failed: {failure}", fix) from None
+
+    def _if_only_slow(self, failure: Exception) -> str:
+        from nodepw_agent import sealing
+
+        retry = self._root.command("install", "--save-only")
+        is_slow = isinstance(failure, sealing.Unfinished)
+        return f"First give the tool more time: {retry}\nIf that fails too:\n" if is_slow else ""
 
     def _at_file(self, deadline: Deadline, action: Callable[[str], T]) -> T:
         """Act on the record's real path, once the directory is known to be the right one."""

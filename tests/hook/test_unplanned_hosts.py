@@ -238,15 +238,29 @@ def test_a_disk_that_comes_back_with_another_password_heals(joined, supervisor):
     assert joined.password == "the-joined-password"
 
 
-@pytest.mark.slow
-def test_a_sealed_store_whose_tool_is_slow_is_written(joined, tpm, tmp_path):
-    need_programs("clevis")
-    slow = tmp_path / "clevis"
-    slow.write_text('#!/bin/sh\nsleep 1.3\nPATH=/usr/bin:/bin exec clevis "$@"\n')
+def seal_slowly(node, directory, seal, seconds):
+    need_programs(tool := seal["with"])
+    slow = directory / tool
+    slow.write_text(f'#!/bin/sh\nsleep {seconds}\nPATH=/usr/bin:/bin exec {tool} "$@"\n')
     slow.chmod(0o755)
-    joined.env["PATH"] = f"{tmp_path}:/usr/bin:/bin"
-    joined.configure(stores=[{"path": "/state", "seal": {"with": "clevis", "pin": "tpm2"}}])
-    joined.remove("/var")
+    node.env["PATH"] = f"{directory}:/usr/bin:/bin"
+    node.configure(stores=[{"path": "/state", "seal": seal}])
+    node.remove("/var")
+
+
+@pytest.mark.slow
+def test_the_fix_for_a_tool_that_is_too_slow_for_the_hook_writes_the_store(joined, tmp_path):
+    seal_slowly(joined, tmp_path, {"with": "systemd-creds", "key": "host"}, 3.8)
+    fix = joined.ensure().finding("store-unwritable")["fix"]
+    assert fix.startswith("First give the tool more time: nodepw-agent install --save-only")
+    joined.ok("install", "--save-only")
+    assert joined.read("/state/identity.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seal", [{"with": "clevis", "pin": "tpm2"}, {"with": "systemd-creds"}])
+def test_a_sealed_store_whose_tool_is_slow_is_written(joined, tpm, tmp_path, seal):
+    seal_slowly(joined, tmp_path, seal, 1.3)
     for password in ("first", "second"):
         joined.write(PASSWORD, password)
         # On a busy machine a step can outlast the hook's limit, which the next start makes good.
