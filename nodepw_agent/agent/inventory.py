@@ -19,7 +19,7 @@ _Lines = list[tuple[int, str]]
 # Headings of a column of names, in lower case and without blanks, - and _.
 _NODE_HEADINGS = ("node", "nodes", "nodename", "nodenames")
 _HEADINGS = (*_NODE_HEADINGS, "name", "names", "host", "hosts", "hostname", "hostnames", "fqdn")
-_VM_HEADINGS = ("vm", "vmname")
+_VM_HEADINGS = ("vm", "vmname", "virtualmachine", "guest", "instance")
 # Alone on a line these are likely to be a node, so they are headings only before other columns.
 _LAST_RESORT_HEADINGS = ("server", "servername", "machine", "machinename", *_VM_HEADINGS)
 _LIKE_A_HEADING = re.compile(
@@ -206,10 +206,10 @@ def _candidates(headings: list[str]) -> list[int]:
     if headings[:3] == ["name", "status", "roles"]:
         return [0]  # kubectl's own table, to which `-L` adds a column for any label.
     # In a hypervisor's list of VMs, `node` and `host` are what each VM runs on.
-    lists_vms = len(headings) > 1 and {"vmid", *_VM_HEADINGS} & set(headings)
-    for tier in [(*_HEADINGS, *_VM_HEADINGS)] if lists_vms else [_NODE_HEADINGS, _HEADINGS]:
-        if columns := [index for index, each in enumerate(headings) if each in tier]:
-            return columns
+    rivals = ("name", *_VM_HEADINGS) if {*_NODE_HEADINGS, "host"} & set(headings) else ()
+    for tier in (_NODE_HEADINGS, _HEADINGS):
+        if set(tier) & set(headings):
+            return [index for index, each in enumerate(headings) if each in (*tier, *rivals)]
     return [0] if len(headings) > 1 and headings[0] in _LAST_RESORT_HEADINGS else []
 
 

@@ -17,11 +17,12 @@ from nodepw_agent.provision.units import DROP_IN
 _UNIT_PATH = re.compile(r"/systemd/system/([^/\s]+\.(?:service|mount))(?:\.d/([^/\s]+\.conf))?")
 # A line of a script or of a template after which a file's text follows.
 _FILE_START = re.compile(r"^(.*(?:<<|- path:).*)$", re.MULTILINE)
-# The role may be a variable. `k3s-install.sh agent` and `k3s kubectl` are not the agent.
+_PROGRAM = r"""(k3s|rke2)(-v?\d[\w.+]*)?(-arm64|-armhf)?["']?\s+([-/]\S+\s+)*["']?"""
+_COMMAND_START = r"""(^[-@:+!]*|(-\w*c|exec|env( +\w+=\S*)*|[;&]) +)["']?"""
+# `k3s-install.sh agent` and `k3s kubectl` are not the agent. The role may be a variable, but only
+# after a command: in `curl -o /opt/bin/k3s $URL`, the program is an argument.
 _RUNS_AGENT = re.compile(
-    r"""(^[-@:+!]*|[/"']|(exec|env( +\w+=\S*)*|[;&]) +)"""
-    r"(k3s|rke2)(-v?\d[\w.+]*)?(-arm64|-armhf)?"
-    r"""["']?\s+([-/]\S+\s+)*["']?(agent\b|server\b|\$|\{\{)"""
+    rf"({_COMMAND_START}|/){_PROGRAM}(agent|server)\b|{_COMMAND_START}(\S*/)?{_PROGRAM}(\$|\{{\{{)"
 )
 _INSTALLER_NAME = re.compile(r"""\bINSTALL_K3S_NAME=\\?["']?([^\s"'\\;]+)""")
 _PLAIN_NAME = re.compile(r"\w[\w.@:-]*", re.ASCII)

@@ -141,6 +141,12 @@ def _real_place(config: Mapping, path: str) -> str:
     for _ in range(_MOST_LINKS):
         if not (link := next((each for each in sorted(links) if is_within(path, each)), "")):
             break
+        if templates.starts_with_tag(links[link]):
+            raise base.base_invalid(
+                f"the target of its link {link} starts with a template's tag, so it is not known "
+                "where our files must go",
+                "Write the target's first `/` outside the tag, or fill the template in first.",
+            )
         target = os.path.join(os.path.dirname(link), links[link])
         path = os.path.normpath(target + path[len(link) :])
     else:

@@ -75,6 +75,10 @@ def test_the_bases_own_agent_unit_gets_the_hook(format_, node):
         ("/bin/sh -c 'modprobe overlay && k3s agent'", True),
         ("/opt/bin/k3s --data-dir /data agent", True),
         ("/opt/bin/k3s-v1.30.2+k3s1 agent", True),
+        ("/usr/bin/nice -n 5 /opt/bin/k3s agent", True),
+        ("${bin}/k3s $ROLE", True),
+        ('/usr/bin/curl -sfLo "/opt/bin/k3s" ${URL}', False),
+        ("/bin/tar czf /b.tgz /etc/rancher/rke2 $EXTRA", False),
         ("/bin/echo starting k3s agent", False),
         ("/opt/k3s-install.sh agent", False),
         ("/usr/local/bin/k3s etcd-snapshot save", False),
@@ -172,6 +176,7 @@ MOUNTED = LINKS % "/var/state/rancher" + f"systemd: {{units: [{json.dumps(MOUNT)
         ("butane", case("openshift.bu"), "Helm chart"),
         ("butane", LINKS % "/etc/rancher", "in a circle"),
         ("butane", LINKS % "/run/rancher", "mount on /run"),
+        ("butane", LINKS % "'${data}/rancher'", "starts with a template's tag"),
         ("butane", MOUNTED, "mount on /var/state"),
         ("butane", HEAD + "a: {b: '${indent(6, c)}'}\n", "what line 3 expands to"),
         ("butane", HEAD + "a: {{ .b }}\n", "Jinja or Go template"),
@@ -180,7 +185,7 @@ MOUNTED = LINKS % "/var/state/rancher" + f"systemd: {{units: [{json.dumps(MOUNT)
         ("ignition", case("user-data.sh"), "render cloud-init"),
         ("butane", "storage: {files: [{filesystem: root}]}", "Container Linux Config"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_refusals_name_the_construct(format_, theirs, said):
     assert said in refusal(format_, theirs, keep_in_firmware=True, **FETCHED)

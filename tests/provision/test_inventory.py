@@ -38,7 +38,7 @@ SAMPLES |= {
     "a title over a CSV": "Node list\nipv4,name\n192.0.2.1,w1\n192.0.2.2,w2\n",
     "a title in a cell": "Nodes,\nname,rack\nw1,4\nw2,4\n",
     "VMs": "vmid,name,status\n101,w1,running\n102,w2,stopped\n",
-    "node beats others": "name,node\nfirst,w1\nsecond,w2\n",
+    "node beats others": "hostname,node\nfirst,w1\nsecond,w2\n",
 }
 
 
@@ -85,6 +85,8 @@ def test_a_doubtful_first_line_is_refused_until_it_is_marked_as_a_node(first):
         ("WORKER\nw1\n", "may be a heading"),
         ('"Computer"\n"w1"\n', "may be a heading"),
         ("vmid,name,node\n101,w1,pve1\n", "`name` and `node` differ"),
+        ("NAME AGE NODENAME\nw1 4d harv-1\n", "`name` and `nodename` differ"),
+        ("guest,host\nw1,kvm1\n", "`guest` and `host` differ"),
         ("VM,Powerstate,Host\nw1,on,esx1\n", "`vm` and `host` differ"),
         ("id,rack\nw1,r4\n", "head their column `name`"),
         ("w1,node\nw2,agent\n", "line 1: 'w1,node' is not a node name"),
