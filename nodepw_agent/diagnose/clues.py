@@ -15,6 +15,8 @@ _ADDRESS = re.compile(rb"(?:responseto|requestfrom)(\d{1,3}(?:\.\d{1,3}){3}|\[[0
 _CLIENT_PORT = re.compile(rb":\d{4,5}: ")
 # Go itself, logrus, and the JSON of the etcd that is built into K3s.
 _LEVEL = re.compile(rb'\Apanic:|level=([a-z]+?)msg=|\A\{"level":"(fatal|panic)"')
+# How the agent ends on `systemctl stop`.
+_ASKED_TO_STOP = re.compile(rb'(?:\A|level=fatalmsg="?)(?:error:)?contextcanceled"?\Z')
 _WORD_WITH_DIGIT = re.compile(rb"\b[a-z]*\d\w*")
 _AGENT_PROGRAMS = (b"k3s", b"rke2")
 # Any other program may run in a pod or a container, whose host name is not the node's.
@@ -111,8 +113,12 @@ def _known(match: Match, squeezed: bytes) -> Clue:
 
 def _unknown_error(program: bytes, squeezed: bytes, message: bytes) -> Clue | None:
     """A fatal error or an error from the agent itself, which no signature fits."""
-    found = _LEVEL.search(squeezed)
-    if not found or (program and not program.startswith(_AGENT_PROGRAMS)):
+    is_the_agent = program.startswith(_AGENT_PROGRAMS)
+    if (program and not is_the_agent) or _ASKED_TO_STOP.search(squeezed):
+        return None
+    if is_the_agent and message.startswith(b"Error: "):
+        return Clue(causes.FATAL_ERROR, "Error: ...")
+    if not (found := _LEVEL.search(squeezed)):
         return None
     level = (found[1] or found[2] or b"panic").decode()
     if level in ("fatal", "panic"):

@@ -27,8 +27,9 @@ _ANCHORS = (*ANCHORS, b"erro[", b"fata[", b"panic", b"message[")
 _OVERLAP = max(map(len, _ANCHORS)) - 1
 # `kubectl describe` says in these lines whose events follow.
 _HEADING = re.compile(rb"Name(?:space)?:  ")
-# A fatal error of the kubelet, such as F0303 09:11:03. Its letters are too few for an anchor.
-_KLOG_FATAL = re.compile(rb"F\d{4} \d\d:")
+# Fatal errors whose letters are too few or too common for an anchor: the kubelet's, such as
+# F0303 09:11:03, and the one that the agent prints with no level. One search for each is faster.
+_FATAL = (re.compile(rb"F\d{4} \d\d:"), re.compile(rb'Error: (?:(?<=: Error: )|(?<="Error: ))'))
 _TYPOGRAPHY = {"\u00a0": b" ", "\u201c": b'"', "\u201d": b'"', "\u2018": b"'", "\u2019": b"'"}
 _EDGE_BYTES = 8 << 10
 
@@ -52,9 +53,8 @@ class Scanner:
             if crowded and number % _RECOUNT_EVERY:
                 hits = set(range(count + 1))
             else:
-                hits = _anchored_lines(block).union(
-                    _lines_with(_HEADING, block), _lines_with(_KLOG_FATAL, block)
-                )
+                found = (_lines_with(pattern, block) for pattern in (_HEADING, *_FATAL))
+                hits = _anchored_lines(block).union(*found)
                 crowded = len(hits) > count * 3 / 4 > 0
             if hits:
                 yield from messages_at(lines, hits, self.lines + 1)

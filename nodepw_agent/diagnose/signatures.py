@@ -12,7 +12,6 @@ To add a message, add its text here, and see that it contains one of the ANCHORS
 
 from typing import Literal, NamedTuple
 
-from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.diagnose import causes
 from nodepw_agent.findings import Finding
 from nodepw_agent.supervisor import server_errors
@@ -72,7 +71,7 @@ _NO_FAILURE = (
     *_node(
         causes.RUNNING, *_after(("k3s", "rke2"), "is up and running", "agent is up and running")
     ),
-    *_node(causes.CONNECTED, "Remotedialer connected to proxy"),
+    *_node(causes.CONNECTED, "Remotedialer connected to proxy", "Running kube-proxy --"),
     *_server(
         causes.ROUTINE,
         "Failed calling webhook, failing open{more}",
@@ -274,11 +273,6 @@ _REASON_UNKNOWN = (
         "Waiting for other members to finish joining etcd cluster",
         "Waiting to retrieve etcd cluster member list",
     ),
-    # systemd's word for it, since some errors are printed with no level.
-    *_node(
-        causes.FATAL_ERROR,
-        *(f"{{start}}{unit}: Failed with result 'exit-code'" for unit in AGENT_UNITS),
-    ),
     # The agent logs these below the error level, and a healthy start has a few of each.
     *_node(
         causes.REPEATED_ERROR,
@@ -312,7 +306,7 @@ ANCHORS = (
     b"unabletolocatehash",
     b"toretrieve",
     b"failedtoconfigureagent",
-    b"runningkubelet",
+    b"runningkube",
     b"isupandrunning",
     b"remotedialerconnectedtoproxy",
     b"healed",
@@ -348,7 +342,6 @@ ANCHORS = (
     b"failedtotest",
     b"unabletoregisternode",
     b"scheduledrestartjob",
-    b"servicefailedwithresult",
     b"levelerror",
     b"levelfatal",
 )

@@ -44,7 +44,8 @@ def word(number):
         "Jul  8 22:24:00 worker-a k3s[1]: panic: runtime error: index out of range",
         f"Jul  8 22:24:00 worker-a k3s[1]: F0708 22:24:00.000000     811 kubelet.go:1] {ODD}",
         journal(f"F0708 22:24:00.000000     811 kubelet.go:1] {ODD}"),
-        "Jul  8 22:24:00 worker-a systemd[1]: k3s-agent.service: Failed with result 'exit-code'.",
+        "Jul  8 22:24:00 worker-a k3s[1]: Error: unknown flag: --foo",
+        journal("Error: unknown flag: --foo"),
     ],
 )
 def test_one_fatal_error_is_enough(line):
@@ -126,10 +127,23 @@ def test_an_agent_that_came_up_afterwards_is_fine(log, success):
     assert codes([*log, syslog(success, "worker-b", 30)]) == ["agent-error"]
 
 
-def test_another_units_failure_or_fatal_line_is_not_the_agents():
-    start = "Jul  8 22:24:00 worker-a"
-    log = [f"{start} systemd[1]: install-k3s.service: Failed with result 'exit-code'."]
-    assert codes([*log, f"{start} cilium[1]: F0708 22:24:00.000000 1 a.go:1] {ODD}"]) == []
+@pytest.mark.parametrize(
+    "line",
+    [
+        "systemd[1]: rke2-agent.service: Failed with result 'exit-code'.",
+        'rke2[1]: time="2024-07-08T22:24:00Z" level=fatal msg="Error: context canceled"',
+        "k3s[1]: Error: context canceled",
+        f"cilium[1]: F0708 22:24:00.000000 1 a.go:1] {ODD}",
+        f"helm[1]: Error: {ODD}",
+    ],
+)
+def test_a_requested_stop_or_another_programs_end_is_no_failure(line):
+    assert codes([f"Jul  8 22:24:00 worker-a {line}"]) == []
+
+
+def test_the_wait_for_kube_proxy_ends_when_it_runs():
+    log = repeated("Waiting to retrieve kube-proxy configuration; not ready", level="info")
+    assert codes([*log, syslog("Running kube-proxy --v=1", second=30, level="info")]) == []
 
 
 def test_a_kubelet_that_starts_in_each_round_of_a_crash_loop_ends_nothing():
