@@ -15,6 +15,7 @@ from nodepw_agent.supervisor.server_errors import TRANSIENT, ServerError, error_
 
 _FAILED = "NodePasswordValidationFailed"
 _COMPLETE = "NodePasswordValidationComplete"
+_COULD_NOT_CREATE = ("webhook-blocks-secret", "secret-create-refused")
 
 
 class FailedValidation(NamedTuple):
@@ -70,11 +71,13 @@ def judge(
     if accepted_at and accepted_at > failure.last_seen:
         over = f"The event is stale: the node reports that it was accepted at {when(accepted_at)}."
         return Finding(finding.code, "info", f"{message} {over}", "")
-    # A newer Secret proves no repair: a starting server re-creates Secrets with the same hash.
+    is_newer = secret_created and secret_created > failure.last_seen
+    if is_newer and finding.code in _COULD_NOT_CREATE:
+        over = "The event is stale: the Secret has been made since."
+        return Finding(finding.code, "info", f"{message} {over}", "")
+    # For the rest it proves no repair: a starting server re-creates Secrets with the same hash.
     doubt = (
-        "its Secret is newer than that"
-        if secret_created and secret_created > failure.last_seen
-        else "no event follows when a node heals itself"
+        "its Secret is newer than that" if is_newer else "no event follows when a node heals itself"
     )
     fix = kubectl.aimed(finding.fix)
     if node and node.ready and finding.code in advice.STALE_SECRET_CODES:

@@ -93,7 +93,7 @@ def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> lis
         for name in targets
     ]
     steps = [_doubt_name(kubectl, step, known) for step in on_all_cores(decide, names, progress)]
-    return [_doubt_distro(step, secrets) for step in steps]
+    return [_doubt_distro(step, secrets, request.force) for step in steps]
 
 
 def _names_with_ids(known: KnownNames, bases: Collection[str]) -> list[str]:
@@ -156,18 +156,17 @@ def _distros_with_secret(name: str, secrets: Collection[SecretName]) -> list[str
     return [distro for distro in password_secrets.DISTROS if SecretName(name, distro) in secrets]
 
 
-def _doubt_distro(step: Step, secrets: Collection[SecretName]) -> Step:
-    """Adds a warning where --distro names a Secret that the node's server would not look at."""
+def _doubt_distro(step: Step, secrets: Collection[SecretName], force: bool) -> Step:
+    """--distro may name a Secret that the node's server does not look at. That may be deleted."""
     name, given = step.name.node, step.name.distro
     shown = _shown_distro(name, step.node, secrets)
-    if step.action == "refuse" or step.old or shown in ("", given):
+    if force or step.action in ("refuse", "delete") or shown in ("", given):
         return step
-    other = warning(
-        "distro-differs",
-        f"The cluster shows that {name} runs {shown}, so {step.name} is not its Secret.",
-        "Run this again without --distro.",
-    )
-    return step._replace(finding=other)
+    message = f"The cluster shows that {name} runs {shown}, so {step.name} is not its Secret."
+    fix = "Run this again without --distro. If you do mean that Secret, add --force."
+    if step.is_change:
+        return step._replace(action="refuse", finding=error("distro-differs", message, fix))
+    return step._replace(finding=warning("distro-differs", message, fix))
 
 
 def _decide(kubectl: Kubectl, step: Step, force: bool) -> Step:

@@ -1,3 +1,4 @@
+from nodepw_agent.cluster.secret_hash import make_hash
 from tests.cluster.samples import (
     FLEET_KEY,
     MISMATCH,
@@ -132,6 +133,14 @@ def test_sorts_events_into_real_and_harmless(cluster):
     }
     assert "Events: 3." in result.finding("secret-cache-race")["message"]
     assert [f["fix"] for f in result.json["findings"] if f["severity"] == "info"] == ["", ""]
+
+
+def test_a_webhooks_event_is_over_once_the_secret_has_been_made(cluster):
+    add_event(cluster, "w1", 7, 'failed calling webhook "rancher.cattle.io.secrets": EOF')
+    cluster.add_node("w1", ready=True)
+    cluster.add_password("w1", make_hash("a"))
+    result = cluster.run("audit", "--json")
+    assert (result.status, result.finding("webhook-blocks-secret")["severity"]) == (0, "info")
 
 
 def test_says_when_an_event_may_be_stale_and_when_it_is(cluster):

@@ -143,6 +143,8 @@ def test_the_wrong_distro_is_a_warning_and_promises_nothing(cluster):
     result = cluster.run("repair", "db", "--distro=rke2", "--yes", "--json")
     assert "db runs k3s" in result.finding("distro-differs")["message"]
     assert result.json["next"] == [] and cluster.hash_of("db", "k3s") == OLD
+    written = cluster.run("repair", "db", "--distro=rke2", "--hash", NEW, "--yes", "--json")
+    assert (written.status, written.codes, cluster.hash_of("db")) == (1, ["distro-differs"], None)
     assert "distro-differs" not in cluster.run("repair", "db", "--yes", "--json").codes
     assert cluster.hash_of("db", "k3s") is None
 
