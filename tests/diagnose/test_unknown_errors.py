@@ -45,7 +45,7 @@ def word(number):
         f"Jul  8 22:24:00 worker-a k3s[1]: F0708 22:24:00.000000     811 kubelet.go:1] {ODD}",
         journal(f"F0708 22:24:00.000000     811 kubelet.go:1] {ODD}"),
         "Jul  8 22:24:00 worker-a k3s[1]: Error: unknown flag: --foo",
-        journal("Error: unknown flag: --foo"),
+        '{"MESSAGE":"Error: unknown flag","SYSLOG_IDENTIFIER":"k3s","_HOSTNAME":"worker-a"}',
     ],
 )
 def test_one_fatal_error_is_enough(line):
