@@ -173,28 +173,25 @@ def salvage_settings(root: Root) -> Settings:
     except OSError:
         return Settings(name="always")
     for path in paths:
-        if _may_hold_name(root, path):
-            values["name"] = "always"
+        data, top = None, Section({}, path)
         with suppress(OSError, Problem):
-            top = _merged([(path, root.read(path, yamltree.YAML_LIMIT))])
-            for field, read in _READERS.items():
-                if field.replace("_", "-") in top:
-                    with suppress(Problem):
-                        values[field] = read(top)
+            data = root.read(path, yamltree.YAML_LIMIT)
+            top = _merged([(path, data)])
+        if _may_hold_name(data, top):
+            values["name"] = "always"  # Unless the file has a `name` that can be read.
+        for field, read in _READERS.items():
+            if field.replace("_", "-") in top:
+                with suppress(Problem):
+                    values[field] = read(top)
     return Settings(**values)
 
 
-def _may_hold_name(root: Root, path: str) -> bool:
-    """Whether the file may be meant to say `name: always`.
+def _may_hold_name(data: bytes | None, top: Section) -> bool:
+    """Whether a file may be meant to say `name: always`. `data` is None if it cannot be read.
 
     Missing that would rename a node. Assuming it without cause would give clones one name.
     """
-    try:
-        data = root.read(path, yamltree.YAML_LIMIT)
-    except OSError:
-        return True
-    is_named = "name" in keys_in(root, path)  # Its value then counts, if that can be read.
-    return data is None or is_named or b"always" in data.replace(b"\0", b"").lower()
+    return data is None or "name" in top._entries or b"always" in data.replace(b"\0", b"").lower()
 
 
 _READERS: dict[str, Callable[[Section], Any]] = {

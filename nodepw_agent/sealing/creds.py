@@ -54,8 +54,8 @@ class CredsSealer:
         if "tpm2" not in key:
             yield run_tool(root, [*argv, "-", "-"], secret, deadline, False, env)
             return
-        # No PCRs, so that a firmware update locks nobody out; systemd 252 cannot open that.
         allowed = deadline.remaining
+        # No PCRs, so that a firmware update locks nobody out; systemd 252 cannot open that.
         for pcrs in ("", "7"):
             deadline = deadline.at_least(allowed)  # The first try has shown that it is not stuck.
             tpm = [f"--tpm2-device={tcti(root)}", f"--tpm2-pcrs={pcrs}"]
