@@ -1,21 +1,19 @@
 """Who this node is, what its next start does, and what it would survive. Nothing here writes."""
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nodepw_agent.agent.unit import DROP_IN, Unit
 from nodepw_agent.boot.apply import readable_variable
 from nodepw_agent.boot.observe import COMMAND_SECONDS, observe_node
 from nodepw_agent.boot.store_findings import failed_writes, store_findings
 from nodepw_agent.findings import Finding, error, info, warning
-from nodepw_agent.host import durability
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.current import claim_command
 from nodepw_agent.node.forecast import Forecast
 from nodepw_agent.node.last_verdict import LastVerdict, last_verdict, refusal_findings
 from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge
+from nodepw_agent.node.wiring import hook_flaws, why_hook_cannot_run
 from nodepw_agent.policy.decision import Blocked, Outcome
 from nodepw_agent.policy.naming import renamed
 from nodepw_agent.policy.observation import Observation
@@ -59,13 +57,13 @@ def assess(root: Root, unit: str | None) -> Status:
     observation = observe_node(root, unit)
     plan, forecast = current_plan(observation), Forecast(root, observation)
     seed = examine_seed(root, observation, plan, forecast)
-    broken = _why_hook_cannot_run(root, observation.agent.unit)
+    broken = why_hook_cannot_run(root, observation.agent.unit)
     survival = judge(root, observation, plan, seed, not broken, forecast)
     blocker = _blocker(observation, forecast.next_start, broken)
     findings = [
         *refusal_findings(root, observation),
         *observation.findings,
-        *([broken] if broken else _hook_flaws(root, observation.agent.unit)),
+        *([broken] if broken else hook_flaws(root, observation.agent.unit)),
         *_live_flaws(root, observation, plan, can_start=not blocker),
         *(each for each in forecast.next_start.plan.findings if each.code != "tpm-skipped"),
         *_about_name(root, observation, plan, forecast.next_start.plan),
@@ -113,38 +111,6 @@ def _blocker(observation: Observation, outcome: Outcome, broken: Finding | None)
     if broken and agent.unit.hook and agent.profile.has_password and not observation.live.password:
         return broken  # The drop-in lets the agent start without the hook only with a password.
     return outcome.reason if isinstance(outcome, Blocked) else None
-
-
-def _why_hook_cannot_run(root: Root, unit: Unit) -> Finding | None:
-    install = root.command("install", "--unit", unit.name)
-    if not unit.hook:
-        return warning("not-installed", f"The hook is not installed on {unit.name}.", install)
-    program = unit.hook_program
-    if root.is_host and program.startswith("/") and not os.access(program, os.X_OK):
-        message = f"The hook runs {program}, which is missing or not executable."
-        return warning("program-missing", message, f"Put it back, or: {install}")
-    return None
-
-
-def _hook_flaws(root: Root, unit: Unit) -> list[Finding]:
-    findings = []
-    if unit.hook_file.endswith(f"/{DROP_IN}") and not unit.has_own_pin_file:
-        message = (
-            f"{root.shown(unit.hook_file)} is from an earlier release. It keeps a healthy node "
-            "down if the unit's PATH lacks /usr/bin."
-        )
-        fix = f"{root.command('install')}\nIf provisioning supplies the file, render that again."
-        findings.append(warning("hook-outdated", message, fix))
-    has_program = root.is_host and unit.hook_program.startswith("/")
-    for path in (unit.hook_file, *([unit.hook_program] if has_program else [])):
-        if not durability.comes_back_at_boot(root, path):
-            message = (
-                f"{root.shown(path)} is {durability.why_path_volatile(root, path)}, so the hook "
-                "is there after a reboot only if something installs it again."
-            )
-            fix = "Add the hook to what boots this host: nodepw-agent render ignition"
-            return [*findings, info("wiring-not-durable", message, fix)]
-    return findings
 
 
 def _live_flaws(root: Root, observation: Observation, plan: Plan, can_start: bool) -> list[Finding]:
