@@ -21,7 +21,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "rotate": (server.rotate, [""]),
     "export": (identity.export, ["worker-1.json"]),
     "import": (identity.import_, ["worker-1.json", "--force worker-1.json"]),
-    "forget": (identity.forget, ["", "--name", "--store /var/lib/nodepw-agent --yes"]),
+    "forget": (identity.forget, ["", "--name", "--saved", "--store /var/lib/nodepw-agent --yes"]),
 }
 
 

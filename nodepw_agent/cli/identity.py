@@ -65,6 +65,10 @@ def forget(
     root: RootOption = None,
     unit: UnitOption = None,
     as_json: JsonOption = False,
+    saved: Annotated[
+        bool,
+        typer.Option("--saved", help="Delete the saved copies, and leave the password and id."),
+    ] = False,
 ) -> None:
     """Delete this node's password and every saved copy.
 
@@ -74,14 +78,17 @@ def forget(
 
     def command() -> Report:
         node = node_at(root, unit)
-        if name and store is not None:
-            raise usage("--name and --store exclude each other.", "Drop one.")
+        if name + saved + (store is not None) > 1:
+            raise usage("--name, --saved and --store exclude each other.", "Give only one.")
         if name:
             accepted, findings = forgetting.forget_name(node, unit)
             return Report(f"From its next start, this node is {accepted}.", {}, findings)
         if store is not None:
             _confirm(f"Delete all that {store} holds?", yes)
             cleared, findings = forgetting.forget_store(node, unit, store), []
+        elif saved:
+            _confirm("Delete every saved copy of this node's identity?", yes)
+            cleared, findings = forgetting.forget_saved(node, unit)
         else:
             _confirm("Delete this node's identity? The cluster will refuse it under its name.", yes)
             cleared, findings = forgetting.forget_identity(node, unit)

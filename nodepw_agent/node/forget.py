@@ -23,23 +23,49 @@ from nodepw_agent.stores.registry import store_at
 def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
     """Returns the places that were cleared."""
     with changing_node(root, unit) as observation:
-        readings = [each for each in observation.readings if not each.retired]
-        readings += filter(_may_clear, observation.fallbacks)
-        # A broken TPM that nobody asked for must not keep a template from being cleaned.
-        # A newer release's record there is left alone too, until it is named.
-        unread = [r for r in readings if r.found and r.state == "unavailable"]
-        readings = [each for each in readings if each not in unread]
         # What may fail goes first, and the live files last, so that a failure loses nothing.
-        readings.sort(key=lambda each: (each.state != "unavailable", not each.store.in_firmware))
-        cleared = [reading.store.shown for reading in readings if _clear(reading.store)]
-        forget_verdict(root, observation)
-        live = (leftover_file(observation.agent.data_dir), PASSWORD_FILE, ID_FILE)
-        for path in live if observation.agent.profile.has_password else ():
-            if files.remove_with_asides(root.path(path)):
-                cleared.append(root.shown(path))
+        cleared, findings = _clear_copies(root, observation)
+        live = _live_files(observation)
+        cleared += [root.shown(path) for path in live if files.remove_file(root.path(path))]
         for path in (NAME_FILE, pin_file(observation.agent.unit.name)):
             files.remove_file(root.path(path))
-    return cleared, [*(_not_cleared(root, each) for each in unread), *_remains(root, observation)]
+    return cleared, [*findings, *_remains(root, observation)]
+
+
+def forget_saved(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
+    """Delete every copy, and leave what the agent itself uses."""
+    with changing_node(root, unit) as observation:
+        readings = (*observation.readings, *observation.fallbacks)
+        records = filter(None, map(observation.own_record, readings))
+        if not observation.live.password and any(record.password for record in records):
+            raise Problem(
+                "no-password",
+                "This node's password is only in a store, so nothing was deleted.",
+                f"To put it back first: {root.command('ensure')}",
+            )
+        return _clear_copies(root, observation)
+
+
+def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list[Finding]]:
+    readings = [each for each in observation.readings if not each.retired]
+    readings += filter(_may_clear, observation.fallbacks)
+    # A broken TPM that nobody asked for must not keep a template from being cleaned.
+    # A newer release's record there is left alone too, until it is named.
+    unread = [r for r in readings if r.found and r.state == "unavailable"]
+    readings = [each for each in readings if each not in unread]
+    readings.sort(key=lambda each: (each.state != "unavailable", not each.store.in_firmware))
+    cleared = [reading.store.shown for reading in readings if _clear(reading.store)]
+    forget_verdict(root, observation)
+    for path in map(root.path, _live_files(observation)):
+        files.remove_temporaries(path)
+        cleared += filter(files.remove_file, files.list_asides(path))
+    return cleared, [_not_cleared(root, each) for each in unread]
+
+
+def _live_files(observation: Observation) -> tuple[str, ...]:
+    agent = observation.agent
+    paths = (leftover_file(agent.data_dir), PASSWORD_FILE, ID_FILE)
+    return paths if agent.profile.has_password else ()
 
 
 def forget_store(root: Root, unit: str | None, place: str) -> list[str]:

@@ -391,3 +391,27 @@ def test_a_kubelet_finds_its_name_in_firmware_with_no_configuration(node):
     node.wipe()
     node.set_hostname("localhost")
     assert node.ensure("--unit", "kubelet").json["node_name"] == "node-1"
+
+
+def test_forget_saved_leaves_the_live_files_and_no_other_copy(kept, tpm):
+    kept.configure(stores=[{"type": "tpm-nv"}, {"path": "/var/lib/nodepw-agent"}])
+    kept.ensure()
+    kept.remove("/etc/rancher/nodepw-agent")
+    kept.write(f"{PASSWORD}.aside-1", "the-joined-password")
+    live = {path: kept.disk()[path] for path in (PASSWORD, ID)}
+    assert kept.run("forget", "--saved", "--json").codes == ["not-confirmed"]
+    assert kept.ok("forget", "--saved", "--yes", "--json").codes == []
+    disk = kept.disk()
+    assert [path for path in disk if b"the-joined-password" in disk[path][0]] == [PASSWORD]
+    assert {path: disk[path] for path in live} == live
+    assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
+
+
+def test_forget_saved_does_not_take_the_only_copy(kept):
+    kept.remove(PASSWORD)
+    before = kept.disk()
+    result = kept.run("forget", "--saved", "--yes", "--json")
+    assert (result.status, kept.disk()) == (1, before)
+    kept.follow(result.finding("no-password")["fix"])
+    kept.ok("forget", "--saved", "--yes")
+    assert kept.password == "the-joined-password"
