@@ -1,10 +1,18 @@
-"""`cluster status`, `cluster audit` and `cluster repair`."""
+"""The `cluster` group, with `cluster audit` and `cluster repair`."""
 
 from typing import Annotated
 
 import typer
 
-from nodepw_agent.cli.options import JsonOption, examples, finish
+from nodepw_agent.cli import cluster_status
+from nodepw_agent.cli.options import (
+    ContextOption,
+    JsonOption,
+    KubeconfigOption,
+    NodesArgument,
+    examples,
+    finish,
+)
 from nodepw_agent.cli.output import Report, log
 
 app = typer.Typer(
@@ -17,15 +25,6 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-NodesArgument = Annotated[
-    list[str] | None, typer.Argument(metavar="NODE", help="Node names. Default: all.")
-]
-KubeconfigOption = Annotated[
-    str | None, typer.Option(metavar="FILE", help="The kubeconfig. Default: kubectl's own.")
-]
-ContextOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The kubeconfig context. Default: the current.")
-]
 FleetKeyOption = Annotated[
     str | None, typer.Option(metavar="FILE", help="The fleet key, plain or sealed; - is stdin.")
 ]
@@ -34,31 +33,7 @@ GenerationOption = Annotated[
 ]
 
 
-@app.command(
-    epilog=examples("nodepw-agent cluster status", "nodepw-agent cluster status worker-1 --json")
-)
-def status(
-    nodes: NodesArgument = None,
-    context: ContextOption = None,
-    kubeconfig: KubeconfigOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Show what each node last reported about itself, worst first.
-
-    Exits 1 when a node is rejected, is silent, or would be lost by a reboot. Nodes report once the
-    chart is installed, or after `install --report`.
-    """
-
-    def command() -> Report:
-        from nodepw_agent.cli.cluster_arguments import node_names, open_cluster
-        from nodepw_agent.cli.cluster_views import status_report
-        from nodepw_agent.cluster.status import fleet_status
-
-        names = node_names(nodes or (), or_secrets=True)
-        with open_cluster(context, kubeconfig) as kubectl:
-            return status_report(kubectl, *fleet_status(kubectl, names))
-
-    finish(command, as_json, {"nodes": []})
+app.command(epilog=cluster_status.EXAMPLES)(cluster_status.status)
 
 
 @app.command(

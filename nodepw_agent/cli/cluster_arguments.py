@@ -50,6 +50,13 @@ def node_names(arguments: Sequence[str], *, or_secrets: bool = False) -> list[st
     return list(dict.fromkeys(found))
 
 
+def label_selector(selector: str | None) -> str:
+    """The API server judges the syntax. To it an empty selector, as from `-l "$UNSET"`, is all."""
+    if selector is not None and not selector.strip():
+        raise usage("--selector is empty.", "Give labels, such as pool=a, or leave the option out.")
+    return selector or ""
+
+
 def check_pod_options(
     from_node: bool, image: str | None, namespace: str | None, timeout: int | None
 ) -> None:

@@ -20,6 +20,21 @@ UnitOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+NodesArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="NODE", help="Node names. Default: all.")
+]
+KubeconfigOption = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The kubeconfig. Default: kubectl's own.")
+]
+ContextOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The kubeconfig context. Default: the current.")
+]
+SelectorOption = Annotated[
+    str | None,
+    typer.Option(
+        "--selector", "-l", metavar="LABELS", help="Only Nodes with these labels, as in kubectl."
+    ),
+]
 
 
 def examples(*lines: str) -> str:

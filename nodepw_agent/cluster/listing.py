@@ -10,8 +10,14 @@ _NAMES_PER_PAGE = 4000
 _OBJECTS_PER_PAGE = 250
 
 
-def list_objects(kubectl: Kubectl, path: str, field_selector: str = "") -> Iterator[Document]:
-    query = {"limit": str(_OBJECTS_PER_PAGE), "fieldSelector": field_selector}
+def list_objects(
+    kubectl: Kubectl, path: str, field_selector: str = "", label_selector: str = ""
+) -> Iterator[Document]:
+    query = {
+        "limit": str(_OBJECTS_PER_PAGE),
+        "fieldSelector": field_selector,
+        "labelSelector": label_selector,
+    }
     for page in _pages(kubectl, path, query, "application/json"):
         yield from page.pop("items", None) or []
 

@@ -39,8 +39,9 @@ class ClusterNode(NamedTuple):
         return min(self.machine, _UUID + other_byte_order(self.machine.removeprefix(_UUID)))
 
 
-def read_nodes(kubectl: Kubectl) -> dict[str, ClusterNode]:
-    return {node.name: node for node in map(_describe, listing.list_objects(kubectl, _NODES_PATH))}
+def read_nodes(kubectl: Kubectl, selector: str = "") -> dict[str, ClusterNode]:
+    found = listing.list_objects(kubectl, _NODES_PATH, label_selector=selector)
+    return {node.name: node for node in map(_describe, found)}
 
 
 def read_named_nodes(kubectl: Kubectl, names: Iterable[str]) -> dict[str, ClusterNode]:

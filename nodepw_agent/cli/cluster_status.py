@@ -1,0 +1,104 @@
+"""`cluster status`, and what it prints as text and as JSON."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from nodepw_agent.cli.options import (
+    ContextOption,
+    JsonOption,
+    KubeconfigOption,
+    NodesArgument,
+    examples,
+    finish,
+)
+from nodepw_agent.cli.output import Report
+from nodepw_agent.cluster.wording import ago, count
+from nodepw_agent.findings import Finding, exit_status
+from nodepw_agent.supervisor.report_format import NodeReport, time_text
+
+if TYPE_CHECKING:
+    from nodepw_agent.cluster.kubectl import Kubectl
+    from nodepw_agent.cluster.status import Row
+
+EXAMPLES = examples("nodepw-agent cluster status", "nodepw-agent cluster status worker-1 --json")
+_HEADINGS = ("NODE", "STATE", "READY", "HOOKED", "ACCEPTED", "REBOOT", "RE-IMAGE", "REPORTED")
+YES_NO = {True: "yes", False: "no", None: "?"}
+SURVIVES = {True: "survives", False: "lost", None: "?"}
+
+
+def status(
+    nodes: NodesArgument = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what each node last reported about itself, worst first.
+
+    Exits 1 when a node is rejected, is silent, or would be lost by a reboot. Nodes report once the
+    chart is installed, or after `install --report`.
+    """
+
+    def command() -> Report:
+        from nodepw_agent.cli.cluster_arguments import node_names, open_cluster
+        from nodepw_agent.cluster.status import fleet_status
+
+        names = node_names(nodes or (), or_secrets=True)
+        with open_cluster(context, kubeconfig) as kubectl:
+            return status_report(kubectl, *fleet_status(kubectl, names))
+
+    finish(command, as_json, {"nodes": []})
+
+
+def status_report(kubectl: "Kubectl", rows: Sequence["Row"], findings: Sequence[Finding]) -> Report:
+    tally = Counter(row.state.value for row in rows)
+    states = "".join(f", {number} {state}" for state, number in tally.items())
+    lines = _columns([_HEADINGS, *map(_cells, rows)]) if rows else []
+    lines.append(f"{kubectl}: {count(len(rows), 'Node')}{states}.")
+    nodes = [
+        {"name": node.name, "state": state.value, "ready": node.ready, **report_fields(node.report)}
+        for node, state in rows
+    ]
+    fields = {"context": kubectl.context, "nodes": nodes}
+    return Report(
+        "\n".join(lines), fields, findings, exit_status(findings), findings_on_stdout=True
+    )
+
+
+def report_fields(report: NodeReport | None) -> dict[str, object]:
+    return {
+        "reported": report and time_text(report.reported),
+        "hooked": report and report.hooked,
+        "accepted": report and report.accepted,
+        "checked": report and optional_time(report.checked),
+        "survives": {
+            "reboot": report and report.survives_reboot,
+            "reimage": report and report.survives_reimage,
+        },
+        "version": (report and report.version) or None,
+        "codes": report.findings if report else [],
+    }
+
+
+def optional_time(moment: datetime | None) -> str | None:
+    return time_text(moment) if moment else None
+
+
+def _cells(row: "Row") -> Sequence[str]:
+    known = (row.node.name, row.state.value, YES_NO[row.node.ready])
+    if not (report := row.node.report):
+        return (*known, "?", "?", "?", "?", "never")
+    return (
+        *known,
+        YES_NO[report.hooked],
+        YES_NO[report.accepted],
+        SURVIVES[report.survives_reboot],
+        SURVIVES[report.survives_reimage],
+        ago(report.reported),
+    )
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
