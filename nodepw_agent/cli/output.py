@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 
 from nodepw_agent.findings import FINE, NEEDS_PERSON, Finding, Problem
 from nodepw_agent.host.files import reason
-from nodepw_agent.host.text import printable
+from nodepw_agent.host.text import one_line, printable
 
 
 class Report(NamedTuple):
@@ -72,10 +72,15 @@ def _print(report: Report, as_json: bool) -> None:
 
 def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
     for finding in findings:
-        text = f"{finding.severity}: {finding.message} [{finding.code}]"
-        if finding.fix:
-            text += f"\nfix: {finding.fix}"
-        print(printable(text).replace("\n", "\n  "), file=stream)
+        print(finding_text(finding), file=stream)
+
+
+def finding_text(finding: Finding, evidence: Iterable[str] = ()) -> str:
+    """A message or evidence may quote anyone, so each is one line. Only a fix has several."""
+    lines = [f"{finding.severity}: {finding.message} [{finding.code}]"]
+    lines += [f"evidence: {each}" for each in evidence]
+    lines += f"fix: {finding.fix}".split("\n") if finding.fix else []
+    return "\n  ".join(map(one_line, lines))
 
 
 def log(message: str) -> None:

@@ -24,6 +24,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """Like `printable`, for text that must not be able to start a line that looks like ours."""
+    return printable(text).replace("\n", "\\n")
+
+
 def read_argument(path: str, limit: int) -> bytes:
     """A file named on the command line: never under --root, and a pipe or `-` will do."""
     try:
