@@ -8,7 +8,7 @@ from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
-from nodepw_agent.policy.decision import unavailable_finding
+from nodepw_agent.policy.decision import unavailable_finding as unavailable_finding
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.stores.base import Reading
 from nodepw_agent.stores.directory import RECORD_FILE

@@ -10,7 +10,8 @@ from nodepw_agent.identity import Identity, Seal
 from nodepw_agent.policy.naming import is_real
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.ownership import unclaimed_name
-from nodepw_agent.policy.plan import Fresh, Plan, current_plan, make_plan
+from nodepw_agent.policy.plan import Fresh, Plan, make_plan
+from nodepw_agent.policy.plan import current_plan as current_plan
 from nodepw_agent.policy.records import needs_new_password, stored_record, with_fallbacks
 from nodepw_agent.stores.base import Reading
 
