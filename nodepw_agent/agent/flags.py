@@ -14,7 +14,7 @@ _SWITCHES = (
     "etcd-snapshot-compress flannel-external-ip flannel-ipv6-masq nonroot-devices "
     "prefer-bundled-bin supervisor-metrics alsologtostderr"
 )
-_TRUE = ("1", "t", "T", "true", "True", "TRUE")
+TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _FALSE = ("0", "f", "F", "false", "False", "FALSE")
 
 
@@ -56,9 +56,9 @@ def final_values(flags: Sequence[tuple[str, str]]) -> dict[str, str]:
 
 
 def parse_switch(name: str, value: str) -> bool:
-    if value not in _TRUE + _FALSE:
+    if value not in TRUE + _FALSE:
         raise Refused(f"`{name}` must be true or false")
-    return value in _TRUE
+    return value in TRUE
 
 
 def first_value(arguments: Sequence[str], *spellings: str) -> str:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from nodepw_agent.agent import flags
 from nodepw_agent.agent.config_files import config_arguments
+from nodepw_agent.agent.launcher import Launcher, find_launcher, rootless
 from nodepw_agent.agent.profiles import (
     KUBELET_CERTIFICATE,
     PROFILES,
@@ -45,6 +46,7 @@ class Agent(NamedTuple):
     # False when the name variable that we write would not reach the agent.
     can_hold: bool = True
     findings: tuple[Finding, ...] = ()
+    launcher: Launcher = Launcher()
 
     def __repr__(self) -> str:
         return f"Agent({self.unit.name!r})"
@@ -88,12 +90,35 @@ class Agent(NamedTuple):
 
 
 def read_agent(root: Root, name: str, inherited: Mapping[str, str] | None = None) -> Agent:
-    """Never fails: settings that cannot be read leave the name unknown, with a finding."""
+    """Never fails: settings that cannot be read leave the name unknown, with a finding.
+
+    `unit.hook` is empty unless something runs the hook, and the agent reads what that writes.
+    """
+    agent = _read_settings(root, name, inherited)
+    if agent.options.get("rootless", "false") in flags.TRUE and agent.launcher.kind != "rootless":
+        agent = agent._replace(launcher=rootless("~USER"))
+    launcher, unit = agent.launcher, agent.unit
+    if not launcher.reads_host_files:
+        agent = agent._replace(unit=unit._replace(hook="", hook_file=""))
+    if launcher.kind == "unit" or (launcher.kind == "nixos" and unit.has_own_pin_file):
+        return agent
+    if agent.name_source == "hostname" and launcher.host_name:
+        options = {**agent.options, "node-name": launcher.host_name}
+        agent = agent._replace(options=options, name_source="flag")
+    elif agent.name_source == "hostname" and launcher.host_name is None and agent.unit.hook:
+        message = f"The container of {name} has no fixed host name, so each new one is a new Node."
+        unnamed = warning("agent-config", message, "Give it --hostname, or the agent --node-name.")
+        agent = agent._replace(findings=(*agent.findings, unnamed))
+    return agent._replace(can_hold=False)
+
+
+def _read_settings(root: Root, name: str, inherited: Mapping[str, str] | None) -> Agent:
     agent = Agent(Unit(name), PROFILES[distro_by_name(name) or "rke2"])
     try:
-        unit = read_unit(root, name, inherited)
+        launcher, unit = find_launcher(root, read_unit(root, name, inherited))
         programs = (distro_by_name(os.path.basename(word)) for word in unit.command[:1])
-        agent = Agent(unit, PROFILES[distro_by_name(name) or next(programs, None) or "rke2"])
+        distro = distro_by_name(unit.name) or next(programs, None) or "rke2"
+        agent = Agent(unit, PROFILES[distro], launcher=launcher)
         if not agent.profile.has_password:
             return _with_kubelet_name(agent)
         variables = {key: agent.profile.variable(suffix) for key, suffix in _VARIABLES.items()}
@@ -142,7 +167,13 @@ def _with_configuration(root: Root, agent: Agent, command_line: list[tuple[str, 
         from_file: NameSource = "config" if "node-name" in explicit else "environment"
         source = "flag" if "node-name" in dict(command_line) else from_file
     can_hold = "node-name" not in explicit
-    return Agent(unit, profile, options, source, switch("with-node-id"), can_hold, tuple(findings))
+    return agent._replace(
+        options=options,
+        name_source=source,
+        with_node_id=switch("with-node-id"),
+        can_hold=can_hold,
+        findings=tuple(findings),
+    )
 
 
 def _with_kubelet_name(agent: Agent) -> Agent:

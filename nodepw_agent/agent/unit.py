@@ -49,9 +49,12 @@ class Unit(NamedTuple):
         import shlex
 
         try:
-            script = unit_syntax.expand_specifiers(self.hook, {"n": self.name})
-            words = shlex.split(unit_syntax.split_words(script)[-1].replace("$$", "$"))
-            return words[words.index("ensure") - 1]
+            words = unit_syntax.split_words(
+                unit_syntax.expand_specifiers(self.hook, {"n": self.name})
+            )
+            if "ensure" not in words:  # Then it is in a shell's script.
+                words = shlex.split(words[-1].replace("$$", "$"))
+            return words[words.index("ensure") - 1].lstrip("-@:+!")
         except (ValueError, IndexError):
             return ""
 
@@ -122,6 +125,11 @@ def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Uni
     directory = "".join(expanded("WorkingDirectory")[-1:]).lstrip("-") or "/"
     unit = Unit(name, bool(main), tuple(words), written, environment, directory, hook, hook_file)
     return unit._replace(pins=pins, has_own_pin_file=has_own_pin_file)
+
+
+def unit_file(root: Root, name: str) -> str:
+    """The main file that is in force; empty if there is none."""
+    return _unit_files(root, name)[0]
 
 
 def hooked_units(root: Root, directories: Iterable[str] = _DIRECTORIES) -> list[str]:

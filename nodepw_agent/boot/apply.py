@@ -67,7 +67,7 @@ def readable_variable(root: Root) -> list[Finding]:
     if not EfiStore(root).read(Deadline(COMMAND_SECONDS)).data:  # It is not ours to change.
         return []
     message = f"Every user can read {root.shown(efi.FILE)}, which holds the password."
-    fix = f"{root.command('install')}\nIf this stays, mount efivarfs read-write."
+    fix = f"{root.command('install')}\nIf this stays: {efi.how_to_hide(root)}"
     return [warning("firmware-readable", message, fix)]
 
 

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from nodepw_agent.agent.unit import node_at
+from nodepw_agent.agent.unit import node_at, unit_name
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report, as_problem
-from nodepw_agent.findings import exit_status, usage
+from nodepw_agent.findings import FINE, NEEDS_PERSON, exit_status, usage
 
-_INSTALL_FIELDS = ("node_name", "survives", "next_start")
+_INSTALL_FIELDS = ("node_name", "installed", "survives", "next_start")
 
 
 def ensure(root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False) -> None:
@@ -96,6 +96,7 @@ def install(
     restarts nothing and creates no password, so it is safe on a running node, before the agent is
     installed, and in an image build. Run it again after an upgrade, to renew the units.
     """
+    from nodepw_agent.agent.settings import read_agent
     from nodepw_agent.boot.setup import load_setup
     from nodepw_agent.cli import status_views
     from nodepw_agent.node.current import save_current
@@ -110,18 +111,28 @@ def install(
         load_setup(node).require_valid()
         units, change = wiring.units_to_hook(node, unit), wiring.Change([], [])
         turned_on = keep_in_firmware and wiring.keep_in_firmware(node)
-        if not save_only:
+        agent = read_agent(node, unit_name(node, unit))
+        wires = agent.launcher.takes_drop_in and not save_only
+        if wires:
             change = wiring.wire(node, units, wiring.locate(node, given), report, unit)
         saved, findings = save_current(node, unit)
         found = assess(node, unit)
         is_fragile = any(each.code == "wiring-not-durable" for each in change.findings)
-        lines = [] if save_only else [f"Hooked {', '.join(units)}. Nothing was restarted."]
+        lines, code = [], FINE
+        if wires:
+            lines.append(f"Hooked {', '.join(units)}. Nothing was restarted.")
+        elif not save_only:
+            lines.append(
+                f"No unit was written: a drop-in would not work here ({agent.launcher.name})."
+            )
+            # An image with no agent yet is built on, whatever it will start the agent with.
+            code = NEEDS_PERSON if agent.unit.found and not found.installed else FINE
         lines += status_views.outlook(found, is_fragile)
         fields = {key: status_views.fields(found)[key] for key in _INSTALL_FIELDS}
         fields["changed"] = turned_on or bool(change.files) or saved
-        said = {"no-password", *(["wiring-not-durable"] if not save_only else [])}
+        said = {"no-password", *(["wiring-not-durable"] if wires else [])}
         relevant = [each for each in found.findings if each.code not in said]
-        return Report("\n".join(lines), fields, [*change.findings, *findings, *relevant])
+        return Report("\n".join(lines), fields, [*change.findings, *findings, *relevant], code)
 
     finish(command, as_json)
 

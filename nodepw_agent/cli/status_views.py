@@ -28,6 +28,7 @@ def fields(status: Status) -> dict[str, object]:
         "distro": agent.profile.distro,
         "unit": agent.unit.name,
         "installed": status.installed,
+        "started_by": agent.launcher.name,
         "machine": observation.machine_id or None,
         "name": {
             "present": naming.present or None,
@@ -65,7 +66,8 @@ def outlook(status: Status, is_fragile: bool) -> list[str]:
     if status.verdict and not status.verdict.accepted:
         lines.append(f"The server REFUSED this node's password at {status.verdict.time_text}.")
     if reimage or status.observation.setup.settings.keep_in_firmware:
-        lines.append(f"This node would {'' if reimage else 'NOT '}survive a re-image.")
+        would = "would" if reimage else "would NOT"
+        lines.append(f"This node {would} survive a re-image{_etcd_proviso(status)}.")
     proviso = " only if what is warned of above is supplied again" if reboot and is_fragile else ""
     return [*lines, f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}."]
 
@@ -83,7 +85,7 @@ def text(status: Status) -> str:
         ("Node", f"{status.node_name or 'name unknown'} ({agent.profile.distro})"),
         ("Present name", f"{naming.present or 'unknown'}, from {_NAME_SOURCES[agent.name_source]}"),
         ("Registered as", registered),
-        ("Hook", f"{'installed' if status.installed else 'NOT installed'} on {agent.unit.name}"),
+        ("Hook", _hook(status)),
         ("Password", ", ".join(password)),
     ]
     for reading in _stores_in_use(status):
@@ -105,6 +107,7 @@ def text(status: Status) -> str:
     reboot, reimage = ("yes" if each else "NO" for each in status.survival[:2])
     if status.survival.reimage and seed.protects and seed.type in ("file", "credential"):
         reimage += ", with the same seed provisioned"
+    reimage += _etcd_proviso(status)
     rows.append(("Survives", f"reboot: {reboot}, re-image: {reimage.lower()}"))
     return "\n".join(f"{label:<15}{value}" for label, value in rows)
 
@@ -151,6 +154,21 @@ def metrics(status: Status | None, findings: Sequence[Finding]) -> str:
     return "\n".join(lines + _gauge("findings", "Findings by code.", samples))
 
 
+def _hook(status: Status) -> str:
+    launcher, unit = status.observation.agent.launcher, status.observation.agent.unit
+    if launcher.takes_drop_in:
+        yet = " (the agent's unit is not here yet)" if status.installed and not unit.found else ""
+        return f"{'installed' if status.installed else 'NOT installed'} on {unit.name}{yet}"
+    if status.installed:
+        return f"run by {unit.hook_file}"
+    return f"NOT possible as this host is set up ({launcher.name})"
+
+
+def _etcd_proviso(status: Status) -> str:
+    is_member = any(finding.code == "etcd-member" for finding in status.findings)
+    return ", if its etcd member is removed first" if is_member else ""
+
+
 def _gauge(name: str, meaning: str, samples: Sequence[tuple[dict[str, str], int]]) -> list[str]:
     name = f"nodepw_agent_{name}"
     lines = [f"# HELP {name} {meaning}", f"# TYPE {name} gauge"]
@@ -168,6 +186,8 @@ def _escaped(label: str) -> str:
 def _password_state(status: Status) -> str:
     if not status.observation.agent.profile.has_password:
         return "not needed"
+    if not status.observation.agent.launcher.reads_host_files:
+        return "out of reach"
     if status.observation.live.password:
         return "in place"
     return "stored" if status.plan.action == "restored" else "none"

@@ -21,8 +21,9 @@ _RAM_TYPES = ("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs")
 _DISK_TYPES = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs")
 _LASTING_FUSE = ("fuseblk", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.sshfs")
 _DEEPEST = 8
-# Written when Ignition or cloud-init is done. In RAM, they show that it runs at every boot.
-_PROVISIONING_MARKS = ("/etc/.ignition-result.json", "/var/lib/cloud/instance/boot-finished")
+# Written when Ignition or cloud-init is done.
+_IGNITION_MARK = "/etc/.ignition-result.json"
+_CLOUD_INIT_MARK = "/var/lib/cloud/instance/boot-finished"
 # The files that came with this boot and that we have replaced since, each ended by a zero byte.
 _REPLACED = "/run/nodepw-agent.d/came-with-boot"
 
@@ -50,10 +51,36 @@ def comes_back_at_boot(root: Root, path: str) -> bool:
         return False
     if path in root.read_setting(_REPLACED).split("\0"):
         return True
-    marks = [root.path(mark) for mark in _PROVISIONING_MARKS if why_path_volatile(root, mark)]
+    marks = map(root.path, _marks_of_every_boot(root))
     boot_times = re.findall(r"^btime (\d+)", root.read_setting("/proc/stat"), re.MULTILINE)
     ends = [*map(float, boot_times), *(os.stat(m).st_ctime for m in marks if os.path.exists(m))]
     return any(changed <= end for end in ends)
+
+
+def is_provisioned_once(root: Root) -> bool:
+    """Whether this is an installed system, whose disk remembers that its first boot is over."""
+    if _runs_cloud_init_again(root) or root.exists("/run/ostree-live"):
+        return False
+    if root.exists("/run/ostree-booted"):
+        return True
+    is_installed = not any(why_path_volatile(root, path) for path in ("/", "/var"))
+    return is_installed and any(map(root.exists, (_IGNITION_MARK, _CLOUD_INIT_MARK)))
+
+
+def _marks_of_every_boot(root: Root) -> Iterator[str]:
+    # Ignition goes by a flag from the boot loader, and never reads its own mark.
+    if why_path_volatile(root, _IGNITION_MARK) and not is_provisioned_once(root):
+        yield _IGNITION_MARK
+    if _runs_cloud_init_again(root):
+        yield _CLOUD_INIT_MARK
+
+
+def _runs_cloud_init_again(root: Root) -> bool:
+    """cloud-init does go by its own files. Where those are in RAM, every boot is its first."""
+    switch = "/etc/cloud/cloud-init.disabled"
+    if root.exists(switch) and not why_path_volatile(root, switch):
+        return False
+    return root.exists(_CLOUD_INIT_MARK) and bool(why_path_volatile(root, _CLOUD_INIT_MARK))
 
 
 def remember_origin(root: Root, path: str) -> None:

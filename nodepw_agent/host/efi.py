@@ -67,6 +67,17 @@ def is_readable_by_others(root: Root) -> bool:
         return False
 
 
+def how_to_hide(root: Root) -> str:
+    """The fix for a variable that could not be made private."""
+    mount = mount_holding(root.path(DIRECTORY), mount_table())
+    if mount and "ro" in mount.options.split(","):
+        return f"Mount {DIRECTORY} read-write. Some firmware does not allow that."
+    return (
+        "Install chattr (e2fsprogs) if it is missing; under SELinux nothing else can do this early "
+        f"in the boot. To hide it now: chattr -i {root.shown(FILE)}; chmod 600 {root.shown(FILE)}"
+    )
+
+
 def make_private(root: Root) -> None:
     """The kernel shows every variable as 0644 at each boot. This does not write to the firmware."""
     with _changeable(path := root.link_path(FILE)):

@@ -12,8 +12,9 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.node.current import claim_command
 from nodepw_agent.node.forecast import Forecast
 from nodepw_agent.node.last_verdict import LastVerdict, last_verdict, refusal_findings
+from nodepw_agent.node.other_hosts import etcd_member
 from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge
-from nodepw_agent.node.wiring import hook_flaws, why_hook_cannot_run
+from nodepw_agent.node.wiring import examine_wiring
 from nodepw_agent.policy.decision import Blocked, Outcome
 from nodepw_agent.policy.naming import renamed
 from nodepw_agent.policy.observation import Observation
@@ -57,13 +58,16 @@ def assess(root: Root, unit: str | None) -> Status:
     observation = observe_node(root, unit)
     plan, forecast = current_plan(observation), Forecast(root, observation)
     seed = examine_seed(root, observation, plan, forecast)
-    broken = why_hook_cannot_run(root, observation.agent.unit)
-    survival = judge(root, observation, plan, seed, not broken, forecast)
-    blocker = _blocker(observation, forecast.next_start, broken)
+    agent = observation.agent
+    wiring = examine_wiring(root, agent)
+    survival = judge(root, observation, plan, seed, wiring.runs_after_boot, forecast)
+    if wiring.is_out_of_reach:  # Only the agent's own file counts, and no store or seed would help.
+        survival = Survival(survival.reboot and agent.launcher.reads_host_files, False, [])
+    blocker = _blocker(observation, forecast.next_start, wiring.broken)
     findings = [
         *refusal_findings(root, observation),
         *observation.findings,
-        *([broken] if broken else hook_flaws(root, observation.agent.unit)),
+        *wiring.findings,
         *_live_flaws(root, observation, plan, can_start=not blocker),
         *(each for each in forecast.next_start.plan.findings if each.code != "tpm-skipped"),
         *_about_name(root, observation, plan, forecast.next_start.plan),
@@ -73,6 +77,7 @@ def assess(root: Root, unit: str | None) -> Status:
         *readable_variable(root),
         *seed.findings,
         *survival.findings,
+        *(etcd_member(root, agent) if survival.reimage and not blocker else []),
     ]
     next_start = _next_start(observation, forecast.next_start)
     if blocker:
@@ -103,6 +108,8 @@ def _next_start(observation: Observation, outcome: Outcome) -> NextStart:
     summary = _SUMMARIES[plan.action]
     if not agent.profile.has_password:
         summary = "The next start needs no password."
+    elif not (agent.unit.hook or agent.launcher.takes_drop_in):
+        summary = "The next start is without the hook."
     return NextStart(plan.action, name or None, True, summary)
 
 
@@ -116,7 +123,7 @@ def _blocker(observation: Observation, outcome: Outcome, broken: Finding | None)
 def _live_flaws(root: Root, observation: Observation, plan: Plan, can_start: bool) -> list[Finding]:
     agent, live = observation.agent, observation.live
     findings: list[Finding] = []
-    if not agent.profile.has_password:
+    if not (agent.profile.has_password and agent.launcher.reads_host_files):
         return findings
     fix = root.command("ensure") if can_start else ""
     if can_start and agent.unit.hook:

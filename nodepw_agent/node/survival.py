@@ -15,6 +15,7 @@ from nodepw_agent.host.durability import why_path_volatile
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Seal
 from nodepw_agent.node.forecast import Forecast
+from nodepw_agent.node.wiring import how_to_keep
 from nodepw_agent.policy.decision import Blocked, Restore, tpm_skipped
 from nodepw_agent.policy.events import Remains
 from nodepw_agent.policy.naming import is_real
@@ -127,7 +128,7 @@ def _configuration_in_ram(
 ) -> Finding:
     paths = ", ".join(map(root.shown, forecast.lost_configuration))
     message = f"The identity depends on {paths}, which is in RAM and would be gone after a reboot."
-    fix = "Add that file to what boots this host: nodepw-agent render ignition --config FILE"
+    fix = how_to_keep(root, is_configuration=True)
     if observation.seed_kind != "provisioned":  # Firmware is then read with no configuration.
         fix = firmware_command(root, observation) or fix
     return (info if reboot else warning)("not-durable", message, fix)
@@ -180,7 +181,11 @@ def _in_firmware(root: Root, observation: Observation) -> str | None:
 
 
 def _with_seed(root: Root, observation: Observation, seed: SeedState) -> str:
-    provision = f"Provision the output of `nodepw-agent seed new` as {root.shown(SEED_FILE)}"
+    provision = (
+        "Nodes that share a seed share a password, so for many nodes use `render --fleet-key` with "
+        "`--inventory`.\nFor this node alone, put the output of `nodepw-agent seed new` in "
+        f"{root.shown(SEED_FILE)}"
+    )
     if seed.needs_host_key:
         return "The seed is sealed to a key on this disk. Seal it to the TPM or to Tang instead."
     if seed.seal and not seed.seal.is_known_kind:

@@ -1,40 +1,134 @@
 """Whether anything on this host runs the hook, now and after a reboot."""
 
 import os
+from contextlib import suppress
+from typing import NamedTuple
 
-from nodepw_agent.agent.unit import DROP_IN, Unit
+from nodepw_agent.agent.settings import Agent
+from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, Unit, unit_file
 from nodepw_agent.findings import Finding, info, warning
-from nodepw_agent.host import durability
+from nodepw_agent.host import durability, efi, process
+from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.other_hosts import cannot_hook, limits_of_own_line
+
+FIRMWARE_UNIT = "nodepw-agent-firmware.service"
+_OWN_UNITS = (FIRMWARE_UNIT, "nodepw-agent-heal@.service", "nodepw-agent-report.service")
+INTO_IMAGE = (
+    "Put the hook in the OS image: install the nodepw-agent package there, or run "
+    "`nodepw-agent install` in its build."
+)
 
 
-def why_hook_cannot_run(root: Root, unit: Unit) -> Finding | None:
+class Wiring(NamedTuple):
+    broken: Finding | None  # Why the hook would not run at the agent's next start.
+    findings: list[Finding]  # That one among them.
+    # Whether `install` cannot give this host a hook that is there after a boot. Stores and seeds
+    # then protect nothing.
+    is_out_of_reach: bool
+
+    @property
+    def runs_after_boot(self) -> bool:
+        return not (self.broken or self.is_out_of_reach)
+
+
+def examine_wiring(root: Root, agent: Agent) -> Wiring:
+    unit, broken = agent.unit, why_hook_cannot_run(root, agent)
+    if broken and broken.code == "cannot-hook":
+        return Wiring(broken, [broken], True)
+    has_program = root.is_host and unit.hook_program.startswith("/")
+    needed = [unit.hook_file or f"{LOCAL_UNITS}/{unit.name}.d/{DROP_IN}"]
+    needed += [unit.hook_program] if has_program else []
+    lost = next((path for path in needed if not durability.comes_back_at_boot(root, path)), None)
+    is_lost_for_good = lost is not None and durability.is_provisioned_once(root)
+    if broken and is_lost_for_good:
+        broken = broken._replace(fix=f"{INTO_IMAGE}\nUntil the next boot: {broken.fix}")
+    findings = [broken] if broken else [*_outdated(root, unit), *limits_of_own_line(agent)]
+    if lost and not broken:
+        where = f"{root.shown(lost)} is {durability.why_path_volatile(root, lost)}"
+        if is_lost_for_good:
+            message = (
+                f"{where}, so the hook is gone after a reboot: this host is provisioned only at "
+                "its first boot."
+            )
+        else:
+            message = (
+                f"{where}, so the hook is there after a reboot only if something installs it again."
+            )
+        severity = warning if is_lost_for_good else info
+        findings.append(severity("wiring-not-durable", message, how_to_keep(root)))
+    return Wiring(broken, findings + _firmware_unit_flaws(root), is_lost_for_good)
+
+
+def why_hook_cannot_run(root: Root, agent: Agent) -> Finding | None:
+    if obstacle := cannot_hook(root, agent):
+        return obstacle
+    unit = agent.unit
     install = root.command("install", "--unit", unit.name)
     if not unit.hook:
         return warning("not-installed", f"The hook is not installed on {unit.name}.", install)
     program = unit.hook_program
     if root.is_host and program.startswith("/") and not os.access(program, os.X_OK):
         message = f"The hook runs {program}, which is missing or not executable."
-        return warning("program-missing", message, f"Put it back, or: {install}")
+        fix = f"Put it back, or: {install}" if agent.launcher.takes_drop_in else "Put it back."
+        return warning("program-missing", message, fix)
     return None
 
 
-def hook_flaws(root: Root, unit: Unit) -> list[Finding]:
-    findings = []
+def how_to_keep(root: Root, is_configuration: bool = False) -> str:
+    """The fix for a file of the hook, or of its configuration, that a reboot would take away."""
+    if durability.why_path_volatile(root, LOCAL_UNITS) is None:
+        return "Put that file on a disk."
+    if durability.is_provisioned_once(root):
+        return "Put that file in the OS image." if is_configuration else INTO_IMAGE
+    if is_configuration:
+        return "Add that file to what boots this host: nodepw-agent render ignition --config FILE"
+    return "Add the hook to what boots this host: nodepw-agent render ignition"
+
+
+def _renew(root: Root) -> str:
+    return f"{root.command('install')}\nIf provisioning supplies the file, render that again."
+
+
+def _outdated(root: Root, unit: Unit) -> list[Finding]:
+    """An earlier release's file is a warning only where it fails, so an upgrade alone is silent."""
     if unit.hook_file.endswith(f"/{DROP_IN}") and not unit.has_own_pin_file:
         message = (
             f"{root.shown(unit.hook_file)} is from an earlier release. It keeps a healthy node "
             "down if the unit's PATH lacks /usr/bin."
         )
-        fix = f"{root.command('install')}\nIf provisioning supplies the file, render that again."
-        findings.append(warning("hook-outdated", message, fix))
-    has_program = root.is_host and unit.hook_program.startswith("/")
-    for path in (unit.hook_file, *([unit.hook_program] if has_program else [])):
-        if not durability.comes_back_at_boot(root, path):
-            message = (
-                f"{root.shown(path)} is {durability.why_path_volatile(root, path)}, so the hook "
-                "is there after a reboot only if something installs it again."
-            )
-            fix = "Add the hook to what boots this host: nodepw-agent render ignition"
-            return [*findings, info("wiring-not-durable", message, fix)]
-    return findings
+        path = unit.environment.get("PATH", "/usr/bin") if unit.found else "/usr/bin"
+        works = not {"/usr/bin", "/bin"}.isdisjoint(path.split(":"))
+        return [(info if works else warning)("hook-outdated", message, _renew(root))]
+    for path in filter(None, (_earlier_file(root, name) for name in _OWN_UNITS)):
+        message = f"{root.shown(path)} is from an earlier release."
+        return [info("hook-outdated", message, _renew(root))]
+    return []
+
+
+def _earlier_file(root: Root, name: str) -> str:
+    """The unit's file, if it is from release 0.1.0 or 0.2.0."""
+    with suppress(OSError):
+        text = root.read_setting(path := unit_file(root, name))
+        if "ExecStart=" in text and "SyslogIdentifier=" not in text:
+            return path
+    return ""
+
+
+def _firmware_unit_flaws(root: Root) -> list[Finding]:
+    """The hook hides the variable too, so its mode now does not show how the boot left it."""
+    if not root.exists(efi.FILE):
+        return []
+    effect = "so at each boot every user can read the password until the agent starts"
+    is_enforcing = root.read_setting("/sys/fs/selinux/enforce").strip() == "1"
+    if is_enforcing and (path := _earlier_file(root, FIRMWARE_UNIT)):
+        message = (
+            f"{root.shown(path)} is from an earlier release and fails under SELinux, {effect}."
+        )
+        return [warning("firmware-readable", message, _renew(root))]
+    if root.is_host and os.path.isdir("/run/systemd/system"):
+        with suppress(process.ProgramError):
+            if not process.run(["systemctl", "is-failed", FIRMWARE_UNIT], Deadline(10)).status:
+                fix = f"{efi.how_to_hide(root)}\nThen: systemctl restart {FIRMWARE_UNIT}"
+                return [warning("firmware-readable", f"{FIRMWARE_UNIT} failed, {effect}.", fix)]
+    return []

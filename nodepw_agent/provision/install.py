@@ -19,6 +19,7 @@ from nodepw_agent.host import durability, efi, files, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.wiring import INTO_IMAGE, how_to_keep
 from nodepw_agent.provision import units as texts
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
@@ -127,10 +128,14 @@ def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding
     if not staying and is_reporting(root):
         removed, findings = _stop_reporting(root, unit)
     paths = [f"{name}.d/{DROP_IN}" for name in going] + ([] if staying else [texts.HEAL_UNIT])
-    if not staying and not root.exists(efi.FILE):  # While the variable exists, it must be hidden.
+    renewed = []
+    if not staying and not root.exists(efi.FILE):
         paths += texts.FIRMWARE_FILES
+    elif going and not staying:
+        # While the variable exists, it must be hidden, and from now on no hook will do that.
+        renewed = _write(root, texts.firmware_files()).files
     removed += _remove(root, paths)
-    findings += _systemctl(root, "daemon-reload") if removed else []
+    findings += _systemctl(root, "daemon-reload") if removed or renewed else []
     packaged = (name for name in hooked_units(root, [_PACKAGED_UNITS]) if chosen in (None, name))
     if any(not is_masked(root, _drop_in(name)) for name in packaged):
         message = f"The hook is still in force through {root.shown(_PACKAGED_UNITS)}."
@@ -154,6 +159,9 @@ def _write(root: Root, wanted: Mapping[str, str]) -> Change:
             message = f"{root.shown(local)} is masked, and was left so."
             change.findings.append(warning("unit-masked", message, "To use it, remove that link."))
         elif root.read_setting(in_force) != text:
+            if durability.is_read_only(root, local):
+                message = f"{root.shown(local)} cannot be written: its file system is read-only."
+                raise Problem("io-error", message, f"Mount it read-write. Or: {INTO_IMAGE}")
             durability.remember_origin(root, local)
             files.make_directory(os.path.dirname(root.path(local)))
             files.write_file(root.path(local), os.fsencode(text), 0o644)
@@ -164,7 +172,9 @@ def _write(root: Root, wanted: Mapping[str, str]) -> Change:
 def _remove(root: Root, names: Iterable[str]) -> list[str]:
     removed = []
     for path in (f"{LOCAL_UNITS}/{name}" for name in names):
-        if not is_masked(root, path) and files.remove_file(root.link_path(path)):
+        # On a read-only file system, even a file that is not there cannot be removed.
+        is_there = root.has_entry(path) and not is_masked(root, path)
+        if is_there and files.remove_file(root.link_path(path)):
             removed.append(root.shown(path))
             if (directory := os.path.dirname(path)) != LOCAL_UNITS:
                 with suppress(OSError):  # It holds someone else's drop-in.
@@ -227,7 +237,7 @@ def _volatile(root: Root, units: list[str], program: str) -> list[Finding]:
         warning(
             "wiring-not-durable",
             f"{shown} would not survive a reboot: it is {why}.",
-            "Put it on a disk, or add it to what boots this host: nodepw-agent render ignition",
+            how_to_keep(root, is_configuration=shown in map(root.shown, config_files(root))),
         )
         for shown, why in reasons.items()
         if why

@@ -43,8 +43,12 @@ def unit_files(
         texts[f"{unit}.d/{DROP_IN}"] = text
         if not is_kubelet:
             texts[HEAL_UNIT] = _template(HEAL_UNIT)
-            texts |= {path: _template(name) for path, name in FIRMWARE_FILES.items()}
+            texts |= firmware_files()
     return {path: text.replace(PACKAGED_PROGRAM, _word(program)) for path, text in texts.items()}
+
+
+def firmware_files() -> dict[str, str]:
+    return {path: _template(name) for path, name in FIRMWARE_FILES.items()}
 
 
 def report_files(program: str, unit: str | None) -> dict[str, str]:
