@@ -67,9 +67,13 @@ def test_a_true_condition_fires_once_for_its_node_until_it_is_mended(
     check(tmp_path, inputs, moments)
 
 
-def test_a_ready_node_that_never_reports_fires(tmp_path):
+def test_a_ready_node_that_never_reports_fires_unless_it_runs_windows(tmp_path):
     inputs = series("quiet", "Ready", "true") + series("off", "Ready", "unknown")
     inputs += series("good", "Ready", "true") + series("good", "IdentityLostOnReboot", "false")
+    inputs += series("win", "Ready", "true")
+    for node, image in [("win", "Windows Server 2022 Datacenter"), ("quiet", "Fedora CoreOS 41")]:
+        info = f'kube_node_info{{node="{node}",os_image="{image}"}}'
+        inputs.append({"series": info, "values": "1x180"})
     alert = "NodeIdentityNotReported"
     check(tmp_path, inputs, [firing(alert, 119), firing(alert, 120, "quiet")])
 

@@ -27,6 +27,7 @@ groups:
             yet. Give it a store on a disk, and put the hook into what boots it. For the cause, run:
             nodepw-agent cluster status {{ $labels.node }}
 
+      # The condition is true only where firmware or a seed is configured, and does not protect the node.
       - alert: NodeIdentityLostOnReimage
         expr: max by (cluster, node) (kube_node_status_condition{condition="IdentityLostOnReimage",status="true"}) == 1
         for: 1h
@@ -35,16 +36,17 @@ groups:
         annotations:
           summary: "A re-image would lock {{ $labels.node }} out"
           description: >-
-            The password of {{ $labels.node }} is only on its system disk. If you re-image nodes
-            under the same name, set the chart's value keepInFirmware, and put the hook into the new
-            image. If you never do, silence this alert. For details, run:
+            {{ $labels.node }} is configured to keep its identity through a re-image, in firmware or
+            by a seed, but would lose it. Do not re-image it yet. For the cause, run:
             nodepw-agent cluster status {{ $labels.node }}
 
       # Conditions stay on a Node when its reports stop, so this finds only nodes that never sent one.
+      # Windows nodes cannot report. Leave this rule out if reports are off, as the chart does.
       - alert: NodeIdentityNotReported
         expr: >-
           max by (cluster, node) (kube_node_status_condition{condition="Ready",status="true"}) == 1
           unless on (cluster, node) kube_node_status_condition{condition="IdentityLostOnReboot"}
+          unless on (cluster, node) kube_node_info{os_image=~"(?i).*windows.*"}
         for: 2h
         labels:
           severity: warning
