@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, examples, finish
-from nodepw_agent.cli.output import Report
-from nodepw_agent.findings import Finding, exit_status
+from nodepw_agent.cli.output import Report, finding_text
+from nodepw_agent.findings import exit_status
 from nodepw_agent.host.root import Root
+from nodepw_agent.host.text import one_line
 
 if TYPE_CHECKING:
     from nodepw_agent.diagnose.doctor import Diagnosis
@@ -16,6 +17,7 @@ EXAMPLES = examples(
     "sudo nodepw-agent doctor",
     "nodepw-agent doctor agent.log server.log.gz",
     "kubectl describe nodes | nodepw-agent doctor -",
+    "nodepw-agent doctor server.log --json | nodepw-agent cluster repair --inventory -",
 )
 
 
@@ -49,11 +51,11 @@ def doctor(
         status = exit_status(result.findings)
         if as_json:
             return Report("", _fields(result), result.findings, status)
-        return Report("\n\n".join([_heading(result), *map(_shown, result.findings)]), status=status)
+        shown = (finding_text(*each) for each in result.explained)
+        return Report("\n\n".join([_heading(result), *shown]), status=status)
 
-    finish(
-        command, as_json, {"node_name": None, "next_start": None, "lines_read": {}, "causes": []}
-    )
+    nothing: dict[str, object] = {"lines_read": {}, "causes": [], "stale_secrets": []}
+    finish(command, as_json, {"node_name": None, "next_start": None, **nothing})
 
 
 def _heading(result: "Diagnosis") -> str:
@@ -69,19 +71,12 @@ def _heading(result: "Diagnosis") -> str:
         lines.append("The journal was not read. To read a log: nodepw-agent doctor FILE")
     if not result.findings:
         lines.append("Found no known cause of a failure to join.")
-    return "\n".join(lines)
-
-
-def _shown(finding: Finding) -> str:
-    """As other commands show it, but with the code ahead of the evidence, which is a quotation."""
-    from nodepw_agent.diagnose.verdicts import EVIDENCE
-
-    message, mark, evidence = finding.message.partition(EVIDENCE)
-    text = f"{finding.severity}: {message} [{finding.code}]{mark}{evidence}"
-    return (f"{text}\nfix: {finding.fix}" if finding.fix else text).replace("\n", "\n  ")
+    return "\n".join(map(one_line, lines))
 
 
 def _fields(result: "Diagnosis") -> dict[str, object]:
+    from nodepw_agent.diagnose.verdicts import stale_secrets
+
     start = result.node.next_start if result.node else None
     return {
         "node_name": (result.node.name or None) if result.node else None,
@@ -99,4 +94,5 @@ def _fields(result: "Diagnosis") -> dict[str, object]:
             }
             for each in result.verdicts
         ],
+        "stale_secrets": stale_secrets(result.verdicts),
     }

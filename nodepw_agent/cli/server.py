@@ -79,7 +79,7 @@ def hash_(
     from nodepw_agent.cluster.secret_hash import make_hash, parse_given_hash
     from nodepw_agent.node.current import current_record
     from nodepw_agent.node.rotation import which_password
-    from nodepw_agent.supervisor.advice import replace_secret
+    from nodepw_agent.supervisor.advice import fill, replace_secret
 
     def command() -> Report:
         node, wanted = Root(root), None if verify is None else parse_given_hash(verify)
@@ -91,7 +91,7 @@ def hash_(
         if label:
             return Report(f"It is the hash of the {label} password.", {"matches": label})
         message = "The hash is for none of the passwords that this node knows."
-        fix = f"To make the Secret fit this node:\n{replace_secret('NODE')}"
+        fix = f"To make the Secret fit this node:\n{fill(replace_secret(), node)}"
         findings.append(error("password-mismatch", message, fix))
         return Report("", {"matches": None}, findings, NEEDS_PERSON)
 

@@ -1,10 +1,9 @@
 """What `doctor` can conclude: each cause, and what to do about it.
 
 The causes that a server reports come from supervisor/server_errors.py, which `check` and `cluster
-audit` use too. In a fix, verdicts.py fills in these words where it knows them:
-    NODE       the node's name
-    SECRET     the name of the node's Secret
-    OLD, NEW   the name that a renamed node had, and the name that it uses now
+audit` use too. Each fix is a template, as in supervisor/advice.py. verdicts.py also fills in:
+    {secret}       the name of the node's Secret
+    {old}, {new}   the name that a renamed node had, and the name that it uses now
 """
 
 from nodepw_agent.findings import Finding, error, info, warning
@@ -14,20 +13,22 @@ _EITHER_TOKEN = f"{advice.USE_AGENT_TOKEN}\nOnly a joining server needs server/t
 
 # The password
 
-_AUDIT = "See what the cluster knows of this name, and what to run: nodepw-agent cluster audit NODE"
-_DELETE_SECRET = "kubectl -n kube-system delete secret SECRET"
+_AUDIT = (
+    "See what the cluster knows of this name, and what to run: nodepw-agent cluster audit {node}"
+)
+_DELETE_SECRET = "kubectl -n kube-system delete secret {secret}"
 _DROP_SECRET = "\n".join(
     [
         _AUDIT,
         "If the node is a server, leave it running, and replace its Secret as audit says. If not:",
-        advice.drop_stale_secret(
-            f"nodepw-agent cluster repair NODE --yes\n   With kubectl alone: {_DELETE_SECRET}"
+        advice.drop_secret(
+            f"nodepw-agent cluster repair {{node}} --yes\n   With kubectl alone: {_DELETE_SECRET}"
         ),
     ]
 )
 
-MISMATCH = server_errors.MISMATCH.finding()._replace(fix=_DROP_SECRET)
-SERVER_MISMATCH = server_errors.SERVER_MISMATCH.finding()._replace(
+MISMATCH = server_errors.MISMATCH.cause._replace(fix=_DROP_SECRET)
+SERVER_MISMATCH = server_errors.SERVER_MISMATCH.cause._replace(
     fix=f"{_AUDIT}\n{server_errors.SERVER_MISMATCH.fix}"
 )
 MISMATCH_OF_ITSELF = SERVER_MISMATCH._replace(
@@ -39,22 +40,30 @@ PROBABLE_MISMATCH = MISMATCH._replace(
     fix='Get the whole line, with journalctl --no-pager. If it says "hash does not match":\n'
     + _DROP_SECRET,
 )
+# In place of MISMATCH's own fix, where there are several nodes.
+DROP_MANY_SECRETS = (
+    "This is usual after an etcd restore, or after nodes were re-imaged.\n"
+    "1. Make sure that no two machines use one of these names. Leave out any server: its Secret "
+    "is to be replaced, as `nodepw-agent cluster audit` with its name says.\n"
+    "2. Once the Nodes are not Ready, delete all their Secrets. A refused agent retries, and gets "
+    "in by itself. Without --yes this only shows its plan: {repair}"
+)
 REJECTED = error(
     "rejected-cause-unknown",
     'The server answered 403. The agent says "Node password rejected" for any 403: a stale Secret, '
     "a duplicate name, a dead admission webhook or the wrong kind of token.",
     f"{_AUDIT}\n"
-    "Or ask the server from the node: nodepw-agent check\n"
+    "Or ask the server from the node: {run[check]}\n"
     'Or find "unable to verify password for node" or "403 response" in the servers\' logs: '
     "journalctl -u rke2-server -u k3s | nodepw-agent doctor -\n"
     "With kubectl alone: if this worker was rebuilt, no other machine has its name, and `kubectl "
-    f"get node NODE` does not show it Ready, delete its stale Secret: {_DELETE_SECRET}",
+    f"get node {{node}}` does not show it Ready, delete its stale Secret: {_DELETE_SECRET}",
 )
 BAD_REQUEST = error(
     "empty-password",
     "The server answered 400: the password file is empty or, less often, the node was renamed "
     "and still has a certificate for its old name.",
-    f"See which with: nodepw-agent status\nIf the password is empty:\n{advice.REFILL_PASSWORD}",
+    f"See which with: {{run[status]}}\nIf the password is empty:\n{advice.REFILL_PASSWORD}",
 )
 VALIDATION_FAILED = warning(
     "validation-failed",
@@ -69,9 +78,9 @@ def from_server_error(row: server_errors.ServerError) -> Finding:
         server_errors.MISMATCH: MISMATCH,
         server_errors.SERVER_MISMATCH: SERVER_MISMATCH,
         # A server's log does not say whether the client is an agent or another server.
-        server_errors.BAD_TOKEN: row.finding()._replace(fix=_EITHER_TOKEN),
+        server_errors.BAD_TOKEN: row.cause._replace(fix=_EITHER_TOKEN),
     }
-    return longer.get(row) or row.finding()
+    return longer.get(row) or row.cause
 
 
 LOCAL_MISMATCH = from_server_error(server_errors.LOCAL_MISMATCH)
@@ -102,6 +111,12 @@ PASSWORD_FILE = error(
     "Make /etc/rancher/node and the data directory writable, with free space. Then restart the "
     "agent's unit. Do not delete the password.",
 )
+PASSWORD_DIRECTORY = error(
+    "damaged-agent-files",
+    "The agent cannot make the directory for its password. Asking the server does not help.",
+    "Make /etc/rancher writable, for example with a bind mount or a volume. Choose one that "
+    "outlasts a reboot, or the node loses its password. The agent retries by itself.",
+)
 
 # Deleted Nodes
 
@@ -109,7 +124,7 @@ SECRET_GONE = warning(
     "node-deleted",
     "The Node was deleted, and the server did not remove its Secret: it was gone, or that failed.",
     "If the machine is to stay, restart its agent's unit. To see whether the Secret remains: "
-    "nodepw-agent cluster audit NODE",
+    "nodepw-agent cluster audit {node}",
 )
 SECRET_SWEPT = info(
     "node-deleted",
@@ -119,26 +134,24 @@ SECRET_SWEPT = info(
 SWEEP_FAILED = warning(
     "orphan-secret",
     "The server could not remove a Secret that has no Node.",
-    "The server retries each minute. If it goes on, run: nodepw-agent cluster audit NODE",
+    "The server retries each minute. If it goes on, run: nodepw-agent cluster audit {node}",
 )
 
 # A changed name
 
-_RESTART_AND_HOLD = (
-    "2. Restart the agent's unit.\n3. Hold the name from now on: nodepw-agent install"
-)
+_RESTART_AND_HOLD = "2. Restart the agent's unit.\n3. Hold the name from now on: {run[install]}"
 KUBELET_NAME = error(
     "name-mismatch",
     "The node's certificate is for one name, and its kubelet uses another.",
-    "1. Go back to the certificate's name: set `node-name: OLD` in the agent's configuration, and "
-    "remove any hostname-override from kubelet-arg. But if a cloud provider names this node, set "
-    f"the provider's name instead: `node-name: NEW`.\n{_RESTART_AND_HOLD}",
+    "1. Go back to the certificate's name: set `node-name: {old}` in the agent's configuration, "
+    "and remove any hostname-override from kubelet-arg. But if a cloud provider names this node, "
+    f"set the provider's name instead: `node-name: {{new}}`.\n{_RESTART_AND_HOLD}",
 )
 CLOUD_NAME = error(
     "name-mismatch",
     "The kubelet uses the name that the cloud provider gives, and its certificate is for another.",
-    "1. Set the provider's name in the agent's configuration: `node-name: NEW`. The kubelet keeps "
-    "that name whatever you set, so holding the certificate's name would keep the node out.\n"
+    "1. Set the provider's name in the agent's configuration: `node-name: {new}`. The kubelet "
+    "keeps that name whatever you set, so holding the certificate's name would keep the node out.\n"
     "2. Restart the agent's unit. It gets a new certificate, if its token is still valid.",
 )
 RENAMED = error(
@@ -146,9 +159,21 @@ RENAMED = error(
     "The machine at this Node's address has another name now. It was renamed, often by accident, "
     "or its address went to another node.",
     "If it was renamed, go back:\n"
-    f"1. On that machine, set `node-name: OLD` in the agent's configuration.\n{_RESTART_AND_HOLD}\n"
-    "Either way one of the two Nodes is left over. Do not delete it if the machine is an etcd "
-    "server: that removes the running server from etcd. To see both: kubectl get nodes -o wide",
+    "1. On that machine, set `node-name: {old}` in the agent's configuration.\n"
+    f"{_RESTART_AND_HOLD}\n"
+    "Either way one of the two Nodes is left over. See whose each is, and what to do with it: "
+    "nodepw-agent cluster audit {old} {new}",
+)
+
+# Two machines with one name
+
+SECOND_KUBELET = warning(
+    "duplicate-name",
+    "Something else keeps renewing this node's lease. A second kubelet may be using its name, "
+    "such as a clone, or a deleted node that still runs.",
+    "1. Find the other machine. The address here changes between the two: "
+    "kubectl get node {node} -o wide --watch\n"
+    "2. Stop its agent, or give it a name of its own. Do not touch the Secret.",
 )
 
 # The token
@@ -158,7 +183,7 @@ UNAUTHORIZED = error(
     "The server answered 401. Either the join token is wrong, or the node signed in with a "
     "certificate whose Node was deleted and has no valid token to fall back on. The node password "
     "is not at fault.",
-    "See whether the Node was deleted: kubectl get node NODE\n"
+    "See whether the Node was deleted: kubectl get node {node}\n"
     f"Either way, it needs a valid token. {advice.USE_AGENT_TOKEN}",
 )
 UNUSABLE_TOKEN = error(
@@ -196,7 +221,7 @@ UNREACHABLE = error(
     '2. On the node, this should print "pong": curl -k https://ADDRESS:PORT/ping\n'
     "3. If not, check that the server runs, and the DNS name, firewall, load balancer and proxy "
     "on the way to it.\n"
-    "4. On the node, confirm it: nodepw-agent check",
+    "4. On the node, confirm it: {run[check]}",
 )
 NO_TUNNEL = warning(
     "server-unreachable",
@@ -242,8 +267,8 @@ ETCD_NAME_TAKEN = error(
     f"1. {_ETCD_HEALTHY}\n"
     "2. If another running machine has this name, give this one another `node-name`, and stop "
     "here.\n"
-    "3. Only if the old machine is gone for good, and most etcd servers are up: delete its Node, "
-    "which removes its etcd member and its Secret: kubectl delete node NODE\n"
+    "3. The old member may leave etcd only if its machine is gone for good, and most etcd servers "
+    "are up. See whose Node has the name, and what to run: nodepw-agent cluster audit {node}\n"
     "4. Restart this server's unit. If there was no such Node, remove the old member with "
     "`etcdctl member remove` first.",
 )
@@ -282,7 +307,7 @@ AGENT_WAITING = warning(
     "agent-waiting",
     "The agent cannot get its configuration, for a reason that doctor does not know.",
     "Read the rest of that line: despite its first words, the reason may be on this node. "
-    "To test the server's URL, CA and token: nodepw-agent check",
+    "To test the server's URL, CA and token: {run[check]}",
 )
 _READ_THE_LINE = (
     "Read the log at and before the line in the evidence. doctor does not quote it, as it could "
@@ -297,7 +322,7 @@ REPEATED_ERROR = warning(
 )
 UNEXPLAINED = (FATAL_ERROR, REPEATED_ERROR)
 # A healthy agent logs a few of these. They count only while they keep coming.
-RETRIED = (REPEATED_ERROR, NO_TUNNEL, ETCD_JOIN_WAITS)
+RETRIED = (REPEATED_ERROR, NO_TUNNEL, ETCD_JOIN_WAITS, SECOND_KUBELET)
 
 # Not failures, so they have no code and are never reported. recovery.py says what each one ends.
 

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from nodepw_agent.diagnose import causes
 from nodepw_agent.diagnose.headers import Header, described_name, event_subject
 from nodepw_agent.diagnose.matching import Match, match_message, squeeze
+from nodepw_agent.diagnose.moments import Place
 from nodepw_agent.findings import Finding
 
 _LONGEST_CACHED = 2048
@@ -19,12 +21,15 @@ _LEVEL = re.compile(rb'\Apanic:|level=([a-z]+?)msg=|\A\{"level":"(fatal|panic)"'
 _ASKED_TO_STOP = re.compile(rb'(?:\A|level=fatalmsg="?)(?:error:)?contextcanceled"?\Z')
 _WORD_WITH_DIGIT = re.compile(rb"\b[a-z]*\d\w*")
 _AGENT_PROGRAMS = (b"k3s", b"rke2")
+_OUR_PROGRAM = b"nodepw-agent"
 # Any other program may run in a pod or a container, whose host name is not the node's.
 _HOST_PROGRAMS = (
     *_AGENT_PROGRAMS,
     *(b"kubelet", b"kubenswrapper", b"hyperkube"),
-    *(b"systemd", b"nodepw-agent", b"rancher-system-agent"),
+    *(b"systemd", _OUR_PROGRAM, b"rancher-system-agent"),
 )
+# The units of releases up to 0.2.0 had no identifier, so the journal calls our findings sh's.
+_OUR_FINDING = re.compile(rb"(?:info|warning|error): ")
 # As in ip-10-0-0-1.eu-west-3.compute.internal, and the names that Google Cloud gives.
 _CLOUD_DOMAIN = ".internal"
 
@@ -46,6 +51,17 @@ class Clue(NamedTuple):
     new_name: str = ""
     # Tells one unknown error from another without keeping its text, which could hold a secret.
     fingerprint: int = 0
+
+
+@dataclass(eq=False)
+class Tally:
+    """How often one clue was seen, and where last."""
+
+    clue: Clue
+    latest: Place
+    count: int = 0
+    # Why the failure is over; empty while it is not.
+    resolution: str = ""
 
 
 def read_clues(
@@ -73,8 +89,12 @@ def read_clues(
 def _clue(host: bytes, is_host_name: bool, program: bytes, message: bytes) -> Clue | None:
     squeezed = squeeze(message)
     program = program.lower().rpartition(b"/")[2].strip(b"()")
+    if program == b"sh" and _OUR_FINDING.match(message):
+        program = _OUR_PROGRAM
     match = match_message(squeezed, message)
     clue = _known(match, squeezed) if match else None
+    if clue and program == _OUR_PROGRAM:
+        clue = clue._replace(kind="node")  # We only quote what a server said of this node.
     if not clue or clue.cause.severity == "info":
         # Words that are harmless as a rule are not when the agent dies of them.
         unknown = _unknown_error(program, squeezed, message)

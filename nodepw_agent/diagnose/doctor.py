@@ -1,9 +1,11 @@
 """`doctor`: why a node is not joining, from its files and from logs. It asks no server."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nodepw_agent.diagnose.clues import read_clues
+from nodepw_agent.diagnose.host_names import same_machine
 from nodepw_agent.diagnose.node import NodeState, examine_node
 from nodepw_agent.diagnose.recovery import mark_accepted
 from nodepw_agent.diagnose.scan import Scanner
@@ -18,7 +20,9 @@ class Diagnosis(NamedTuple):
     node: NodeState | None
     lines_read: dict[str, int]
     verdicts: list[Conclusion]  # One for each cause and node.
-    findings: list[Finding]
+    findings: list[Finding]  # Each message ends with its evidence.
+    # The same findings, each with its evidence apart.
+    explained: Sequence[tuple[Finding, Sequence[str]]] = ()
 
 
 def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
@@ -50,7 +54,25 @@ def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
     failures = tallies.failures()
     if node and node.acceptance:
         mark_accepted(failures, node.acceptance)
-    found = verdicts(failures, list(sources))
-    findings = list(dict.fromkeys([*summed_up(found), *troubles, *(node.findings if node else ())]))
-    findings.sort(key=lambda finding: SEVERITY_ORDER.index(finding.severity))
-    return Diagnosis(node, lines_read, found, findings)
+
+    def root_of(name: str) -> Root | None:
+        """A log may be about other nodes than the one in this root."""
+        return None if node and node.name and name and not same_machine(name, node.name) else root
+
+    found = verdicts(failures, list(sources), root_of)
+    summed = summed_up(found, _as_json_command(root, unit, logs))
+    others = dict.fromkeys([*troubles, *(node.findings if node else ())])
+    explained = [(each.finding, each.evidence) for each in summed]
+    explained += [(finding, []) for finding in others]
+    explained.sort(key=lambda each: SEVERITY_ORDER.index(each[0].severity))
+    findings = [
+        finding._replace(message="\nevidence: ".join([finding.message, *evidence]))
+        for finding, evidence in explained
+    ]
+    return Diagnosis(node, lines_read, found, findings, explained)
+
+
+def _as_json_command(root: Root, unit: str | None, logs: Sequence[str]) -> str:
+    """A pipe cannot be read twice, so FILE stands for it."""
+    files = [os.path.abspath(path) if os.path.isfile(path) else "FILE" for path in logs]
+    return root.command("doctor", *files, *(("--unit", unit) if unit else ()), "--json")

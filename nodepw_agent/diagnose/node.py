@@ -18,6 +18,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.node.last_verdict import LastVerdict
 from nodepw_agent.node.status import NextStart, assess
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
+from nodepw_agent.supervisor.advice import as_template
 
 _PEM_LIMIT = 1 << 20
 _OUR_PLACES = (CONFIG_DIRECTORY, *DEFAULT_DIRECTORIES)
@@ -74,7 +75,8 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     ]
     if verdict and verdict.refusal:
         evidence = f"The server refused this node when it was asked at {verdict.time_text}."
-        clues.append(Clue(verdict.refusal, evidence, verdict.node_name))
+        cause = verdict.refusal._replace(fix=as_template(verdict.refusal.fix))
+        clues.append(Clue(cause, evidence, verdict.node_name))
     covered = {clue.cause.code for clue in clues}
     # The finding that holds the agent back comes first, and is always shown as the hook words it.
     kept = 1 if next_start and not next_start.can_start else 0

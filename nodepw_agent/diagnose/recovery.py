@@ -1,18 +1,12 @@
 """Telling which failures are over, from a later success of the same node."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from nodepw_agent.diagnose import causes
-from nodepw_agent.diagnose.clues import Clue
+from nodepw_agent.diagnose.clues import Clue, Tally
 from nodepw_agent.diagnose.host_names import ByMachine, same_machine
 from nodepw_agent.diagnose.moments import is_later, is_surely_before, seconds_between
 from nodepw_agent.node.last_verdict import LastVerdict
-
-if TYPE_CHECKING:
-    from nodepw_agent.diagnose.tally import Tally
 
 # A retried error has stopped if its log goes on for this long without it.
 _QUIET_SECONDS = 600

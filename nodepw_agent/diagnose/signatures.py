@@ -63,6 +63,7 @@ _NO_ANSWER = (
 )
 _OWN_ONLY = "can only access ... with the same| name as the requesting node"
 _OTHER_NAME = "x509: certificate is valid for {bare_name}, localhost, not {bare_node}"
+_LEASE_CONFLICT = "to update lease ... Operation cannot be fulfilled on leases.coordination.k8s.io"
 
 _NO_FAILURE = (
     *_node(causes.VALIDATED, f"{DEFERRED} c|omplete", "NodePasswordValidationCom|plete"),
@@ -77,6 +78,7 @@ _NO_FAILURE = (
         "Failed calling webhook, failing open{more}",
         "Adding node OwnerReference to node-password secret",
         "Migrating node-password secret",
+        *_after((_LEASE_CONFLICT,), '"apiserver-', '"kube-apiserver-'),  # Not a node's lease.
     ),
 )
 
@@ -194,6 +196,8 @@ _FROM_AN_AGENT = (
     *_node(causes.NODE_DELETED, "Node authorization re|jected"),
     *_node(causes.PASSWORD_FILE, "Unable to write password file", "remove old password file"),
     *_node(causes.PASSWORD_FILE, *_after(_WAITING, "... /etc/rancher/node/password:")),
+    *_node(causes.PASSWORD_DIRECTORY, *_after((*_WAITING, *_DYING), "... mkdir /etc/rancher")),
+    *_node(causes.SECOND_KUBELET, f'{_LEASE_CONFLICT} "{{node}}": the object has b|een modified'),
     *_node(causes.DAMAGED_KEYS, "error loading key from ... agent/{file}"),
     *_node(
         causes.UNWRITABLE_KEYS,
@@ -342,6 +346,7 @@ ANCHORS = (
     b"failedtotest",
     b"unabletoregisternode",
     b"scheduledrestartjob",
+    b"cannotbefulfilledonleases",
     b"levelerror",
     b"levelfatal",
 )

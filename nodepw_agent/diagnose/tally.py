@@ -1,28 +1,23 @@
 """Counting equal clues, and noting where each was last seen. Memory stays bounded."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
 from nodepw_agent.diagnose import causes, recovery
-from nodepw_agent.diagnose.clues import Clue
-from nodepw_agent.diagnose.moments import Place, is_age, is_later
+from nodepw_agent.diagnose.clues import Clue, Tally
+from nodepw_agent.diagnose.moments import Place, is_age, is_later, seconds_between
 
 _MOST_TALLIES = 10_000  # In each of the three tables.
 # The agent retries every few seconds, so a lasting error gets here within a minute.
 _LEAST_REPEATS = 5
 # A server that has put one client off this often has been starting for about ten minutes.
 _LEAST_FOR_STUCK_START = 100
+# A lone kubelet meets a conflict on its lease now and then. One of two does at every renewal.
+_BURST_LENGTH, _BURST_SECONDS = 6, 120
 
-
-@dataclass(eq=False)
-class Tally:
-    clue: Clue
-    latest: Place
-    count: int = 0
-    # Why the failure is over; empty while it is not.
-    resolution: str = ""
+_Sighting = tuple[Clue, int, bytes, int]
 
 
 class Tallies:
@@ -33,12 +28,12 @@ class Tallies:
         self._unexplained: dict[Clue, Tally] = {}
         self._log_ends: dict[int, Sequence[bytes]] = {}
 
-    def add(self, source: int, sightings: Iterable[tuple[Clue, int, bytes, int]]) -> None:
+    def add(self, source: int, sightings: Iterable[_Sighting]) -> None:
         """Count what read_clues found in log number `source`."""
         # A log runs forwards or backwards, so the latest sighting is the first or the last one.
         # Comparing only those saves parsing every time stamp.
         last_seen: dict[Tally, tuple[int, bytes]] = {}
-        for clue, line, stamp, repeats in sightings:
+        for clue, line, stamp, repeats in _without_stray_conflicts(sightings):
             table = self._table(clue)
             tally = table.get(clue)
             if not tally:
@@ -73,6 +68,24 @@ class Tallies:
         """Make room by forgetting the half that is least likely to matter."""
         ranked = sorted(self._unexplained.values(), key=lambda t: (_is_serious(t), t.count))
         return [self._unexplained.pop(tally.clue) for tally in ranked[: _MOST_TALLIES // 2]]
+
+
+def _without_stray_conflicts(sightings: Iterable[_Sighting]) -> Iterator[_Sighting]:
+    """Let conflicts on a lease through only where they come in a burst."""
+    recent: dict[Clue, tuple[deque[bytes], deque[_Sighting]]] = {}
+    for sighting in sightings:
+        if (clue := sighting[0]).cause is not causes.SECOND_KUBELET:
+            yield sighting
+        elif clue in recent or len(recent) < _MOST_TALLIES:
+            stamps, uncounted = recent.setdefault(
+                clue, (deque(maxlen=_BURST_LENGTH), deque(maxlen=_BURST_LENGTH))
+            )
+            stamps.append(sighting[2])
+            uncounted.append(sighting)
+            span = abs(seconds_between(stamps[0], stamps[-1]) or 0)
+            if len(stamps) == _BURST_LENGTH and span <= _BURST_SECONDS:
+                yield from uncounted
+                uncounted.clear()
 
 
 def _start(table: dict[Clue, Tally], clue: Clue, place: Place) -> Tally:

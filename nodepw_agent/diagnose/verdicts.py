@@ -1,27 +1,26 @@
 """Wording the tallies as findings: one for each cause and node, then one for many nodes."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_valid
 from nodepw_agent.diagnose import causes
-from nodepw_agent.diagnose.clues import Clue
+from nodepw_agent.diagnose.clues import Clue, Tally
 from nodepw_agent.diagnose.host_names import ByMachine, same_machine
 from nodepw_agent.diagnose.moments import when
-from nodepw_agent.diagnose.tally import Tally
 from nodepw_agent.findings import Finding, Severity
+from nodepw_agent.host.root import Root
+from nodepw_agent.supervisor import advice
 
 SEVERITY_ORDER = ("error", "warning", "info")
-EVIDENCE = "\nevidence: "  # In a finding's message, this starts each piece of evidence.
 
 _REASONS_FOR_403 = ("password-mismatch", "corrupt-hash", "webhook-blocks-secret")
 _MOST_EVIDENCE = 5
 _MOST_SEPARATE_NODES = 3
 _MOST_NAMES_LISTED = 10
-_PLACEHOLDER = re.compile(r"\b(?:NODE|SECRET|OLD|NEW)\b")
+_MOST_NAMES_IN_COMMAND = 50
 
 
 class Conclusion(NamedTuple):
@@ -35,31 +34,46 @@ class Conclusion(NamedTuple):
     lead: Tally | None = None
 
 
-def verdicts(tallies: Sequence[Tally], source_names: Sequence[str]) -> list[Conclusion]:
-    """One for each finding code and node, the worst first."""
+def verdicts(
+    tallies: Sequence[Tally],
+    source_names: Sequence[str],
+    root_of: Callable[[str], Root | None] = lambda node: None,
+) -> list[Conclusion]:
+    """One for each finding code and node, the worst first.
+
+    `root_of` gives the root for the commands that are to be run on a node.
+    """
     groups: dict[tuple[str, str], list[Tally]] = {}
     for tally in sorted(_worth_reporting(tallies), key=_rank):
         clue = tally.clue
         groups.setdefault((clue.cause.code, clue.node or clue.address), []).append(tally)
     _explain_rejections(groups)
-    return [_conclusion(group, source_names) for group in groups.values()]
+    return [_conclusion(group, source_names, root_of) for group in groups.values()]
 
 
-def summed_up(conclusions: Sequence[Conclusion]) -> list[Finding]:
-    """Their findings, with a single one in place of many that differ only in the node."""
+def stale_secrets(conclusions: Sequence[Conclusion]) -> list[str]:
+    """The agents that a server still refuses for their password, which `cluster repair` mends."""
+    leads = (each.lead for each in conclusions if each.lead and not each.lead.resolution)
+    names = {lead.clue.node for lead in leads if lead.clue.cause is causes.MISMATCH}
+    return sorted(filter(is_valid, names))
+
+
+def summed_up(conclusions: Sequence[Conclusion], as_json_command: str) -> list[Conclusion]:
+    """With a single one in place of many that differ only in the node.
+
+    `as_json_command` is how to run this diagnosis again, with --json.
+    """
     alike: dict[tuple[object, ...], list[Conclusion]] = {}
     for each in conclusions:
         lead = each.lead
         is_named = lead and (lead.clue.node or lead.clue.address)
         key = (lead.clue.cause, lead.resolution) if lead and is_named else (each.finding,)
         alike.setdefault(key, []).append(each)
-    return [
-        finding
-        for group in alike.values()
-        for finding in (
-            [_summary(group)] if len(group) > _MOST_SEPARATE_NODES else [c.finding for c in group]
-        )
-    ]
+    summed: list[Conclusion] = []
+    for group in alike.values():
+        is_many = len(group) > _MOST_SEPARATE_NODES or len(stale_secrets(group)) > 1
+        summed += [_summary(group, as_json_command)] if is_many else group
+    return summed
 
 
 def _worth_reporting(tallies: Sequence[Tally]) -> list[Tally]:
@@ -109,7 +123,9 @@ def _explain_rejections(groups: dict[tuple[str, str], list[Tally]]) -> None:
             reason += groups.pop(key)
 
 
-def _conclusion(group: Sequence[Tally], source_names: Sequence[str]) -> Conclusion:
+def _conclusion(
+    group: Sequence[Tally], source_names: Sequence[str], root_of: Callable[[str], Root | None]
+) -> Conclusion:
     own = [tally for tally in group if tally.clue.cause.code == group[0].clue.cause.code]
     lead = _lead(own)
     clue = lead.clue._replace(distro=next((t.clue.distro for t in group if t.clue.distro), ""))
@@ -117,12 +133,8 @@ def _conclusion(group: Sequence[Tally], source_names: Sequence[str]) -> Conclusi
     evidence = [_evidence(tally, source_names) for tally in group[:_MOST_EVIDENCE]]
     subject = clue.node or (clue.address and f"The client at {clue.address}")
     message = f"{subject}: " * bool(subject) + _describe(lead, count)
-    finding = Finding(
-        clue.cause.code,
-        _severity(lead),
-        EVIDENCE.join([message, *evidence]),
-        "" if lead.resolution else _fix(clue),
-    )
+    fix = "" if lead.resolution else _fix(clue, root_of(clue.node))
+    finding = Finding(clue.cause.code, _severity(lead), message, fix)
     return Conclusion(finding, clue.node or None, count, evidence, lead)
 
 
@@ -153,21 +165,21 @@ def _describe(lead: Tally, count: int) -> str:
     return " ".join(filter(None, [lead.clue.cause.message, lead.resolution, seen]))
 
 
-def _fix(clue: Clue) -> str:
+def _fix(clue: Clue, root: Root | None) -> str:
     """The cause's fix, with the names filled in. Only a valid name may enter a command line."""
-    names = {"NODE": clue.node, "OLD": clue.old_name, "NEW": clue.new_name}
-    words = {word: name if is_valid(name) else word for word, name in names.items()}
-    secret = f"{words['NODE']}.node-password"
-    words["SECRET"] = f"{secret}.{clue.distro}"
-    if not clue.distro:
-        words["SECRET"] = f"{secret}.rke2 {secret}.k3s --ignore-not-found"
-    fix = _PLACEHOLDER.sub(lambda found: words[found[0]], clue.cause.fix)
-    if clue.is_host_name and "NODE" in clue.cause.fix:
+    names = {"node": clue.node, "old": clue.old_name, "new": clue.new_name}
+    words = {field: name if is_valid(name) else field.upper() for field, name in names.items()}
+    stem = f"{words['node']}.node-password"
+    secret = (
+        f"{stem}.{clue.distro}" if clue.distro else f"{stem}.rke2 {stem}.k3s --ignore-not-found"
+    )
+    fix = advice.fill(clue.cause.fix, root, secret=secret, **words)
+    if clue.is_host_name and "node" in advice.fields_in(clue.cause.fix):
         fix += f"\n{clue.node} is the host name in the log. If the Node's name differs, use that."
     return fix
 
 
-def _summary(group: Sequence[Conclusion]) -> Finding:
+def _summary(group: Sequence[Conclusion], as_json_command: str) -> Conclusion:
     leads = [each.lead for each in group if each.lead]
     clues = [lead.clue for lead in leads]
     names = sorted(
@@ -181,17 +193,33 @@ def _summary(group: Sequence[Conclusion]) -> Finding:
     message = f"{len(group)} nodes, for one cause: {listed}. {_describe(leads[0], count)}"
     evidence = [each.evidence[0] for each in group[:_MOST_SEPARATE_NODES]]
     fix = ""
-    if group[0].finding.fix:
-        distros = {clue.distro for clue in clues}
-        fix = _fix(Clue(clues[0].cause, "", distro=distros.pop() if len(distros) == 1 else ""))
-    if "OLD" in fix or "NEW" in fix:
-        fix = f"For each node, OLD is its name in the list, and NEW is the one it uses now:\n{fix}"
-    elif "NODE" in fix:
-        fix = (
-            "To see them all at once: nodepw-agent cluster audit\n"
-            f"Then for each node, with its name as NODE:\n{fix}"
-        )
-    return group[0].finding._replace(message=EVIDENCE.join([message, *evidence]), fix=fix)
+    if stale := stale_secrets(group):
+        fix = advice.fill(causes.DROP_MANY_SECRETS, repair=_repair_all(stale, as_json_command))
+    elif group[0].finding.fix:
+        fix = _fix_for_each(clues)
+    return Conclusion(group[0].finding._replace(message=message, fix=fix), None, count, evidence)
+
+
+def _repair_all(nodes: Sequence[str], as_json_command: str) -> str:
+    if len(nodes) <= _MOST_NAMES_IN_COMMAND:
+        return f"nodepw-agent cluster repair {' '.join(nodes)} --yes"
+    return f"{as_json_command} | nodepw-agent cluster repair --inventory - --yes"
+
+
+def _fix_for_each(clues: Sequence[Clue]) -> str:
+    cause, distros = clues[0].cause, {clue.distro for clue in clues}
+    fix = _fix(Clue(cause, "", distro=distros.pop() if len(distros) == 1 else ""), None)
+    fields = advice.fields_in(cause.fix)
+    if fields & {"old", "new"}:
+        return f"For each node, OLD is its name in the list, and NEW is the one it uses now:\n{fix}"
+    if "node" not in fields:
+        return fix
+    # Without names, audit cannot see that a node is refused.
+    nodes = sorted(clue.node for clue in clues if is_valid(clue.node))
+    named = nodes[:_MOST_NAMES_IN_COMMAND]
+    which = "them all" if named == nodes else f"the first {len(named)}"
+    audit = f"To see {which} at once: nodepw-agent cluster audit {' '.join(named)}\n"
+    return f"{audit if named else ''}For each node, with its name as NODE:\n{fix}"
 
 
 def _evidence(tally: Tally, source_names: Sequence[str]) -> str:

@@ -1,16 +1,20 @@
 """Asking the supervisor whether it accepts this node, and healing when it does not."""
 
+import os
+
 from nodepw_agent.agent import names
+from nodepw_agent.agent.live import pin_file
+from nodepw_agent.agent.settings import Agent
 from nodepw_agent.boot.observe import observe_node
+from nodepw_agent.boot.store_findings import unavailable_finding
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.current import claim_command, current_record
 from nodepw_agent.node.last_verdict import remember_verdict
 from nodepw_agent.node.rotation import known_passwords, promote
-from nodepw_agent.policy.decision import unavailable_finding
+from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import current_plan
 from nodepw_agent.supervisor import advice
 from nodepw_agent.supervisor.client import Supervisor
 from nodepw_agent.supervisor.verdict import Verdict, interpret, is_ready
@@ -28,7 +32,7 @@ def check(root: Root, unit: str | None, heal: bool, only_as: str | None = None) 
             message = f"The Node is {only_as}, but the agent's settings now say {name}."
             raise Problem("name-unknown", message, f"See why: {root.command('status')}")
         supervisor = Supervisor(root, observation.agent)
-        verdict = _ask(supervisor, name, observation.live.password)
+        verdict = _ask(root, supervisor, name, observation.live.password)
         verdict = _remember(root, observation, name, verdict)
         if heal and verdict.has("password-mismatch"):
             return _heal(root, observation, supervisor, base_name, name, verdict)
@@ -37,9 +41,9 @@ def check(root: Root, unit: str | None, heal: bool, only_as: str | None = None) 
     return verdict
 
 
-def _ask(supervisor: Supervisor, name: str, password: str) -> Verdict:
+def _ask(root: Root, supervisor: Supervisor, name: str, password: str) -> Verdict:
     ready = is_ready(supervisor.readiness())
-    return interpret(supervisor.probe(name, password), name, ready)
+    return interpret(supervisor.probe(name, password), name, ready, root)
 
 
 def _remember(root: Root, observation: Observation, name: str, verdict: Verdict) -> Verdict:
@@ -78,10 +82,10 @@ def _heal(
     for candidate in others:
         if not is_ready(supervisor.readiness()):
             raise Problem("server-not-ready", "The server is still starting.", "Try again shortly.")
-        verdict = interpret(supervisor.probe(name, candidate.password), name, ready=True)
+        verdict = interpret(supervisor.probe(name, candidate.password), name, ready=True, root=root)
         if verdict.word == "accepted":
             findings += promote(root, unit, live.password, candidate)
-            verdict = _ask(supervisor, name, candidate.password)
+            verdict = _ask(root, supervisor, name, candidate.password)
             if verdict.word != "rejected":
                 verdict = remember(candidate.password, verdict)
                 noted = (*findings, *verdict.findings, _healed(candidate.label))
@@ -95,7 +99,7 @@ def _heal(
     mismatch, *rest = refusal.findings
     tried = f"None of the {len(others)} other passwords known here fits."
     tried = tried if others else "No other password is known here."
-    fix = advice.replace_secret(name)
+    fix = advice.fill(advice.replace_secret(), root, name)
     if claim := claim_command(root, observation, current_plan(observation)):
         fix = f"Only if this is that node, on a new board: {claim}\nOtherwise rename this one."
     mismatch = mismatch._replace(message=f"{mismatch.message} {tried}", fix=fix)
@@ -126,14 +130,40 @@ def _names_in_use(root: Root, observation: Observation) -> tuple[str, str]:
         is_certain = bool(pinned) or not expects_pin or plan.naming.registered in ("", base_name)
         base_name = pinned or base_name
     name = agent.full_name(base_name, observation.live.id).lower()
-    if agent.is_wrapped and observation.certified_name not in ("", name):
-        raise Problem(
-            "name-unknown",
-            f"{agent.unit.name} starts a wrapper, which may call the node "
-            f"{observation.certified_name}, as its certificate does, and not {name}.",
-            f"If it is {name}, move {root.shown(agent.certificate_file)} away, and repeat.",
-        )
     if not is_certain or not names.is_valid(name):
         message = "The node's name is unknown or not valid. Asking could register a wrong one."
         raise Problem("name-unknown", message, f"See why: {root.command('status')}")
+    if observation.certified_name not in ("", name):
+        _refuse_unless_renamed(root, observation, name)
     return base_name, name
+
+
+def _refuse_unless_renamed(root: Root, observation: Observation, name: str) -> None:
+    """The certificate shows which name the agent really sent. Ours is only worked out."""
+    agent, certified = observation.agent, observation.certified_name
+    lacks_id = names.without_id(certified, observation.live.id, True) == certified
+    if agent.with_node_id and lacks_id:
+        remedy = "RKE2 before v1.27.2 ignores `with-node-id`. On such a version, remove it."
+    elif agent.is_wrapped:
+        remedy = f"{agent.unit.name} starts a wrapper. Move its name settings to config.yaml."
+    elif agent.unit.hook and _started_since_certificate(root, agent):
+        return  # It was renamed, and gets no new certificate for as long as it is refused.
+    else:
+        remedy = f"If the name was changed on purpose, restart {agent.unit.name}."
+    raise Problem(
+        "name-unknown",
+        f"The agent's settings call the node {name}, but its certificate is for {certified}. "
+        "Asking could register a name that the agent does not use.",
+        f"{remedy}\nIf the agent's log shows that it does use {name}, move "
+        f"{root.shown(agent.certificate_file)} away, and repeat.",
+    )
+
+
+def _started_since_certificate(root: Root, agent: Agent) -> bool:
+    """The hook's directory in /run is made anew each time that the unit starts."""
+    paths = (os.path.dirname(pin_file(agent.unit.name)), agent.certificate_file)
+    try:
+        started, certified = (os.stat(root.path(path)).st_mtime_ns for path in paths)
+    except OSError:
+        return False
+    return started > certified

@@ -10,13 +10,20 @@ from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import to_bytes
 from nodepw_agent.supervisor import https, trust
-from nodepw_agent.supervisor.endpoint import asks_itself, join_token, saved_urls, server_url
-from nodepw_agent.supervisor.proxy import agent_proxy
+from nodepw_agent.supervisor.endpoint import (
+    asks_itself,
+    join_token,
+    saved_urls,
+    server_url,
+    uses_load_balancer,
+)
+from nodepw_agent.supervisor.proxy import agent_proxy, proxy_problem
 
 _LONGEST_MESSAGE = 400
-# None is the URL's own host. The agent connects through a load balancer of its own on loopback,
-# so it accepts a certificate for that, whether or not a VIP or DNS name is in it too.
-_CERTIFIED_NAMES = (None, "127.0.0.1", "::1")
+# The agent connects through a load balancer of its own on loopback. So it expects a certificate
+# for loopback, and never tells the server a VIP or DNS name, which an old server would add to its
+# certificate. None is the URL's own host, for a server whose certificate has nothing else.
+_NAMES = ("127.0.0.1", "::1", None)
 _BUSY = (429, 503)
 
 
@@ -38,7 +45,8 @@ class Supervisor:
 
     def __init__(self, root: Root, agent: Agent) -> None:
         self._root, self._agent = root, agent
-        self.url = server_url(agent)
+        self.url = server_url(agent, root)
+        self._names = _NAMES if uses_load_balancer(agent) else _NAMES[::-1]
         self._token = join_token(root, agent)
         self._host_authorities = trust.host_authorities(root, agent)
         self._proxy, saved = None, []
@@ -78,8 +86,8 @@ class Supervisor:
         if self._host_authorities:
             with suppress(https.Untrusted):
                 return self._verified(url, self._host_authorities)
-        unverified, route = trust.tls_context(None), https.Route(self._proxy)
-        reply = https.get(f"{url}/cacerts", unverified, keep_200=True, route=route)
+        unverified, route = trust.tls_context(None), https.Route(self._proxy, self._names[0])
+        reply = https.get(f"{url}/cacerts", unverified, _host(route), keep_200=True, route=route)
         if reply.status != 200:
             raise https.NoReply(f"/cacerts gave HTTP {reply.status}")
         try:
@@ -93,10 +101,10 @@ class Supervisor:
 
     def _verified(self, url: str, authorities: bytes) -> _Server:
         context, failures = trust.tls_context(authorities), []
-        for name in _CERTIFIED_NAMES:
+        for name in self._names:
             route = https.Route(self._proxy, name)
             try:
-                https.get(f"{url}/cacerts", context, route=route)
+                https.get(f"{url}/cacerts", context, _host(route), route=route)
                 return _Server(url, route, [*self._with_kubelet_certificate(authorities), context])
             except https.WrongName as failure:
                 failures.append(failure)
@@ -123,7 +131,7 @@ class Supervisor:
         self, server: _Server, path: str, headers: dict[str, bytes], password: str = ""
     ) -> Answer:
         url = f"{server.url}/v1-{self._agent.profile.distro}/{path}"
-        headers = {**headers, "Authorization": self._token.authorization}
+        headers = {**headers, **_host(server.route), "Authorization": self._token.authorization}
         for context in server.logins:
             try:
                 reply = https.get(url, context, headers, route=server.route)
@@ -137,6 +145,8 @@ class Supervisor:
         return Answer(reply.status, message_in(reply.body, secrets))
 
     def _problem(self, failure: https.NoReply, others: int = 0) -> Problem:
+        if isinstance(failure, https.ProxyFailed):
+            return proxy_problem(self._agent, self._proxy, self.url, failure)
         where = f"{self.url} (through the proxy {self._proxy!r})" if self._proxy else self.url
         also = ""
         if others:
@@ -149,6 +159,12 @@ class Supervisor:
         message = f"No answer from {where}: {failure}.{also}"
         fix = "Check that the server is running, and that this node can reach that address."
         return Problem("server-unreachable", message, fix, TRY_LATER)
+
+
+def _host(route: https.Route) -> dict[str, bytes]:
+    """The Host header that goes with the name that TLS presents."""
+    name = route.certified_name
+    return {"Host": to_bytes(f"[{name}]" if ":" in name else name)} if name else {}
 
 
 def message_in(body: bytes, secrets: tuple[str, ...] = ()) -> str:

@@ -24,7 +24,18 @@ def asks_itself(agent: Agent) -> bool:
     return agent.is_server and not joins_another
 
 
-def server_url(agent: Agent) -> str:
+def uses_load_balancer(agent: Agent) -> bool:
+    """Without its own load balancer, the agent presents the host in `server`."""
+    return agent.options.get("disable-apiserver-lb") != "true"
+
+
+def no_agent(code: str, root: Root | None) -> Problem:
+    """With no unit to go by, RKE2 is only a guess, so this names no product."""
+    message = "No agent's unit is installed here, and this machine is in no cluster."
+    return Problem(code, message, advice.fill(advice.NO_AGENT, root), TRY_LATER)
+
+
+def server_url(agent: Agent, root: Root | None = None) -> str:
     """Scheme, host and port alone, so that it is safe to show."""
     options, url = agent.options, agent.options.get("server", "")
     if asks_itself(agent):
@@ -41,6 +52,8 @@ def server_url(agent: Agent) -> str:
             return f"https://{parts.netloc.rpartition('@')[2]}"
     except ValueError:
         pass
+    if not agent.unit.found and not url:
+        raise no_agent("no-server", root)
     raise Problem(
         "no-server",
         f"The settings of {agent.unit.name} name no `server` with an https:// address.",

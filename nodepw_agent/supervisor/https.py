@@ -1,11 +1,13 @@
 """One HTTPS request, bounded in time and size, which follows no redirect."""
 
+import re
 import ssl
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import requests
+import socks  # type: ignore[import-untyped]
 from requests.adapters import HTTPAdapter
 from urllib3 import PoolManager
 from urllib3.exceptions import HTTPError, InsecureRequestWarning, ProxyError
@@ -16,6 +18,10 @@ from nodepw_agent.host.deadline import OutOfTime, watchdog
 REPLY_LIMIT = 1 << 20
 _SECONDS = 10  # The agent's own limit.
 _NAME_MISMATCHES = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and _IP_ADDRESS_MISMATCH.
+# A tunnel's status reaches us only in the text of http.client's error.
+_TUNNEL_STATUS = re.compile(r"Tunnel connection failed: (\d{3})")
+_PROXY_ERRORS = (ProxyError, socks.ProxyConnectionError)
+_LOGIN_REFUSED = "it refuses the user name or password"
 
 
 class Reply(NamedTuple):
@@ -51,6 +57,10 @@ class Untrusted(NoReply):
 
 class WrongName(Untrusted):
     """The certificate is not for the name that was expected."""
+
+
+class ProxyFailed(NoReply):
+    """The proxy is at fault, and the server was never asked."""
 
 
 def get(
@@ -144,16 +154,28 @@ def _explained(failure: BaseException) -> NoReply:
     cause: BaseException | None = failure
     at_proxy = False
     while cause:
-        at_proxy = at_proxy or isinstance(cause, ProxyError)
+        at_proxy = at_proxy or isinstance(cause, _PROXY_ERRORS)
+        failed = ProxyFailed if at_proxy else NoReply
+        if isinstance(cause, socks.SOCKS5AuthError):
+            return ProxyFailed(_LOGIN_REFUSED)
+        if type(cause) is OSError and (status := _TUNNEL_STATUS.match(str(cause))):
+            return _tunnel_refused(int(status[1]))
         if isinstance(cause, ssl.SSLCertVerificationError):
             why = cause.verify_message.rstrip(".")
             if at_proxy:
-                return NoReply(f"the proxy is not trusted ({why})")
+                return ProxyFailed(f"it is not trusted ({why})")
             return WrongName(why) if cause.verify_code in _NAME_MISMATCHES else Untrusted(why)
         if isinstance(cause, ssl.SSLError):
-            return NoReply(f"TLS failed ({cause.reason})")
+            return failed(f"TLS failed ({cause.reason})")
         if isinstance(cause, OSError) and cause.strerror and cause.errno:
-            return NoReply(str(cause.strerror))
+            return failed(str(cause.strerror))
         wrapped = (each for each in cause.args if isinstance(each, BaseException))
         cause = cause.__cause__ or cause.__context__ or next(wrapped, None)
-    return NoReply("the proxy opened no tunnel" if at_proxy else "the connection failed")
+    return ProxyFailed("it opened no tunnel") if at_proxy else NoReply("the connection failed")
+
+
+def _tunnel_refused(status: int) -> NoReply:
+    if status >= 500:
+        return NoReply(f"the proxy could not reach it (HTTP {status})")
+    why = _LOGIN_REFUSED if status in (401, 407) else "it does not allow that address"
+    return ProxyFailed(f"{why} (HTTP {status})")

@@ -16,6 +16,7 @@ from nodepw_agent.host import files, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 from nodepw_agent.supervisor import trust
+from nodepw_agent.supervisor.endpoint import no_agent
 
 _KUBELET_DEFAULT = "/var/lib/kubelet/kubeconfig"
 _PIPE_SIZE = 64 << 10
@@ -32,6 +33,8 @@ def read_login(root: Root, agent: Agent) -> KubeletLogin:
     path = _kubeconfig_file(agent)
     try:
         data = root.read(path, yamltree.YAML_LIMIT)
+        if data is None and not agent.unit.found:
+            raise no_agent("no-kubeconfig", root)
         if data is None:
             message = f"There is no {root.shown(path)}, so this node has not joined a cluster yet."
             fix = f"Start {agent.unit.name}, or name the right unit with --unit."

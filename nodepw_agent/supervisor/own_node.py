@@ -10,7 +10,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.supervisor import https
 from nodepw_agent.supervisor.client import message_in
 from nodepw_agent.supervisor.kubeconfig import read_login
-from nodepw_agent.supervisor.proxy import agent_proxy
+from nodepw_agent.supervisor.proxy import agent_proxy, proxy_problem
 from nodepw_agent.supervisor.report_format import ANNOTATION, CONDITIONS
 
 # It merges conditions by their type, which leaves the kubelet's own as they are.
@@ -23,6 +23,7 @@ class OwnNode:
     def __init__(self, root: Root, agent: Agent) -> None:
         login = read_login(root, agent)
         self.name, self._login, self._unit = login.node_name, login, agent.unit.name
+        self._agent = agent
         self._url = f"{login.url}/api/v1/nodes/{self.name}"
         self._route = https.Route(agent_proxy(root, agent, login.url), login.server_name)
         body = self._request(
@@ -54,6 +55,8 @@ class OwnNode:
     def _request(self, send: Callable[[], https.Reply]) -> bytes:
         try:
             reply = send()
+        except https.ProxyFailed as failure:
+            raise proxy_problem(self._agent, self._route.proxy, self._login.url, failure) from None
         except https.NoReply as failure:
             raise self._unreachable(str(failure)) from None
         if reply.status == 200:

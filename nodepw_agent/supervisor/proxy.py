@@ -13,7 +13,7 @@ from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.supervisor import trust
-from nodepw_agent.supervisor.https import Proxy
+from nodepw_agent.supervisor.https import Proxy, ProxyFailed
 
 _DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080}
 
@@ -45,6 +45,17 @@ def agent_proxy(root: Root, agent: Agent, url: str) -> Proxy | None:
         context = trust.tls_context(authorities) if authorities else no_authorities
     netloc = parts.netloc if port else f"{parts.netloc.rstrip(':')}:{default_port}"
     return Proxy(f"{parts.scheme}://{netloc}", context)
+
+
+def proxy_problem(agent: Agent, proxy: Proxy | None, url: str, failure: ProxyFailed) -> Problem:
+    return Problem(
+        "server-unreachable",
+        f"The proxy {proxy!r} cannot be used, so {url} was not asked: {failure}.",
+        f"Check the proxy, and its address and login in HTTPS_PROXY of {agent.unit.name}. Special "
+        "characters in a password must be percent-encoded. To go round the proxy, add the server "
+        "to NO_PROXY. After a change, restart that unit.",
+        TRY_LATER,
+    )
 
 
 def proxy_for(url: str, environment: Mapping[str, str]) -> str:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from nodepw_agent import __version__
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.last_verdict import LastVerdict
 from nodepw_agent.node.status import Status, assess
+from nodepw_agent.stores.registry import firmware_stores
 from nodepw_agent.supervisor.check import check
 from nodepw_agent.supervisor.own_node import OwnNode
 from nodepw_agent.supervisor.report_format import (
@@ -21,6 +22,7 @@ from nodepw_agent.supervisor.report_format import (
     parse_report,
     time_text,
 )
+from nodepw_agent.supervisor.unattended import agent_is_started
 
 # The timer runs about every ten minutes, so this comes to once an hour.
 _RENEW_AFTER = timedelta(minutes=55)
@@ -38,8 +40,7 @@ class Reported(NamedTuple):
 
 def send_report(root: Root, unit: str | None, check_now: bool = False) -> Reported:
     """Writes only if something is new, or the report on the Node is an hour old."""
-    # The Node is read first, through the agent's load balancer. So a node whose agent is stopped
-    # never asks the supervisor, which would register it again after its Secret was deleted.
+    # The Node is read first: asking the supervisor would give a deleted Node a Secret again.
     node = OwnNode(root, read_agent(root, unit_name(root, unit)))
     now = datetime.now(timezone.utc).replace(microsecond=0)
     findings: list[Finding] = []
@@ -52,9 +53,9 @@ def send_report(root: Root, unit: str | None, check_now: bool = False) -> Report
         _refuse_if_clone(root, status, node.name)
         has_password = status.observation.agent.profile.has_password
         if has_password and (check_now or _is_due(status.verdict, now)):
-            findings += check(root, unit, heal=False, only_as=node.name).findings
+            findings += _ask_supervisor(root, unit, node.name)
             status = assess(root, unit)
-        report = _describe(status, node.name, now)
+        report = _describe(root, status, node.name, now)
     if is_new := _is_new(node, report):
         node.write(annotation_text(report), _timed_conditions(node, report))
     return Reported(node.name, report, is_new, findings)
@@ -67,6 +68,14 @@ def withdraw_report(root: Root, unit: str | None) -> bool:
         return False
     node.write(None, [{"type": kind, "$patch": "delete"} for kind in CONDITIONS])
     return True
+
+
+def _ask_supervisor(root: Root, unit: str | None, node_name: str) -> tuple[Finding, ...]:
+    """An agent is stopped so that its Secret can be deleted. Asking would make that again."""
+    if agent_is_started(root, unit):
+        return check(root, unit, heal=False, only_as=node_name).findings
+    message = f"The server was not asked, as {unit_name(root, unit)} is not running."
+    return (info("agent-stopped", message, ""),)
 
 
 def _refuse_if_clone(root: Root, status: Status, node_name: str) -> None:
@@ -88,7 +97,7 @@ def _is_due(verdict: LastVerdict | None, now: datetime) -> bool:
     return abs(now - verdict.time) >= timedelta(hours=draw.uniform(*_HOURS_BETWEEN_CHECKS))
 
 
-def _describe(status: Status, node_name: str, now: datetime) -> NodeReport:
+def _describe(root: Root, status: Status, node_name: str, now: datetime) -> NodeReport:
     verdict = status.verdict
     if verdict and verdict.accepted and abs(now - verdict.time) > _ACCEPTANCE_LASTS:
         verdict = None
@@ -108,6 +117,19 @@ def _describe(status: Status, node_name: str, now: datetime) -> NodeReport:
         refusal=verdict.refusal.code if verdict and verdict.refusal else "",
         findings=codes,
         version=__version__,
+        reimage_requested=_asks_to_survive_reimage(root, status),
+        has_firmware=any(not store.why_volatile() for store in firmware_stores(root)),
+        has_password=status.observation.agent.profile.has_password,
+    )
+
+
+def _asks_to_survive_reimage(root: Root, status: Status) -> bool:
+    """A TPM that the machine merely has is no request."""
+    setup = status.observation.setup
+    return (
+        setup.settings.keep_in_firmware
+        or any(store.in_firmware for store in setup.stores)
+        or setup.seed.kind(root) in ("provisioned", "tpm")
     )
 
 

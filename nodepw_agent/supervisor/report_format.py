@@ -11,7 +11,8 @@ from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
 ANNOTATION = "nodepw-agent/report"
-# As with node-problem-detector's conditions, True is a problem.
+# As with node-problem-detector's conditions, True is a problem. None may be True on an ordinary
+# node: Harvester takes such a node for unhealthy, and never promotes it.
 REJECTED = "NodePasswordRejected"
 LOST_ON_REBOOT = "IdentityLostOnReboot"
 LOST_ON_REIMAGE = "IdentityLostOnReimage"
@@ -20,6 +21,7 @@ CONDITIONS = (REJECTED, LOST_ON_REBOOT, LOST_ON_REIMAGE)
 SILENT_AFTER = timedelta(hours=3)
 
 _FORMAT = 1
+_SEE_STATUS = "On the node, `nodepw-agent status` says why and what to do."
 _TEXT_LIMIT = 16 << 10
 _MOST_FINDINGS = 32
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
@@ -40,6 +42,10 @@ class NodeReport(NamedTuple):
     refusal: str = ""  # The code of the refusal's finding, such as password-mismatch.
     findings: tuple[str, ...] = ()  # The codes that `status` gives on the node.
     version: str = ""
+    # Release 0.2.0 reported none of these.
+    reimage_requested: bool | None = None  # Whether firmware or a seed is configured.
+    has_firmware: bool | None = None  # A TPM or UEFI variables that would keep a record.
+    has_password: bool | None = None  # A plain kubelet has none, so no server gives it a verdict.
 
     def is_silent(self, now: datetime) -> bool:
         """A time far in the future counts too, or one such report would look fresh for ever."""
@@ -68,6 +74,9 @@ def annotation_text(report: NodeReport) -> str:
         "refusal": report.refusal or None,
         "survives": {"reboot": report.survives_reboot, "reimage": report.survives_reimage},
         "findings": report.findings[:_MOST_FINDINGS],
+        "reimage_requested": report.reimage_requested,
+        "has_firmware": report.has_firmware,
+        "has_password": report.has_password,
     }
     return json.dumps(fields, separators=(",", ":"))
 
@@ -97,6 +106,9 @@ def parse_report(text: object) -> NodeReport | None:
         refusal=_word(fields.get("refusal"), _CODE),
         findings=tuple(code for code in codes if _word(code, _CODE)),
         version=_word(fields.get("version"), _VERSION),
+        reimage_requested=_flag(fields.get("reimage_requested")),
+        has_firmware=_flag(fields.get("has_firmware")),
+        has_password=_flag(fields.get("has_password")),
     )
 
 
@@ -107,7 +119,6 @@ def report_on(node: Mapping[str, object]) -> NodeReport | None:
 
 
 def conditions(report: NodeReport) -> list[Condition]:
-    see_status = "On the node, `nodepw-agent status` says why and what to do."
     return [
         _condition(
             REJECTED,
@@ -123,15 +134,26 @@ def conditions(report: NodeReport) -> list[Condition]:
             LOST_ON_REBOOT,
             report.survives_reboot,
             ("SurvivesReboot", "This node would come back from a reboot as itself."),
-            ("LostOnReboot", f"A reboot would lose this node's identity or its hook. {see_status}"),
+            (
+                "LostOnReboot",
+                f"A reboot would lose this node's identity or its hook. {_SEE_STATUS}",
+            ),
         ),
-        _condition(
-            LOST_ON_REIMAGE,
-            report.survives_reimage,
-            ("SurvivesReimage", "This node would come back from a re-image as itself."),
-            ("LostOnReimage", f"A re-image would lose this node's identity. {see_status}"),
-        ),
+        _reimage_condition(report),
     ]
+
+
+def _reimage_condition(report: NodeReport) -> Condition:
+    if report.survives_reimage is False and not report.reimage_requested:
+        # Not False either, which tells whoever waits for it that a re-image is safe.
+        message = "Neither firmware nor a seed is configured to keep this node through a re-image."
+        return Condition(LOST_ON_REIMAGE, "Unknown", "NotRequested", message)
+    return _condition(
+        LOST_ON_REIMAGE,
+        report.survives_reimage,
+        ("SurvivesReimage", "This node would come back from a re-image as itself."),
+        ("LostOnReimage", f"A re-image would lose this node's identity. {_SEE_STATUS}"),
+    )
 
 
 def _condition(

@@ -14,6 +14,7 @@ from functools import cache
 from typing import NamedTuple
 
 from nodepw_agent.findings import Finding, Severity
+from nodepw_agent.host.root import Root
 from nodepw_agent.supervisor import advice
 
 DEFERRED = "Deferred node password secret validation"
@@ -53,7 +54,7 @@ class ServerError(NamedTuple):
     code: str
     severity: Severity
     meaning: str
-    fix: str  # NODE stands for the node's name.
+    fix: str  # A template for advice.fill.
     # Wordings that mean this error wherever they appear.
     texts: tuple[str, ...] = ()
     # Wordings that other programs use too. In a log they count only after one of `openings`.
@@ -68,9 +69,14 @@ class ServerError(NamedTuple):
     def log_texts(self) -> tuple[str, ...]:
         return (*_after(self.openings, *(f"... {each}" for each in self.reasons)), *self.texts)
 
-    def finding(self, node: str = "NODE") -> Finding:
+    @property
+    def cause(self) -> Finding:
+        """Its fix is still a template."""
+        return Finding(self.code, self.severity, self.meaning, self.fix)
+
+    def finding(self, node: str = "NODE", root: Root | None = None) -> Finding:
         """`node` goes into a command line as it is, so it must be a valid name."""
-        return Finding(self.code, self.severity, self.meaning, self.fix.replace("NODE", node))
+        return self.cause._replace(fix=advice.fill(self.fix, root, node))
 
 
 def _after(openings: tuple[str, ...], *endings: str) -> tuple[str, ...]:
@@ -86,7 +92,7 @@ SERVER_MISMATCH = ServerError(
     "password-mismatch",
     "error",
     f"{_LOST_OR_TAKEN} It is a server, and was let in before the check: leave it running.",
-    advice.replace_secret("NODE", try_healing=True),
+    advice.replace_secret(try_healing=True),
     (
         *_after(_after((f"{DEFERRED} failed:",), *VERIFYING), "h|ash does not match"),
         f"{DEFERRED} failed: ... hash does n|ot match",
@@ -97,7 +103,7 @@ MISMATCH = ServerError(
     "password-mismatch",
     "error",
     _LOST_OR_TAKEN,
-    advice.drop_stale_secret("nodepw-agent cluster repair NODE --yes"),
+    advice.drop_secret("nodepw-agent cluster repair {node} --yes"),
     (
         *_after(VERIFYING, "h|ash does not match"),
         "Node password validation failed for '|{node}'",
@@ -122,8 +128,8 @@ CORRUPT_HASH = ServerError(
     "corrupt-hash",
     "error",
     "The node's Secret holds no hash that the server can read, so no password is accepted.",
-    "1. On the node, run: nodepw-agent hash\n"
-    "2. Give what it prints as HASH: nodepw-agent cluster repair NODE --hash 'HASH' --yes",
+    "1. On the node, run: {run[hash]}\n"
+    "2. Give what it prints as HASH: nodepw-agent cluster repair {node} --hash 'HASH' --yes",
     (
         f"{VERIFYING[0]} password h|ash not found in node secret",
         *_after(VERIFYING, *UNREADABLE_HASH),

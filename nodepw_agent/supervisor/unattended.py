@@ -16,7 +16,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.node.current import save_current
 from nodepw_agent.node.last_verdict import refusal_findings
 from nodepw_agent.node.rotation import knows_several
-from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.policy.decision import current_plan
 
 if TYPE_CHECKING:
     from nodepw_agent.supervisor.verdict import Verdict
@@ -86,10 +86,15 @@ def heal_until_verdict(
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
+def agent_is_started(root: Root, unit: str | None) -> bool:
+    """Whether it runs, or is trying to join. True where there is no systemd to ask."""
+    return not root.is_host or _shown(unit_name(root, unit), "SubState") in (None, *_HOOK_IS_OVER)
+
+
 def _await_hook(root: Root, unit: str | None) -> None:
     """Until the hook has run, the node may have no password or no name."""
     pause = 0.1
-    while root.is_host and _shown(unit_name(root, unit), "SubState") not in (None, *_HOOK_IS_OVER):
+    while not agent_is_started(root, unit):
         time.sleep(pause)
         pause = min(1.5 * pause, 2.0)
 

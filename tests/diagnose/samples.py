@@ -41,7 +41,18 @@ def mismatch(node="worker-a"):
     return answer(403, f"unable to verify password for node {node}: hash does not match")
 
 
+def lease_conflict(lease="elm"):
+    return (
+        "failed to update lease, error: Operation cannot be fulfilled on "
+        f'leases.coordination.k8s.io "{lease}": the object has been modified; please apply your '
+        "changes to the latest version and try again"
+    )
+
+
 MESSAGES = [
+    (WAITING + "mkdir /etc/rancher: read-only file system", "damaged-agent-files"),
+    (WAITING + "mkdir /etc/rancher/node: permission denied", "damaged-agent-files"),
+    (lease_conflict(), None),
     (REJECTED, "rejected-cause-unknown"),
     ("Failed to configure agent: Node password rejected, contents of", "rejected-cause-unknown"),
     (CERTIFICATE + "400 Bad Request", "empty-password"),

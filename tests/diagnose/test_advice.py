@@ -6,8 +6,11 @@ import re
 import pytest
 
 from nodepw_agent.diagnose import causes
-from nodepw_agent.diagnose.verdicts import summed_up
+from nodepw_agent.diagnose.clues import Clue, Tally
+from nodepw_agent.diagnose.moments import Place
+from nodepw_agent.diagnose.verdicts import summed_up, verdicts
 from nodepw_agent.findings import Finding
+from nodepw_agent.host.root import Root
 from nodepw_agent.supervisor.server_errors import ERRORS, error_in
 from tests.diagnose.samples import (
     CASES,
@@ -20,9 +23,11 @@ from tests.diagnose.samples import (
     PREPARING,
     REJECTED,
     VERIFY,
+    WAITING,
     answer,
     fix_for,
     judge,
+    logrus,
     mismatch,
     summary,
     syslog,
@@ -30,6 +35,10 @@ from tests.diagnose.samples import (
 
 CAUSES = {name: cause for name, cause in vars(causes).items() if isinstance(cause, Finding)}
 CLOUD = "ip-192-0-2-9.eu-west-3.compute.internal"
+
+
+def summed(log):
+    return [each.finding for each in summed_up(judge(log), "nodepw-agent doctor LOG --json")]
 
 
 def case(words):
@@ -128,22 +137,23 @@ def test_the_api_servers_port_is_not_taken_for_a_bad_token():
     assert "9345" in fix and "token" not in fix
 
 
-def test_a_rebuilt_servers_node_is_deleted_only_after_the_checks():
+def test_a_rebuilt_server_is_sent_to_audit_only_after_the_checks():
     fix = fix_for([syslog(NAME_TAKEN, "cp-2")])
     assert fix.index("another running machine") < fix.index("gone for good")
-    assert fix.index("removes its etcd member") < fix.index("kubectl delete node cp-2")
+    assert fix.index("gone for good") < fix.index("nodepw-agent cluster audit cp-2")
 
 
 @pytest.mark.parametrize("name", CAUSES)
-def test_each_fix_is_a_step_and_deletes_no_node_bare(name):
+def test_each_fix_is_a_step_and_deletes_no_node(name):
     _, severity, _, fix = CAUSES[name]
     assert fix or severity == "info"
     assert not re.search("None needed|Nothing to do|node-token", fix, re.IGNORECASE)
-    assert "delete node" not in fix or name == "ETCD_NAME_TAKEN"
+    assert "delete node" not in fix
 
 
 def test_each_code_has_a_sample_line():
     sampled = {code for _, code in MESSAGES} | {"", causes.FATAL_ERROR.code}
+    sampled.add(causes.SECOND_KUBELET.code)  # One line is no finding.
     assert {cause.code for cause in CAUSES.values()} | {row.code for row in ERRORS} <= sampled
 
 
@@ -176,21 +186,37 @@ def test_a_host_name_in_a_command_is_said_to_be_one():
 def test_many_nodes_with_one_cause_are_summed_up():
     log = [syslog(mismatch(f"w{number:02}"), "cp-1") for number in range(40)] * 2
     log += [syslog(CERTIFICATE + "400 Bad Request", host) for host in "abc"]
-    many, *few = summed_up(judge(log))
+    many, *few = summed(log)
     assert many.message.startswith("40 nodes, for one cause: w00, w01, ")
     assert "w09 and 30 more" in many.message and "Seen 80 times" in many.message
-    assert "cluster repair NODE --yes" in many.fix and "w00" not in many.fix
+    names = " ".join(f"w{number:02}" for number in range(40))
+    assert many.fix.endswith(f": nodepw-agent cluster repair {names} --yes")
     assert [finding.message[:2] for finding in few] == ["a:", "b:", "c:"]
 
 
 def test_servers_are_not_summed_up_with_workers():
     log = [syslog(mismatch(f"w{number}"), "cp-1") for number in range(5)] + [case("node solo")]
-    workers, server = summed_up(judge(log))
+    workers, server = summed(log)
     assert workers.message.startswith("5 nodes") and server.message.startswith("solo: ")
 
 
 def test_a_summary_of_renamed_nodes_has_both_names_of_each():
     log = [syslog(f'node "old{n}" is not allowed to modify node "new{n}"') for n in range(5)]
-    [finding] = summed_up(judge(log))
+    [finding] = summed(log)
     assert "old0 (now new0), old1 (now new1)" in finding.message
     assert finding.fix.startswith("For each node, OLD is its name in the list")
+
+
+def test_a_read_only_directory_is_mended_on_the_node():
+    fix = fix_for([logrus(WAITING + "mkdir /etc/rancher: read-only file system", level="info")])
+    assert fix.startswith("Make /etc/rancher writable") and "check" not in fix
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_each_command_for_the_node_keeps_the_root(name):
+    tally = Tally(Clue(CAUSES[name], "", "elm"), Place(0, 0, b""), 1)
+    [verdict] = verdicts([tally], ["log"], lambda _: Root("/mnt"))
+    fix = verdict.finding.fix
+    for command in re.findall(r"nodepw-agent (?!cluster|doctor -$).*", fix, re.M):
+        assert " --root /mnt" in command
+    assert "{" not in fix

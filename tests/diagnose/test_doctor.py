@@ -69,6 +69,29 @@ def test_a_summary_leaves_every_node_in_the_causes(doctor):
     ]
 
 
+def test_after_a_restore_one_command_is_for_every_agent_that_is_still_refused(doctor):
+    refused = ("w2", "w1", "cp-1", "--force", "mended", "w1")
+    log = [syslog(mismatch(name), "cp-1") for name in refused]
+    log += [syslog(REJECTED, "mended"), syslog(KUBELET, "mended", 9, "info")]
+    data = "\n".join(log).encode()
+    assert doctor(data, "--json").json["stale_secrets"] == ["w1", "w2"]
+    assert "its plan: nodepw-agent cluster repair w1 w2 --yes\n" in doctor(data).stdout
+
+
+def test_too_many_names_for_a_command_line_are_piped(doctor, node, tmp_path):
+    log = "\n".join(syslog(mismatch(f"w{number}"), "cp-1") for number in range(51))
+    assert doctor(log.encode()).stdout.endswith(
+        f": nodepw-agent doctor {tmp_path}/log --json --root {node.root} | "
+        "nodepw-agent cluster repair --inventory - --yes\n"
+    )
+
+
+def test_a_logs_name_cannot_pass_for_a_line_of_ours(node, tmp_path):
+    (tmp_path / "a\nfix: reboot").write_text(LOG)
+    lines = node.run("doctor", "a\nfix: reboot", cwd=tmp_path).stdout.splitlines()
+    assert len([line for line in lines if line.lstrip().startswith("fix:")]) == 1
+
+
 def test_a_harmless_log_exits_0(doctor):
     race = next(line for line, code in VECTORS if code == "secret-cache-race")
     result = doctor(race.encode(), "--json")

@@ -6,7 +6,7 @@ import pytest
 
 from nodepw_agent.diagnose.moments import is_surely_before
 from tests.diagnose.samples import FAILED, REJECTED, event, logrus, mismatch, syslog
-from tests.support.node import PASSWORD, SEED
+from tests.support.node import PASSWORD, SEED, Node
 
 DEFERRED = FAILED + "unable to verify password for node node-1: hash does not match"
 
@@ -41,6 +41,22 @@ def test_a_server_that_has_healed_itself_is_no_longer_an_error(refused):
     assert severities(doctor(refused, since)) == {"node-1": "error"}
     refused.write(PASSWORD, "changed-again")
     assert severities(doctor(refused, *log)) == {"node-1": "error"}
+
+
+@pytest.mark.parametrize("program", ["nodepw-agent", "sh"])
+def test_the_healing_units_own_lines_show_a_heal_in_a_saved_journal(refused, tmp_path, program):
+    """The units of releases up to 0.2.0 had no identifier."""
+    said = refused.run("check").stderr + refused.ok("check", "--heal").stderr
+    ours = [f"Jul  8 22:25:00 node-1 {program}[99]: {line}" for line in said.splitlines()]
+    log, elsewhere = [syslog(DEFERRED, "node-1")], Node(tmp_path / "elsewhere")
+    assert severities(doctor(elsewhere, *log, *ours[:-1])) == {"node-1": "error"}
+    assert severities(doctor(elsewhere, *log, *ours)) == {"node-1": "info"}
+
+
+def test_only_this_nodes_commands_get_its_root(joined):
+    result = doctor(joined, syslog(mismatch("node-1"), "cp-1"), syslog(REJECTED, "node-2"))
+    assert f"check --heal --root {joined.root}\n" in result.finding("password-mismatch")["fix"]
+    assert "--root" not in result.finding("rejected-cause-unknown")["fix"]
 
 
 def test_the_refusal_that_check_saw_explains_the_agents_line(refused):

@@ -19,10 +19,12 @@ from tests.diagnose.samples import (
     REJECTED,
     VERIFY,
     answer,
+    clock,
     codes,
     event,
     journal,
     judge,
+    lease_conflict,
     logrus,
     mismatch,
     severities,
@@ -232,3 +234,30 @@ def test_the_index_finds_exactly_the_names_of_the_same_machine(names):
         index.add(name, name)
     expected = [name for name in names if host_names.same_machine(names[0], name)]
     assert sorted(index.find(names[0])) == sorted(expected)
+
+
+def conflicts(seconds, lease="elm"):
+    line = "Jul  8 {0} elm k3s[812]: E0708 {0}.000000     812 controller.go:187] {1}"
+    return [line.format(clock(second), lease_conflict(lease)) for second in seconds]
+
+
+def test_conflicts_at_every_renewal_of_a_lease_show_a_second_kubelet():
+    burst = conflicts(range(0, 120, 10))
+    assert summary(burst) == summary(burst[::-1]) == [("duplicate-name", "warning", "elm", 12)]
+    assert "Do not touch the Secret" in judge(burst)[0].finding.fix
+    later = NOISE.replace(clock(21), clock(900))
+    assert severities([*burst, later]) == {"elm": "info"}
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        conflicts([0]),
+        conflicts([0, 1, 2]),
+        conflicts(range(0, 2000, 200)),
+        conflicts(range(0, 120, 10), "apiserver-4ng3bvyd"),
+    ],
+    ids=["one", "a few", "now and then", "not a node's lease"],
+)
+def test_other_conflicts_on_a_lease_are_no_finding(log):
+    assert codes(log) == []

@@ -1,8 +1,10 @@
 import hashlib
+import os
+import re
 
 import pytest
 
-from tests.server.commands import check
+from tests.server.commands import check, run_json
 from tests.support.node import AGENT_CONFIG, CERTIFICATE, PASSWORD
 from tests.support.parts import free_port
 from tests.support.pki import issue, kubelet_certificate
@@ -213,6 +215,69 @@ def test_a_name_that_cannot_be_seen_is_not_replaced_by_the_host_name(joined, sup
         joined.ensure(env={"RKE2_NODE_NAME": "real"})
     assert check(joined, "unknown").codes == ["name-unknown"]
     assert supervisor.requests == []
+
+
+def certify(node, name):
+    """As the agent was given it on an earlier day."""
+    os.utime(node.write(CERTIFICATE, kubelet_certificate(name).pem), (1e9, 1e9))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_id_that_the_agent_ignores_registers_no_stray_name(joined, supervisor, hooked):
+    supervisor.secrets["node-1"] = "another"
+    certify(joined, "node-1")
+    joined.write(f"{AGENT_CONFIG}.d/id.yaml", "with-node-id: true")
+    if hooked:
+        joined.unit("rke2-agent", "/usr/local/bin/rke2 agent")
+        joined.run("install")
+        joined.ensure()
+    finding = check(joined, "unknown", "--heal").finding("name-unknown")
+    assert "node-1-0a1b2c3d, but its certificate is for node-1." in finding["message"]
+    assert "before v1.27.2" in finding["fix"] and supervisor.requests == []
+    joined.remove(f"{AGENT_CONFIG}.d")
+    assert check(joined, "rejected").codes == ["password-mismatch"]
+    assert list(supervisor.secrets) == ["node-1"]
+
+
+def test_a_new_name_is_asked_about_only_once_the_hook_has_started_the_agent_with_it(
+    joined, supervisor
+):
+    joined.unit("rke2-agent", "/usr/local/bin/rke2 agent")
+    joined.ok("install")
+    joined.ensure()
+    joined.write(CERTIFICATE, kubelet_certificate("node-1").pem)
+    joined.write(f"{AGENT_CONFIG}.d/name.yaml", "node-name: node-2")
+    assert "restart rke2-agent" in check(joined, "unknown").finding("name-unknown")["fix"]
+    assert supervisor.requests == []
+    supervisor.secrets["node-2"] = "another"  # So the agent gets no new certificate.
+    certify(joined, "node-1")
+    joined.ensure()
+    assert check(joined, "rejected").codes == ["password-mismatch"]
+
+
+def test_a_machine_whose_agent_was_uninstalled_is_not_told_of_rke2(joined):
+    joined.write("/etc/rancher/node/password", "left-by-k3s")
+    for command, code in [("check", "no-server"), ("report", "no-kubeconfig")]:
+        finding = run_json(joined, command).finding(code)
+        assert "rke2" not in f"{finding['message']} {finding['fix']}".lower()
+        assert f"nodepw-agent uninstall --root {joined.root}" in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (403, "unable to verify password for node n: hash does not match"),
+        (403, "unable to verify password for node n: EOF"),
+        (400, "node password not set"),
+        (400, "header node name does not match auth node name"),
+    ],
+)
+def test_each_command_for_the_node_in_a_fix_keeps_the_root(joined, supervisor, answer):
+    supervisor.script = [answer]
+    [finding] = run_json(joined, "check").json["findings"]
+    for command in re.findall(r"nodepw-agent (?!cluster|doctor -$).*", finding["fix"], re.M):
+        assert command.endswith(f" --root {joined.root}")
+    assert "nodepw-agent" in finding["fix"] and "{" not in finding["fix"]
 
 
 def test_the_empty_403_of_v1_22_is_a_wrong_token_and_the_agent_token_is_advised(joined, supervisor):

@@ -50,6 +50,19 @@ def test_a_vip_need_not_be_in_the_certificate(joined, tmp_path, host, certified_
     assert sent_a_secret(server) is (verdict == "accepted")
 
 
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.2"])
+def test_an_old_server_is_told_no_name_that_the_agent_would_not_tell_it(joined, tmp_path, host):
+    with Supervisor(tmp_path).serving(host=host) as server:
+        server.is_v1_22 = True
+        use(joined, server.url, server.token)
+        check(joined, "accepted")
+        assert server.added_names == set()
+        joined.unit("k3s-agent", "/usr/local/bin/k3s agent --disable-apiserver-lb")
+        joined.write("/etc/default/k3s-agent", f"K3S_URL={server.url}\nK3S_TOKEN={server.token}")
+        check(joined, "accepted")
+        assert server.added_names == {host}
+
+
 def test_the_saved_addresses_serve_when_the_first_server_is_gone(joined, supervisor, tmp_path):
     url = gone()
     use(joined, url, supervisor.token)
@@ -105,8 +118,37 @@ def test_the_agents_proxy_is_used(joined, supervisor, tmp_path, scheme):
         check(joined, "accepted")
         assert set(proxy.tunnels) == {("vip.invalid:9345", "me:proxy@secret")}
     failed = check(joined, "unknown")
-    assert f"proxy {scheme}://{proxy.address}" in failed.finding("server-unreachable")["message"]
+    assert (
+        f"The proxy {scheme}://{proxy.address}" in failed.finding("server-unreachable")["message"]
+    )
     assert "secret" not in failed.stdout
+
+
+@pytest.mark.parametrize(
+    ("scheme", "status", "cause"),
+    [
+        ("http", 407, "refuses the user name or password (HTTP 407)"),
+        ("https", 407, "refuses the user name or password (HTTP 407)"),
+        ("socks5", 407, "refuses the user name or password"),
+        ("http", 403, "does not allow that address (HTTP 403)"),
+        ("http", 502, None),
+    ],
+)
+def test_a_proxys_refusal_is_not_blamed_on_the_server(
+    joined, supervisor, tmp_path, scheme, status, cause
+):
+    with Proxy(scheme, supervisor.port, tmp_path).serving() as proxy:
+        proxy.refusal = status
+        joined.write(HOST_BUNDLE, proxy.ca.pem)
+        behind(joined, supervisor, f"{scheme}://me:proxy-secret@{proxy.address}")
+        failed = check(joined, "unknown")
+    message, fix = map(failed.finding("server-unreachable").get, ("message", "fix"))
+    if cause:
+        assert message.startswith("The proxy ") and cause in message and "HTTPS_PROXY" in fix
+    else:
+        assert "the proxy could not reach it (HTTP 502)" in message
+    assert ("server is running" in fix) is not bool(cause)
+    assert "proxy-secret" not in failed.stdout and supervisor.requests == []
 
 
 @pytest.mark.parametrize("proxy", ["ftp://me:secret@127.0.0.1:1", "http://me:secret@127.0.0.1:x"])

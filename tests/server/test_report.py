@@ -27,7 +27,15 @@ from nodepw_agent.supervisor.report_format import (
 )
 from tests.server.commands import run_json
 from tests.support.kubernetes import NODES, running_kubernetes
-from tests.support.node import AGENT_CONFIG, CERTIFICATE, MACHINE_B, PASSWORD
+from tests.support.node import (
+    AGENT_CONFIG,
+    CERTIFICATE,
+    EFI_DIRECTORY,
+    MACHINE_B,
+    PASSWORD,
+    SEED,
+    SEED_TEXT,
+)
 from tests.support.parts import free_port
 from tests.support.supervisor import TOKEN_SECRET
 
@@ -129,7 +137,7 @@ def test_a_report_sets_three_conditions_and_one_annotation(joined, cluster):
         "survives": {"reboot": True, "reimage": False},
         "findings": [],
     }
-    expected = {REJECTED: "False", LOST_ON_REBOOT: "False", LOST_ON_REIMAGE: "True"}
+    expected = {REJECTED: "False", LOST_ON_REBOOT: "False", LOST_ON_REIMAGE: "Unknown"}
     assert states(cluster) == {"Ready": "True", **expected}
     node = read(cluster)
     assert set(node["metadata"]["annotations"]) == {ANNOTATION, "rke2.io/node-args"}
@@ -138,6 +146,33 @@ def test_a_report_sets_three_conditions_and_one_annotation(joined, cluster):
     assert not sent.is_silent(datetime.now(timezone.utc))
     assert not any(secret in json.dumps(node) for secret in secrets)
     assert joined.disk() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_uefi", "condition"),
+    [
+        ({}, False, ("Unknown", "NotRequested")),
+        ({}, True, ("Unknown", "NotRequested")),
+        ({"keep_in_firmware": True}, False, ("True", "LostOnReimage")),
+        ({"seed": {"type": "file", "path": SEED}}, False, ("True", "LostOnReimage")),
+        ({"keep_in_firmware": True}, True, ("False", "SurvivesReimage")),
+    ],
+)
+def test_a_reimage_is_a_problem_only_where_protection_was_asked_for(
+    joined, cluster, settings, has_uefi, condition
+):
+    joined.configure(**settings)
+    if "seed" in settings:
+        joined.write(SEED, SEED_TEXT)  # It came after the password, so it protects nothing yet.
+    if has_uefi:
+        joined.write(f"{EFI_DIRECTORY}/Boot0000-8be4df61-93ca-11d2-aa0d-00e098032b8c", "x")
+    joined.ensure()
+    report(joined)
+    raised = conditions(cluster)[LOST_ON_REIMAGE]
+    assert (raised["status"], raised["reason"]) == condition
+    sent = report_on(read(cluster))
+    assert sent.survives_reimage is (condition[0] == "False")
+    assert (sent.reimage_requested, sent.has_firmware) == (bool(settings), has_uefi)
 
 
 def test_with_nothing_new_it_writes_and_asks_nothing_until_that_is_due(joined, cluster, supervisor):
@@ -291,6 +326,7 @@ def test_a_plain_kubelet_reports_with_its_own_kubeconfig(joined, cluster, superv
     )
     assert report(joined, "--unit", "kubelet").json["written"]
     assert states(cluster)[REJECTED] != "True" and supervisor.requests == []
+    assert report_on(read(cluster)).has_password is False
 
 
 def test_withdrawing_leaves_the_node_as_it_was(joined, cluster):

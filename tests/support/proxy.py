@@ -15,6 +15,7 @@ class Proxy:
     def __init__(self, scheme, to_port, directory):
         self.scheme, self._to_port = scheme, to_port
         self.tunnels = []  # The address that was asked for, and the login.
+        self.refusal = None  # The HTTP status for every tunnel. SOCKS then refuses the login.
         self.ca = issue("proxy-ca", ca=True)
         own = issue("proxy", self.ca, address="127.0.0.1")
         (directory / "proxy.pem").write_bytes(own.pem + own.key_pem)
@@ -50,7 +51,9 @@ class Proxy:
             head += _take(client, 1)
         login = head.partition(b"Proxy-Authorization: Basic ")[2].partition(b"\r")[0]
         self.tunnels.append((head.split()[1].decode(), base64.b64decode(login).decode()))
-        client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        client.sendall(f"HTTP/1.1 {self.refusal or 200} Whatever\r\n\r\n".encode())
+        if self.refusal:
+            raise ConnectionError
 
     def _socks(self, client):
         """With a login and a host name only."""
@@ -61,7 +64,7 @@ class Proxy:
         field(after=1)
         client.sendall(b"\5\2")
         login = f"{field(after=1)}:{field(after=0)}"
-        client.sendall(b"\1\0")
+        client.sendall(b"\1\1" if self.refusal else b"\1\0")
         self.tunnels.append((f"{field(after=4)}:{int.from_bytes(_take(client, 2), 'big')}", login))
         client.sendall(b"\5\0\0\1" + bytes(6))
 

@@ -8,6 +8,7 @@ import ssl
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
 
 from tests.support.pki import issue
 
@@ -30,6 +31,8 @@ class Supervisor:
         self.starting = False
         self.bootstrap_valid = True
         self.is_v1_22 = False
+        self.certified_for = certified_for
+        self.added_names = set()  # v1.22 reissues its certificate for each SNI or Host it is sent.
         self.script = []  # Answers to give before judging again: status, message and headers.
         server = issue("supervisor", self.ca, address=certified_for)
         (directory / "supervisor.pem").write_bytes(server.pem + server.key_pem)
@@ -37,6 +40,11 @@ class Supervisor:
         self._tls.load_cert_chain(directory / "supervisor.pem")
         self._tls.load_verify_locations(cadata=self.client_ca.pem.decode())
         self._tls.verify_mode = ssl.CERT_OPTIONAL
+        self._tls.sni_callback = lambda _, name, __: self._presented(name)
+
+    def _presented(self, name):
+        if self.is_v1_22 and name not in (None, "127.0.0.1", "::1", self.certified_for):
+            self.added_names.add(name)
 
     @contextmanager
     def serving(self, unix_socket=None, host="127.0.0.1"):
@@ -82,6 +90,7 @@ class Supervisor:
 
     def _answer(self, path, headers, certified):
         self.requests.append((path, dict(headers)))
+        self._presented(urlsplit(f"//{headers.get('Host', '')}").hostname)
         if path in ("/cacerts", "/ping"):
             return 200, self.bundle if path == "/cacerts" else b"pong"
         login = headers.get("Authorization", "")
