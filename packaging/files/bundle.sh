@@ -1,14 +1,18 @@
 #!/bin/sh
-# shellcheck shell=dash disable=SC2094,SC2329
+# shellcheck shell=dash disable=SC2030,SC2031,SC2094,SC2329
 # nodepw-agent with its own Python: this script, then a tar.gz that it unpacks once.
 #
 # A "tree" is one version's unpacked files, and a "place" is a directory that holds trees.
 # - A tree is unpacked under a temporary name, and renamed once it is on disk. Deleting one starts
-#   with its interpreter. So a tree that has its name and its interpreter is complete.
+#   with its interpreter. So a tree that has its name and its interpreter was complete.
+# - An empty directory in the tree is named after the checksum of its files. A tree that no longer
+#   has that checksum is unpacked again.
+# - Other versions are deleted only after this one has run.
 # - A start that changes a place holds the place's lock. A running program holds a shared lock on
 #   its tree's start.py, so that an upgrade does not delete the tree under it.
 # - The program inherits this shell's environment. So outside subshells, only variables named
 #   nodepw_* are assigned.
+# - `render` reads the tree's name and the architecture from the first 4 KiB of this file.
 
 nodepw_tree=@TREE@
 nodepw_architecture=@ARCHITECTURE@
@@ -93,7 +97,34 @@ is_on_disk() {
 
 # Also false on a mount that forbids execution.
 is_runnable() {
-    [ -x "$1/bin/python" ] && [ -s "$1/start.py" ]
+    [ -x "$1/bin/python" ] && [ -s "$1/bin/python" ] && [ -s "$1/start.py" ]
+}
+
+checksum_of() (
+    export PATH="$nodepw_path" LC_ALL=C
+    cd "$1" && find . -type f -exec cksum {} + | sort | cksum | tr ' ' -
+) 2>/dev/null
+
+is_whole() {
+    is_runnable "$1" && [ -d "$1/cksum-$(checksum_of "$1")" ]
+}
+
+# Returns only if the tree is damaged.
+start_program() {
+    exec 8>&-
+    nodepw_command_name=${1:-}
+    set -- "$nodepw_home/bin/python" -I -S -B "$nodepw_home/start.py" "$0" "$@"
+    if [ "$nodepw_command_name" != ensure ]; then
+        is_whole "$nodepw_home" && exec "$@"
+        return 1
+    fi
+    # The checksum would double the hook's time. The hook can be run twice, so it is tried first.
+    trap : TERM # The unit's `timeout` signals the program too, and must wait for its end.
+    "$@" && exit
+    nodepw_status=$?
+    trap - TERM
+    is_whole "$nodepw_home" && exit "$nodepw_status"
+    return 1
 }
 
 run_from() {
@@ -102,8 +133,7 @@ run_from() {
     shift
     {
         # It may have been cleared out while we waited for the lock.
-        PATH=$nodepw_path flock -s 9 && is_runnable "$nodepw_home" &&
-            exec "$nodepw_home/bin/python" -I -S -B "$nodepw_home/start.py" "$0" "$@" 8>&-
+        PATH=$nodepw_path flock -s 9 && is_runnable "$nodepw_home" && start_program "$@"
     } 9<"$nodepw_home/start.py"
 }
 
@@ -126,20 +156,34 @@ flush() {
     if sync -f /dev/null 2>/dev/null; then sync -f "$1"; else sync; fi
 }
 
-# Delete what an interrupted start left in the locked place, and the trees that nobody is running.
-clear_place() {
-    rm -rf "$place/new" || return 1
+# Delete from the locked place what cannot run: what an interrupted start left, and a damaged tree.
+clear_broken() {
+    rm -rf "$place/new"
     for tree in "$place"/nodepw-agent-*; do
         [ -d "$tree" ] || continue
-        [ "$tree" != "$place/$nodepw_tree" ] || ! is_runnable "$tree" || continue
+        if [ "$tree" = "$place/$nodepw_tree" ]; then is_whole "$tree"; else is_runnable "$tree"; fi ||
+            rm -rf "$tree"
+    done
+}
+
+# Delete from the locked place the other versions too, unless they are running.
+clear_others() {
+    clear_broken
+    for tree in "$place"/nodepw-agent-*; do
+        [ -d "$tree" ] && [ "$tree" != "$place/$nodepw_tree" ] || continue
         flock -n "$tree/start.py" rm -f "$tree/bin/python" && flush "$tree" && rm -rf "$tree"
     done
 }
 
 # Clear out a place unless it is busy. Always fails, so that each_place goes on to the next one.
 tidy() {
-    [ ! -d "$1" ] || (prepare_place "$1" && { flock -n 8 && clear_place; } 8>>"$place/lock")
+    [ ! -d "$1" ] || (prepare_place "$1" && { flock -n 8 && clear_others; } 8>>"$place/lock")
     return 1
+}
+
+beside_others() {
+    set -- "$place"/nodepw-agent-*
+    [ ! -d "$1" ] || printf ' beside %s, which stays until this version has run' "${1##*/}"
 }
 
 check_place() {
@@ -148,17 +192,25 @@ check_place() {
     free=$(stat -f -c '%b == 0 ? nodepw_kib_needed : %a * %S / 1024' "$place") || return 1
     # shellcheck disable=SC2004
     [ $(($free)) -ge "$nodepw_kib_needed" ] ||
-        refuse "less than $((nodepw_kib_needed / 1024)) MiB is free"
+        refuse "less than $((nodepw_kib_needed / 1024)) MiB is free$(beside_others)"
     # prepare_place made the lock file executable, so this fails only on a noexec mount.
     [ -x "$place/lock" ] || refuse "the mount does not allow execution"
 }
 
+try_program() {
+    said=$("$1/bin/python" -I -S -B "$1/start.py" "$0" --version 2>&1) && return
+    printf 'the program does not run: %s\n' "${said##*"$nodepw_newline"}" >&2
+    return 1
+}
+
 extract() {
+    tree=$place/new/$nodepw_tree
     mkdir "$place/new" &&
         tail -c "+$nodepw_payload_start" <"$0" | tar -xzmf - --no-same-owner -C "$place/new" &&
-        "$place/new/$nodepw_tree/bin/python" -I -S -B -c pass &&
+        try_program "$tree" &&
+        mkdir "$tree/cksum-$(checksum_of "$tree")" &&
         flush "$place/new" &&
-        mv "$place/new/$nodepw_tree" "$place/"
+        mv -T "$tree" "$place/$nodepw_tree"
 }
 
 # unpack_into PLACE, whose lock file is open as descriptor 8.
@@ -166,13 +218,14 @@ unpack_into() {
     place=$1
     flock 8 || return 1
     # Another start may have done the work while we waited for the lock.
-    ! is_runnable "$place/$nodepw_tree" || return 0
-    clear_place
+    ! is_whole "$place/$nodepw_tree" || return 0
+    clear_broken
     check_place || return 1
     extract || { rm -rf "$place/new"; return 1; }
     # The tree is whole either way; should the rename be lost, the next start unpacks again.
     rmdir "$place/new"
     flush "$place"
+    clear_others
     each_place tidy 2>/dev/null
     return 0
 }
@@ -196,7 +249,7 @@ unpack_and_run() {
         # The place stays locked until the tree is, so that no other version clears the tree out.
         {
             step unpack_into "$nodepw_real" && step trusted "$nodepw_real/$nodepw_tree" &&
-                nodepw_said="the tree cannot be locked" && run_from "$nodepw_real" "$@"
+                nodepw_said="the tree cannot be locked, or does not stay whole" && run_from "$nodepw_real" "$@"
         } 8>>"$nodepw_real/lock"
     fi
     nodepw_complaints="$nodepw_complaints$nodepw_newline  $nodepw_place: $nodepw_said"

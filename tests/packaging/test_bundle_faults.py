@@ -1,6 +1,7 @@
 """Unpacking survives a kill, a failing disk and a power cut at any point."""
 
 import errno
+import gzip
 import os
 import re
 from collections import Counter
@@ -8,8 +9,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.packaging.unpacked import SMALL_TREE, VERSION_LINE, is_whole, tree_name
-from tests.support.dist import bundle
+from tests.packaging.unpacked import SMALL_TREE, VERSION_LINE, is_whole, split, tree_name
+from tests.support.dist import bundle, put_unpacked
 from tests.support.parts import background, need_programs, need_root, wait_until
 
 pytestmark = pytest.mark.slow
@@ -25,22 +26,22 @@ class Point(NamedTuple):
     calls: str
     path: str
     nth: int = 1
-    can_do_without: bool = False
+    is_unpacked: bool = False
     full_size: bool = False
 
 
 POINTS = {
     "make the lock": Point("openat", "lock"),
-    "retire the old tree": Point("unlinkat", f"{OLD_TREE}/bin/python", can_do_without=True),
-    "sync the retirement": Point("syncfs", OLD_TREE, can_do_without=True),
-    "delete the old tree": Point("unlinkat", OLD_TREE, 2, can_do_without=True),
     "make the work directory": Point("mkdir,mkdirat", "new"),
     **{f"write {name}": Point("write", f"new/TREE/{name}") for name in SMALL_TREE},
     "write on in a file": Point("write", "new/TREE/bin/python", 20),
     "write on in the full tree": Point("write", "new/TREE/lib/libssl.so.3", 3, full_size=True),
     "sync the tree": Point("syncfs", "new"),
     "name the tree": Point(RENAME, "new/TREE"),
-    "sync the name": Point("syncfs", "", can_do_without=True),
+    "sync the name": Point("syncfs", "", is_unpacked=True),
+    "retire the old tree": Point("unlinkat", f"{OLD_TREE}/bin/python", is_unpacked=True),
+    "sync the retirement": Point("syncfs", OLD_TREE, is_unpacked=True),
+    "delete the old tree": Point("unlinkat", OLD_TREE, 2, is_unpacked=True),
 }
 
 
@@ -59,7 +60,8 @@ def upgrading(place):
     need_programs("strace")
     (place.path / OLD_TREE / "bin").mkdir(parents=True)
     for name in OLD_FILES:
-        (place.path / OLD_TREE / name).touch()
+        (place.path / OLD_TREE / name).write_text("old")
+        (place.path / OLD_TREE / name).chmod(0o755)
     return place
 
 
@@ -79,6 +81,7 @@ def assert_recovers(place, file):
     old = place.path / OLD_TREE
     assert not (old / "bin/python").exists() or all((old / name).exists() for name in OLD_FILES)
     was_unpacked = place.tree.exists()
+    assert was_unpacked or (old / "bin/python").exists()
     assert place.output(file, "--version") == VERSION_LINE
     assert is_whole(place.tree, file)
     assert was_unpacked or place.entries() == {tree_name()}
@@ -91,7 +94,7 @@ def test_the_start_after_a_kill_works(upgrading, point, file, tmp_path):
     strace = injecting("delay_enter=600s", point, upgrading, trace)
     with background(*strace, file, "--version", env=upgrading.env):
         wait_until(lambda: point.nth in calls_by_process(trace).values(), 60)
-    assert upgrading.tree.exists() == (point == POINTS["sync the name"])
+    assert upgrading.tree.exists() == point.is_unpacked
     assert_recovers(upgrading, file)
 
 
@@ -102,7 +105,7 @@ def test_a_disk_error_is_named_and_the_next_start_works(upgrading, point, file, 
     strace = injecting(f"error={error}", point, upgrading, trace)
     done = upgrading.run(*strace, file, "--version", env={"LC_ALL": "C"})
     assert "(INJECTED)" in trace.read_text()
-    if point.can_do_without:
+    if point.is_unpacked:
         assert (done.returncode, done.stdout) == (0, VERSION_LINE)
     else:
         assert (done.returncode, done.stdout) == (1, "")
@@ -123,6 +126,7 @@ def test_each_step_is_synced_before_the_next_depends_on_it(upgrading, small_bund
         "write": rf"write\(\d+<{place}/",
         "sync": rf"syncfs\(\d+<{place}",
         "name": rf'rename\w*\(.*"{place}/new/',
+        "try": rf'execve\("{place}/new/',
         "run": rf'execve\("{place}/nodepw-agent-',
     }
     seen = []
@@ -130,7 +134,7 @@ def test_each_step_is_synced_before_the_next_depends_on_it(upgrading, small_bund
         for step, pattern in steps.items():
             if re.search(pattern, line) and seen[-1:] != [step]:
                 seen.append(step)
-    assert seen == ["retire", "sync", "delete", "write", "sync", "name", "sync", "run"]
+    assert " ".join(seen) == "write try sync name sync retire sync delete run"
 
 
 def test_the_tree_is_whole_on_a_disk_that_loses_power_right_after_the_start(place, tmp_path):
@@ -162,8 +166,62 @@ def test_a_damaged_file_is_refused(place, tmp_path, damage):
     assert not place.entries()
 
 
-def test_a_tree_that_lost_its_interpreter_is_unpacked_again(place, small_bundle):
+def test_the_old_version_stays_when_the_new_one_does_not_fit(upgrading, small_bundle):
+    """There would be room, if the old one went first."""
+    need_root()
+    script = f"""
+        cp -a {upgrading.path} kept && mount -t tmpfs -o size=80m,mode=755 disk {upgrading.directory}
+        cp -a kept {upgrading.path} && cd {upgrading.path}
+        head -c 45M /dev/zero >{OLD_TREE}/first
+        "$0" --version || ls {OLD_TREE}/bin
+    """
+    argv = ("unshare", "--mount", "sh", "-euc", script, small_bundle)
+    done = upgrading.run(*argv, cwd=upgrading.directory.parent)
+    assert f"MiB is free beside {OLD_TREE}, which stays until this version has run" in done.stderr
+    assert done.stdout == "python\n"
+
+
+def test_the_old_version_stays_when_the_new_one_does_not_run(upgrading, small_bundle, tmp_path):
+    script, payload = split(small_bundle)
+    broken = gzip.decompress(payload).replace(b"print('nodepw", b"typo_('nodepw")
+    (tmp_path / "broken").write_bytes(script + gzip.compress(broken, 1))
+    done = upgrading.run("sh", tmp_path / "broken", "--version")
+    assert "the program does not run: NameError" in done.stderr
+    assert upgrading.entries() == {OLD_TREE}
+    assert (upgrading.path / OLD_TREE / "bin/python").exists()
+
+
+DAMAGE = {
+    "lost": lambda content: None,
+    "emptied": lambda content: b"",
+    "zeroed": lambda content: bytes(len(content)),
+}
+
+
+def damage(file, how):
+    content, mode = DAMAGE[how](file.read_bytes()), file.stat().st_mode
+    file.unlink()  # Other tests may have a hard link to it.
+    if content is not None:
+        file.write_bytes(content)
+        file.chmod(mode)
+
+
+@pytest.mark.parametrize("how", DAMAGE)
+@pytest.mark.parametrize("name", ["bin/python", "lib/python3.13/os.pyc", "start.py"])
+def test_a_damaged_tree_is_unpacked_again(place, small_bundle, name, how):
     place.output(small_bundle, "--version")
-    (place.tree / "bin/python").unlink()
+    damage(place.tree / name, how)
     assert place.output(small_bundle, "--version") == VERSION_LINE
     assert is_whole(place.tree, small_bundle)
+
+
+@pytest.mark.parametrize("pattern", ["bin/python", "**/nodepw_agent/**/identity.*"])
+def test_the_hook_does_its_work_in_spite_of_a_damaged_tree(place, joined, pattern):
+    put_unpacked(place.directory)
+    for file in list(place.tree.glob(pattern)):
+        damage(file, "zeroed")
+    assert not is_whole(place.tree)
+    joined.remove("/etc/rancher/node")
+    place.output(bundle(), "ensure", "--root", joined.root)
+    assert joined.password == "the-joined-password"
+    assert is_whole(place.tree)

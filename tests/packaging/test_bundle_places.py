@@ -113,8 +113,8 @@ def test_it_moves_on_when_its_place_turns_noexec(guest):
 def test_it_never_runs_a_tree_that_another_user_could_have_changed(guest, opening):
     guest.write(f"{FIRST}/{tree_name()}/bin/python", "#!/bin/sh\necho planted\n", 0o755)
     guest.write(f"{FIRST}/{tree_name()}/start.py", "pass")
-    assert guest.inside(f"{PROGRAM} --version").stdout == "planted\n"
-    assert guest.inside(f"{opening}; {PROGRAM} --version").stdout == VERSION_LINE
+    assert guest.inside(f"{PROGRAM} ensure").stdout == "planted\n"
+    assert guest.inside(f"{opening}; {PROGRAM} ensure").stdout == VERSION_LINE
 
 
 def test_it_says_what_is_wrong_with_each_place(guest):

@@ -50,9 +50,9 @@ def test_two_versions_can_start_at_one_moment(place, old_release):
     assert said == [VERSION_LINE, f"nodepw-agent {OLD_VERSION}\n"] * 2
 
 
-def test_a_later_start_only_checks_and_locks_its_tree(place, tmp_path):
+def test_a_later_start_of_the_hook_only_checks_and_locks_its_tree(place, node, tmp_path):
     put_unpacked(place.directory)
-    place.output(*tracing(tmp_path / "trace"), bundle(), "--version")
+    place.output(*tracing(tmp_path / "trace"), bundle(), "ensure", "--root", node.root)
     assert programs_started(tmp_path / "trace") == [bundle().name, "stat", "flock", "python"]
 
 
