@@ -2,9 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.ready
 BUILDER := PYTHONPATH=packaging $(BIN)/python -m builder
-ARCHITECTURES ?= x86_64 aarch64
 
-.PHONY: demo test quick lint parts dist bench lock lock-python
+.PHONY: demo test quick lint parts bundle dist bench lock lock-python
 
 demo: $(VENV)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/demo
@@ -23,9 +22,13 @@ lint: $(VENV)
 parts:
 	@sh scripts/install-parts
 
+# For this processor, or for ARCHITECTURES=x86_64 or aarch64. Needs only make and Python.
+bundle: $(VENV)
+	@$(BUILDER) bundle dist $(ARCHITECTURES)
+
 # IMAGE=HOST/PATH names the repository that the chart pulls the image from.
 dist: $(VENV)
-	$(BUILDER) $(if $(IMAGE),--image '$(IMAGE)') dist dist $(ARCHITECTURES)
+	$(BUILDER) $(if $(IMAGE),--image '$(IMAGE)') dist dist $(or $(ARCHITECTURES),x86_64 aarch64)
 
 bench: $(VENV) parts
 	unshare --mount $(BIN)/python -m bench
@@ -37,7 +40,7 @@ lock:
 	uv pip compile -q --universal --generate-hashes --no-header --python-version 3.10 \
 		pyproject.toml --group dev -c requirements/runtime.lock -o requirements/dev.lock
 
-# Needs micromamba. Pins the newest CPython and OpenSSL for the bundle, and the image's glibc.
+# Pins the newest CPython and OpenSSL for the bundle, and the image's glibc.
 lock-python: $(VENV)
 	$(BUILDER) lock
 

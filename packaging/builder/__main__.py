@@ -1,4 +1,4 @@
-"""The command line behind `make dist` and `make lock-python`."""
+"""The command line behind `make bundle`, `make dist` and `make lock-python`."""
 
 import argparse
 import os
@@ -6,10 +6,16 @@ import sys
 from pathlib import Path
 
 from builder import conda, image
-from builder.architectures import ARCHITECTURES
+from builder.architectures import ARCHITECTURES, Architecture, native
 from builder.cache import Cache, default_directory
 from builder.release import FORMATS, Release
 from builder.tools import BuildError
+
+
+def _architecture(name: str) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise argparse.ArgumentTypeError(f"{name} is not {' or '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[name]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,13 +29,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     dist = commands.add_parser("dist", help="build every file of a release into a directory")
     dist.add_argument("out", type=Path)
+    bundle = commands.add_parser("bundle", help="build only the .run file into a directory")
+    bundle.add_argument("out", type=Path)
+    bundle.add_argument("architectures", nargs="*", type=_architecture, help="default: this one")
     files = commands.add_parser("files", help="build the same, and print its path in the cache")
     images = commands.add_parser("image", help="build the image, and print its directory")
     for command in (dist, files, images):
-        command.add_argument("architectures", nargs="+", choices=ARCHITECTURES)
+        command.add_argument("architectures", nargs="+", type=_architecture)
     commands.add_parser("chart", help="build the chart's files, and print their directory")
     file = commands.add_parser("file", help="build one file, and print its path in the cache")
-    file.add_argument("architecture", choices=ARCHITECTURES)
+    file.add_argument("architecture", type=_architecture)
     file.add_argument("extension", choices=FORMATS)
     commands.add_parser("lock", help="pin the newest CPython, its libraries and glibc")
     return parser
@@ -37,10 +46,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def _build(options: argparse.Namespace) -> None:
     release = Release(Cache(options.cache), options.image)
-    architectures = [ARCHITECTURES[name] for name in getattr(options, "architectures", [])]
+    architectures = getattr(options, "architectures", [])
     match options.command:
         case "dist":
             release.publish(architectures, options.out)
+        case "bundle":
+            for architecture in architectures or [native()]:
+                print(release.publish_bundle(architecture, options.out))
         case "files":
             print(release.files(architectures))
         case "image":
@@ -48,7 +60,7 @@ def _build(options: argparse.Namespace) -> None:
         case "chart":
             print(release.chart_files())
         case "file":
-            print(release.file(ARCHITECTURES[options.architecture], options.extension))
+            print(release.file(options.architecture, options.extension))
 
 
 def main() -> int:

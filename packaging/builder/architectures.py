@@ -13,9 +13,6 @@ class Architecture(NamedTuple):
     systemd: str
     loader: str
 
-    def binutil(self, tool: str) -> str:
-        return tool if self.name == platform.machine() else f"{self.name}-linux-gnu-{tool}"
-
 
 ARCHITECTURES = {
     architecture.name: architecture

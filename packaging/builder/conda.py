@@ -1,16 +1,19 @@
 """CPython and its libraries from conda-forge, held to packaging/locks."""
 
+import asyncio
 import hashlib
 import json
 import shutil
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import rattler
+from rattler.package_streaming import download_to_path
+
 from builder.architectures import Architecture
 from builder.components import Component
-from builder.tools import PACKAGING, PREFIX, BuildError, run, write
+from builder.tools import PACKAGING, PREFIX, BuildError, remove, write
 
 PYTHON_VERSION = "3.13"
 _OLDEST_GLIBC = "2.17"
@@ -19,6 +22,11 @@ _BUNDLED = (
     *("openssl", "python"),
 )
 _LOCKED = (*_BUNDLED, "pip")
+# The locked packages that conda-forge builds once for all processors.
+_NOARCH = ("pip", "sysroot_")
+_CHANNEL = "conda-forge"
+# Beside an environment: its packages' archives, and their unpacked files.
+_PACKAGES = "packages"
 
 
 def lock_file(architecture: Architecture) -> Path:
@@ -37,33 +45,51 @@ def pin(
     glibc: str = _OLDEST_GLIBC,
 ) -> None:
     """Resolve `wanted`, and write the builds and hashes of the packages in `names` to `lock`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        said = _create(architecture, Path(scratch, "env"), glibc, "--dry-run", "--json", *wanted)
+    host = [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+        for name, version in {"__glibc": glibc, "__linux": "3.10", "__unix": "0"}.items()
+    ]
+    subdirs = [rattler.Subdir(architecture.conda), rattler.Subdir("noarch")]
+    solving = rattler.solve(
+        [_CHANNEL], wanted, rattler.Gateway(client=_client()), subdirs, virtual_packages=host
+    )
     lines = sorted(
-        f"{package['name']}={package['version']}={package['build']} {package['sha256']}\n"
-        for package in json.loads(said)["actions"]["LINK"]
-        if package["name"] in names
+        f"{each.name.source}={each.version}={each.build} {(each.sha256 or b'').hex()}\n"
+        for each in asyncio.run(solving)
+        if each.name.source in names
     )
     write(lock, "".join(lines))
 
 
-def install_pinned(
-    architecture: Architecture, lock: Path, prefix: Path, glibc: str = _OLDEST_GLIBC
-) -> list[dict[str, Any]]:
+def install_pinned(architecture: Architecture, lock: Path, prefix: Path) -> list[dict[str, Any]]:
     """Install the packages in `lock`, check their hashes, and return conda's record of each."""
-    pins = dict(line.split() for line in lock.read_text().splitlines())
-    options = ("--quiet", "--no-deps", "--no-pyc", "--always-copy", "--skip-run-link-scripts")
-    _create(architecture, prefix, glibc, *options, "--relocate-prefix", PREFIX, *pins)
-    packages = [json.loads(path.read_text()) for path in sorted(prefix.glob("conda-meta/*.json"))]
-    for package in packages:
-        archive = Path(package["extracted_package_dir"]).with_name(package["fn"])
-        expected = pins.get("{name}={version}={build}".format(**package))
-        if hashlib.sha256(archive.read_bytes()).hexdigest() != expected:
-            raise BuildError(
-                f"{archive} does not have the hash in {lock}. Delete it and build again; "
-                "if that does not help, find out why before you run: make lock-python"
-            )
-    return packages
+    packages = prefix.with_name(_PACKAGES)
+    packages.mkdir()
+
+    async def install_all() -> None:
+        pins = (line.split() for line in lock.read_text().splitlines())
+        records = []
+        for name, expected in pins:
+            archive = await _download(architecture, name, packages)
+            if hashlib.sha256(archive.read_bytes()).hexdigest() != expected:
+                raise BuildError(
+                    f"{archive.name} does not have the hash in {lock}. Build again; "
+                    "if that does not help, find out why before you run: make lock-python"
+                )
+            records.append(await rattler.RepoDataRecord.from_package_archive(archive))
+        await rattler.install(
+            records,
+            prefix,
+            cache_dir=packages,
+            platform=rattler.Subdir(architecture.conda),
+            show_progress=False,
+            alternative_target_prefix=PREFIX,
+        )
+
+    asyncio.run(install_all())
+    return [json.loads(path.read_text()) for path in sorted(prefix.glob("conda-meta/*.json"))]
 
 
 def as_component(package: dict[str, Any], top: Path, name: str | None = None) -> Component:
@@ -82,15 +108,27 @@ def install(architecture: Architecture, target: Path) -> None:
     packages = install_pinned(architecture, lock_file(architecture), target / "env")
     bundled = [as_component(each, target) for each in packages if each["name"] in _BUNDLED]
     write(target / "components.json", json.dumps(bundled))
+    remove(target / _PACKAGES)
 
 
 def components(installed: Path) -> list[Component]:
     return [Component(*row) for row in json.loads((installed / "components.json").read_text())]
 
 
-def _create(architecture: Architecture, prefix: Path, glibc: str, *arguments: str) -> str:
-    return run(
-        *("micromamba", "create", "--yes", "--prefix", prefix, "--platform", architecture.conda),
-        *("--override-channels", "--channel", "conda-forge", *arguments),
-        CONDA_OVERRIDE_GLIBC=glibc,
-    )
+async def _download(architecture: Architecture, pin: str, directory: Path) -> Path:
+    archive = directory / f"{pin.replace('=', '-')}.conda"
+    subdir = "noarch" if pin.startswith(_NOARCH) else architecture.conda
+    url = f"{rattler.Channel(_CHANNEL).base_url}{subdir}/{archive.name}"
+    try:
+        await download_to_path(_client(), url, archive)
+    except Exception as failure:  # rattler's errors have no base class of their own.
+        raise BuildError(
+            f"Cannot download {url}: {failure}\n"
+            "Check the network and HTTPS_PROXY, or name a mirror in ~/.pixi/config.toml."
+        ) from None
+    return archive
+
+
+def _client() -> rattler.Client:
+    """With the machine's mirrors, proxies and certificates, which pixi's settings name."""
+    return rattler.Client.from_config(rattler.Config.load_from_default_locations("pixi"))

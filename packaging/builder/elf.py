@@ -1,11 +1,20 @@
-"""The libraries that the tree's binaries need, and a check that old hosts can load them."""
+"""The tree's binaries: the libraries that they need, their size, and whether old hosts load them.
 
+This reads them with pyelftools, since a host's binutils know only its own processor.
+"""
+
+import io
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from builder.architectures import Architecture
-from builder.tools import BuildError, files_below, run
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+from elftools.elf.gnuversions import GNUVerNeedSection
+
+from builder.tools import BuildError, files_below
 
 GLIBC_FLOOR = (2, 17)
 # Taken from the host: glibc, and libgcc_s, which glibc itself needs to end a thread.
@@ -16,12 +25,12 @@ def binaries(top: Path) -> list[Path]:
     return [path for path in files_below(top) if _is_elf(path)]
 
 
-def copy_libraries(architecture: Architecture, tree: Path, source: Path) -> None:
+def copy_libraries(tree: Path, source: Path) -> None:
     """Copy from `source` all that the tree's binaries link against and the host does not have."""
     waiting = binaries(tree)
     while waiting:
         binary = waiting.pop()
-        for name in _entries("NEEDED", _headers(architecture, binary)):
+        for name in _dynamic_entries(binary, "needed"):
             target = tree / "lib" / name
             if _HOST_LIBRARY.fullmatch(name) or target.exists():
                 continue
@@ -30,14 +39,34 @@ def copy_libraries(architecture: Architecture, tree: Path, source: Path) -> None
             waiting.append(Path(shutil.copy(source / name, target)))
 
 
-def check(architecture: Architecture, tree: Path) -> None:
+def strip(binary: Path) -> None:
+    """Cut off the symbols and debugging data, which follow all that the loader maps."""
+    data, parsed = binary.read_bytes(), _parsed(binary)
+    end = max(each["p_offset"] + each["p_filesz"] for each in parsed.iter_segments())
+    names = parsed.get_section(parsed["e_shstrndx"])
+    kept = data[:end] + names.data()
+    kept += bytes(-len(kept) % 8)
+    names.header["sh_offset"] = end
+    # A dropped section leaves an empty entry, as the others refer to each other by number.
+    table = b"".join(
+        parsed.structs.Elf_Shdr.build(names.header if each.name == names.name else each.header)
+        if each.name == names.name or each["sh_flags"] & SH_FLAGS.SHF_ALLOC
+        else bytes(parsed["e_shentsize"])
+        for each in parsed.iter_sections()
+    )
+    parsed.header["e_shoff"] = len(kept)
+    header = parsed.structs.Elf_Ehdr.build(parsed.header)
+    binary.write_bytes(header + kept[len(header) :] + table)
+
+
+def check(tree: Path) -> None:
     for binary in binaries(tree):
-        headers = _headers(architecture, binary)
-        for version in re.findall(r"\bGLIBC_(\S+)", headers):
+        for version in _glibc_versions(binary):
             # Named versions, such as GLIBC_ABI_DT_RELR, are all newer than 2.17.
             if not version[0].isdigit() or tuple(map(int, version.split("."))) > GLIBC_FLOOR:
                 raise BuildError(f"{binary} needs glibc {version}. Pin a build for 2.17.")
-        for directory in ":".join(_entries("R(?:UN)?PATH", headers)).split(":"):
+        paths = [*_dynamic_entries(binary, "rpath"), *_dynamic_entries(binary, "runpath")]
+        for directory in ":".join(paths).split(":"):
             if directory and not directory.startswith("$ORIGIN"):
                 raise BuildError(f"{binary} loads libraries from {directory}. Pin another build.")
 
@@ -47,9 +76,18 @@ def _is_elf(path: Path) -> bool:
         return stream.read(4) == b"\x7fELF"
 
 
-def _headers(architecture: Architecture, binary: Path) -> str:
-    return run(architecture.binutil("objdump"), "--private-headers", binary)
+def _parsed(binary: Path) -> ELFFile:
+    return ELFFile(io.BytesIO(binary.read_bytes()))
 
 
-def _entries(tag: str, headers: str) -> list[str]:
-    return re.findall(rf"^ +{tag} +(\S+)$", headers, re.MULTILINE)
+def _dynamic_entries(binary: Path, kind: str) -> Iterator[str]:
+    for section in _parsed(binary).iter_sections():
+        if isinstance(section, DynamicSection):
+            yield from (getattr(tag, kind) for tag in section.iter_tags(f"DT_{kind.upper()}"))
+
+
+def _glibc_versions(binary: Path) -> Iterator[str]:
+    for section in _parsed(binary).iter_sections():
+        if isinstance(section, GNUVerNeedSection):
+            names = (each.name for _, needs in section.iter_versions() for each in needs)
+            yield from (name.removeprefix("GLIBC_") for name in names if name.startswith("GLIBC_"))

@@ -5,9 +5,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from builder import conda
+from builder import conda, elf
 from builder.architectures import Architecture
-from builder.tools import PACKAGING, run, write
+from builder.tools import PACKAGING, write
 
 # The newest that conda-forge builds for every x86-64 processor.
 _GLIBC = "2.28"
@@ -36,14 +36,14 @@ def assemble(architecture: Architecture, target: Path) -> None:
     root = target / "root"
     with tempfile.TemporaryDirectory(dir=target) as scratch:
         env = Path(scratch, "env")
-        records = conda.install_pinned(architecture, lock_file(architecture), env, _GLIBC)
+        records = conda.install_pinned(architecture, lock_file(architecture), env)
         sysroot = env / f"{architecture.name}-conda-linux-gnu/sysroot"
         sources = {f"lib64/{name}": sysroot / "lib64" / name for name in _LIBRARIES}
         sources["lib64/libgcc_s.so.1"] = env / "lib/libgcc_s.so.1"
         sources[architecture.loader[1:]] = sysroot / "lib64" / Path(architecture.loader).name
         for name, source in sources.items():
             write(root / name, source.read_bytes(), 0o755)
-            run(architecture.binutil("strip"), "--strip-debug", root / name)
+            elf.strip(root / name)
         listed = []
         for record in records:
             is_glibc = record["name"].startswith("sysroot")

@@ -15,6 +15,7 @@ from builder.tools import PACKAGING, REPOSITORY, files_below, write
 from nodepw_agent import __version__
 
 _STEM = f"nodepw-agent-{__version__}"
+_OURS, _SUMS = "nodepw[-_]agent-*", "SHA256SUMS"
 FORMATS: dict[str, Callable[[Architecture, Path, Path], None]] = {
     "run": archives.bundle,
     "deb": packages.deb,
@@ -66,11 +67,21 @@ class Release:
         """Put every file in `out`, in place of an earlier release and its signatures."""
         source = self.files(architectures)
         out.mkdir(parents=True, exist_ok=True)
-        for pattern in ("nodepw[-_]agent-*", "SHA256SUMS*"):
+        for pattern in (_OURS, f"{_SUMS}*"):
             for earlier in out.glob(pattern):
                 earlier.unlink()
         for path in source.iterdir():
             shutil.copy(path, out)
+
+    def publish_bundle(self, architecture: Architecture, out: Path) -> str:
+        """Put it in `out`, in place of any other version's. Returns its hash and its path."""
+        source = self.file(architecture, "run")
+        out.mkdir(parents=True, exist_ok=True)
+        for earlier in out.glob(f"{_OURS}-{architecture.name}.run"):
+            earlier.unlink()
+        shutil.copy(source, out)
+        _write_sums(out)
+        return f"{_sha256(source)}  {out / source.name}"
 
     def chart_files(self) -> Path:
         inputs = [digest([chart.CHART, REPOSITORY / "LICENSE"]), _STEM, self._image_repository]
@@ -125,8 +136,15 @@ class Release:
 
 
 def _gather(files: Mapping[str, Path], target: Path) -> None:
-    sums = ""
-    for name, path in sorted(files.items()):
+    for name, path in files.items():
         os.link(path, target / name)
-        sums += f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {name}\n"
-    write(target / "SHA256SUMS", sums)
+    _write_sums(target)
+
+
+def _write_sums(directory: Path) -> None:
+    names = sorted(path.name for path in directory.glob(_OURS))
+    write(directory / _SUMS, "".join(f"{_sha256(directory / name)}  {name}\n" for name in names))
+
+
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

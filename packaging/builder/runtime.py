@@ -29,9 +29,10 @@ def assemble(architecture: Architecture, installed: Path, python: Path, tree: Pa
     """`installed` is what conda.install made; `python` is the same Python for the build host."""
     _copy_interpreter(installed / "env", tree)
     _install_dependencies(architecture, python, tree / "site-packages")
-    elf.copy_libraries(architecture, tree, installed / "env/lib")
-    run(architecture.binutil("strip"), "--strip-unneeded", *elf.binaries(tree))
-    elf.check(architecture, tree)
+    elf.copy_libraries(tree, installed / "env/lib")
+    for binary in elf.binaries(tree):
+        elf.strip(binary)
+    elf.check(tree)
 
     licences = shutil.copytree(installed / "licenses", tree / "licenses")
     wheels = components.from_wheels(tree / "site-packages", licences)

@@ -16,9 +16,17 @@ OLD_COMMIT = "81718cddf4eebddfb7a4820bf9506df7a5446600"
 
 
 def copy_of_checkout(target):
-    for name in ("nodepw_agent", "systemd", "packaging", "requirements", "docs", "deploy"):
+    for name in (
+        "nodepw_agent",
+        "systemd",
+        "packaging",
+        "requirements",
+        "docs",
+        "deploy",
+        "scripts",
+    ):
         shutil.copytree(REPOSITORY / name, target / name, ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "Makefile"):
         shutil.copy(REPOSITORY / name, target)
     return target
 

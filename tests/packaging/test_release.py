@@ -1,14 +1,17 @@
 """`make dist`: its files, their repeatability, and the inputs that it refuses."""
 
+import filecmp
+import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from nodepw_agent import __version__
 from tests.packaging.conftest import builder_of, copy_of_checkout
-from tests.support.dist import BUILDER, BUILDER_ENV, bundle, release_directory
+from tests.support.dist import BUILDER, BUILDER_ENV, bundle, release_directory, release_file
 from tests.support.parts import sh
 
 pytestmark = pytest.mark.slow
@@ -68,6 +71,24 @@ def test_another_directory_and_umask_give_the_same_bytes(checkout):
     assert sums == (release_directory() / "SHA256SUMS").read_text()
 
 
+def test_make_bundle_needs_only_make_and_python_for_either_processor(checkout, tmp_path):
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("make", "sh", "touch"):
+        (tools / name).symlink_to(shutil.which(name))
+    (tools / "python3").symlink_to(os.path.realpath(sys.executable))
+    (checkout / "dist").mkdir()
+    (checkout / "dist/nodepw-agent-0.0.1-x86_64.run").touch()
+    env = {**os.environ, "PATH": str(tools), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    make = (tools / "make", "--no-print-directory", "bundle")
+    said = sh(*make, "ARCHITECTURES=aarch64", cwd=checkout, env=env, timeout=900)
+    said += sh(*make, cwd=checkout, env=env, timeout=900)
+    assert said.replace("dist/", "") == (checkout / "dist/SHA256SUMS").read_text()
+    built = sorted((checkout / "dist").glob("*.run"))
+    for made, expected in zip(built, (release_file("run", "aarch64"), bundle()), strict=True):
+        assert made.name == expected.name and filecmp.cmp(made, expected, shallow=False)
+    shutil.rmtree(tmp_path)
+
+
 def test_a_python_with_another_hash_is_refused(checkout):
     lock = checkout / "packaging/locks/python-x86_64.lock"
     lock.write_text(re.sub(r"(?m)^(openssl\S+) \w+", rf"\1 {'0' * 64}", lock.read_text()))
@@ -82,10 +103,7 @@ def test_a_wheel_with_another_hash_is_refused(checkout):
 def test_a_binary_for_a_newer_glibc_is_refused(tmp_path):
     bundle()
     shutil.copy("/bin/ls", tmp_path)
-    script = (
-        "import pathlib, sys; from builder import architectures, elf\n"
-        "elf.check(architectures.native(), pathlib.Path(sys.argv[1]))"
-    )
+    script = "import pathlib, sys; from builder import elf\nelf.check(pathlib.Path(sys.argv[1]))"
     command = (BUILDER[0], "-c", script, tmp_path)
     done = subprocess.run(command, env=BUILDER_ENV, capture_output=True, text=True)
     assert re.search(r"ls needs glibc \S+ Pin a build for 2.17", done.stderr)

@@ -23,12 +23,7 @@ def _built(*words: str) -> Path:
     return Path(sh(*BUILDER, *words, env=BUILDER_ENV, timeout=900).strip())
 
 
-def _need_tools(*architectures: str) -> None:
-    need_programs("micromamba", *(f"{name}-linux-gnu-strip" for name in architectures))
-
-
 def release_file(extension: str, architecture: str = "x86_64") -> Path:
-    _need_tools(architecture)
     need_programs(*_PROGRAMS.get(extension, []))
     return _built("file", architecture, extension)
 
@@ -59,7 +54,6 @@ def put_unpacked(directory: Path) -> None:
 def image_archive(*architectures: str) -> Path:
     """For x86-64 alone, unless others are named."""
     architectures = architectures or ("x86_64",)
-    _need_tools(*architectures)
     return next(_built("image", *architectures).glob("*.tar"))
 
 
@@ -70,7 +64,6 @@ def chart_files() -> Path:
 
 def release_directory() -> Path:
     """What `make dist ARCHITECTURES=x86_64` gives."""
-    _need_tools("x86_64")
     need_programs(*(name for names in _PROGRAMS.values() for name in names))
     part("fleet")
     return _built("files", "x86_64")
