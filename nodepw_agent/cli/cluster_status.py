@@ -3,33 +3,51 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from nodepw_agent.cli.options import (
     ContextOption,
     JsonOption,
     KubeconfigOption,
     NodesArgument,
+    SelectorOption,
     examples,
     finish,
 )
 from nodepw_agent.cli.output import Report
 from nodepw_agent.cluster.wording import ago, count
-from nodepw_agent.findings import Finding, exit_status
-from nodepw_agent.supervisor.report_format import NodeReport, time_text
+from nodepw_agent.findings import Finding, exit_status, usage
+from nodepw_agent.supervisor.report_format import Disruption, NodeReport, time_text
 
 if TYPE_CHECKING:
     from nodepw_agent.cluster.kubectl import Kubectl
     from nodepw_agent.cluster.status import Row
 
-EXAMPLES = examples("nodepw-agent cluster status", "nodepw-agent cluster status worker-1 --json")
-_HEADINGS = ("NODE", "STATE", "READY", "HOOKED", "ACCEPTED", "REBOOT", "RE-IMAGE", "REPORTED")
+EXAMPLES = examples(
+    "nodepw-agent cluster status",
+    "nodepw-agent cluster status worker-1 --json",
+    "nodepw-agent cluster status --require reboot -l pool=edge",
+)
+_HEADINGS = (
+    *("NODE", "STATE", "READY", "HOOKED", "ACCEPTED"),
+    *("REBOOT", "RE-IMAGE", "REPORTED", "VERSION"),
+)
 YES_NO = {True: "yes", False: "no", None: "?"}
 SURVIVES = {True: "survives", False: "lost", None: "?"}
 
 
 def status(
     nodes: NodesArgument = None,
+    require: Annotated[
+        Disruption | None,
+        typer.Option(
+            help="Exit 1 unless every node but a Windows one is hooked, is accepted, and would "
+            "survive this."
+        ),
+    ] = None,
+    selector: SelectorOption = None,
     context: ContextOption = None,
     kubeconfig: KubeconfigOption = None,
     as_json: JsonOption = False,
@@ -41,17 +59,27 @@ def status(
     """
 
     def command() -> Report:
-        from nodepw_agent.cli.cluster_arguments import node_names, open_cluster
+        from nodepw_agent.cli.cluster_arguments import label_selector, node_names, open_cluster
         from nodepw_agent.cluster.status import fleet_status
 
         names = node_names(nodes or (), or_secrets=True)
+        labels = label_selector(selector)
+        if names and labels:
+            raise usage("NODE and --selector do not go together.", "Give one of them.")
         with open_cluster(context, kubeconfig) as kubectl:
-            return status_report(kubectl, *fleet_status(kubectl, names))
+            return status_report(kubectl, *fleet_status(kubectl, names, labels, require), require)
 
     finish(command, as_json, {"nodes": []})
 
 
-def status_report(kubectl: "Kubectl", rows: Sequence["Row"], findings: Sequence[Finding]) -> Report:
+def status_report(
+    kubectl: "Kubectl",
+    rows: Sequence["Row"],
+    findings: Sequence[Finding],
+    required: Disruption | None = None,
+) -> Report:
+    from nodepw_agent.cluster.status import shortfall
+
     tally = Counter(row.state.value for row in rows)
     states = "".join(f", {number} {state}" for state, number in tally.items())
     lines = _columns([_HEADINGS, *map(_cells, rows)]) if rows else []
@@ -60,6 +88,9 @@ def status_report(kubectl: "Kubectl", rows: Sequence["Row"], findings: Sequence[
         {"name": node.name, "state": state.value, "ready": node.ready, **report_fields(node.report)}
         for node, state in rows
     ]
+    if required:
+        for entry, row in zip(nodes, rows, strict=True):
+            entry["meets_requirement"] = not shortfall(row, required)
     fields = {"context": kubectl.context, "nodes": nodes}
     return Report(
         "\n".join(lines), fields, findings, exit_status(findings), findings_on_stdout=True
@@ -88,7 +119,7 @@ def optional_time(moment: datetime | None) -> str | None:
 def _cells(row: "Row") -> Sequence[str]:
     known = (row.node.name, row.state.value, YES_NO[row.node.ready])
     if not (report := row.node.report):
-        return (*known, "?", "?", "?", "?", "never")
+        return (*known, "?", "?", "?", "?", "never", "?")
     return (
         *known,
         YES_NO[report.hooked],
@@ -96,6 +127,7 @@ def _cells(row: "Row") -> Sequence[str]:
         SURVIVES[report.survives_reboot],
         SURVIVES[report.survives_reimage],
         ago(report.reported),
+        report.version or "?",
     )
 
 

@@ -1,6 +1,6 @@
 """`cluster status`: what the nodes last reported about themselves. It reads only Nodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from enum import Enum
 from typing import NamedTuple
@@ -13,9 +13,17 @@ from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode, read_named_nodes, read_nodes
 from nodepw_agent.cluster.wording import MOST_NAMED, some_of
 from nodepw_agent.findings import Finding, error, info, warning
-from nodepw_agent.supervisor.report_format import SILENT_AFTER
+from nodepw_agent.supervisor.report_format import SILENT_AFTER, Disruption, NodeReport
 
 _ASK_THE_NODE = "On such a node, see why and what to do: nodepw-agent status"
+_TURN_FIRMWARE_ON = (
+    "If you re-image them, set keepInFirmware in the chart, or run on each: "
+    "nodepw-agent install --keep-in-firmware"
+)
+_WITHOUT_FIRMWARE = (
+    "They have no firmware that would keep it. If you re-image them, turn on the chart's "
+    "autoRepair, or provision a seed for each node: nodepw-agent seed --help"
+)
 
 
 class State(Enum):
@@ -36,14 +44,69 @@ class Row(NamedTuple):
     state: State
 
 
-def fleet_status(kubectl: Kubectl, names: Sequence[str]) -> tuple[list[Row], list[Finding]]:
-    nodes = read_named_nodes(kubectl, names) if names else read_nodes(kubectl)
+def fleet_status(
+    kubectl: Kubectl, names: Sequence[str], selector: str = "", required: Disruption | None = None
+) -> tuple[list[Row], list[Finding]]:
+    nodes = read_named_nodes(kubectl, names) if names else read_nodes(kubectl, selector)
     now, rank = datetime.now(timezone.utc), {state: place for place, state in enumerate(State)}
     rows = [Row(node, _state(node, now)) for node in nodes.values()]
     rows.sort(key=lambda row: (rank[row.state], row.node.name))
     known = KnownNames(kubectl, with_secrets=False)
-    unknown = [known.unknown(name) for name in names if name not in nodes]
-    return rows, [*unknown, *_findings(kubectl, rows)]
+    findings = [known.unknown(name) for name in names if name not in nodes]
+    if not rows and not names and (selector or required):  # Or a typo would pass the gate.
+        message = f"No Node has the labels {selector}." if selector else "There are no Nodes."
+        labels = kubectl.command("kubectl", "get", "nodes", "--show-labels")
+        findings.append(warning("name-unknown", message, f"See the Nodes: {labels}"))
+    findings += _findings(kubectl, rows)
+    if required:
+        findings += _gate(rows, required)
+    return rows, findings
+
+
+def shortfall(row: Row, required: Disruption) -> str:
+    """Why the node does not pass the gate; empty if it does. What is not known does not pass."""
+    if row.state is State.WINDOWS:
+        return ""
+    if not (report := row.node.report) or row.state is State.SILENT:
+        return "no recent report"
+    answers = {
+        "accepted": _is_accepted(report),
+        "hooked": report.hooked,
+        "safe to reboot": report.survives_reboot,
+        "safe to re-image": required is Disruption.REBOOT or report.survives_reimage,
+    }
+    lacking = [f"not {what}" for what, answer in answers.items() if answer is False]
+    lacking += [f"not known to be {what}" for what, answer in answers.items() if answer is None]
+    return lacking[0] if lacking else ""
+
+
+def _gate(rows: Sequence[Row], required: Disruption) -> Iterator[Finding]:
+    etcd = [row.node.name for row in rows if row.node.runs_etcd]
+    if etcd and required is Disruption.REIMAGE:
+        yield info(
+            "etcd-member",
+            f"A re-image wipes etcd's data, whatever becomes of the password, on: {some_of(etcd)}.",
+            "Re-image them one at a time, and remove each from etcd first.",
+        )
+    if failing := _grouped((shortfall(row, required), row) for row in rows):
+        reasons = "; ".join(f"{some_of(names)} ({why})" for why, names in failing.items())
+        message = f"These nodes do not meet --require {required.value}: {reasons}."
+        fix = f"{_ASK_THE_NODE}\nOnce it is mended, report at once: nodepw-agent report --check"
+        yield error("requirement-not-met", message, fix)
+
+
+def _grouped(labelled: Iterable[tuple[str, Row]]) -> dict[str, list[str]]:
+    """The nodes' names by label. Those with an empty label are left out."""
+    groups: dict[str, list[str]] = {}
+    for label, row in labelled:
+        if label:
+            groups.setdefault(label, []).append(row.node.name)
+    return groups
+
+
+def _is_accepted(report: NodeReport) -> bool | None:
+    # A plain kubelet has only its certificate, which the API server took for this very report.
+    return report.has_password is False or report.accepted
 
 
 def _state(node: ClusterNode, now: datetime) -> State:
@@ -60,7 +123,7 @@ def _state(node: ClusterNode, now: datetime) -> State:
         return State.NOT_HOOKED
     if report.survives_reimage is False:
         return State.LOST_ON_REIMAGE
-    answers = (report.hooked, report.accepted, report.survives_reboot, report.survives_reimage)
+    answers = (report.hooked, _is_accepted(report), report.survives_reboot, report.survives_reimage)
     return State.UNKNOWN if None in answers else State.FINE
 
 
@@ -78,25 +141,51 @@ def _findings(kubectl: Kubectl, rows: Sequence[Row]) -> Iterator[Finding]:
     if names := names_in(State.LOST_ON_REBOOT):
         message = f"A reboot would lose the identity, or the hook, of: {some_of(names)}."
         yield warning("node-lost-on-reboot", message, f"Do not reboot them yet. {_ASK_THE_NODE}")
-    if names := names_in(State.SILENT):
+    if silent := [row.node for row in rows if row.state is State.SILENT]:
         hours = SILENT_AFTER.total_seconds() / 3600
         yield warning(
             "node-silent",
             f"These nodes have made no readable report in the last {hours:g} hours: "
-            f"{some_of(names)}.",
-            "After the chart is installed, wait five minutes, and see that its pods are running: "
-            f"{kubectl.command('kubectl', 'get', 'pods', '-A', '-l', CHART_LABEL)}\n"
-            "Without the chart, turn reports on, on each node: nodepw-agent install --report\n"
-            "If they are on, see on the node why they fail: nodepw-agent report\n"
-            f"For a Node that is not Ready: {advice.audit_command(kubectl, 'NODE')}",
+            f"{some_of([node.name for node in silent])}.",
+            "\n".join(_mend_silent(kubectl, silent)),
         )
-    if names := names_in(State.NOT_HOOKED):
+    unhooked = (row for row in rows if row.state is State.NOT_HOOKED)
+    for fix, names in _grouped((_mend_unhooked(row.node.report), row) for row in unhooked).items():
         message = f"Nothing restores a lost password on these nodes: {some_of(names)}."
-        yield info("node-not-hooked", message, "On each, run: nodepw-agent install")
-    if names := names_in(State.LOST_ON_REIMAGE):
+        yield info("node-not-hooked", message, fix)
+    exposed = (row for row in rows if row.state is State.LOST_ON_REIMAGE)
+    for fix, names in _grouped((_protect(row.node.report), row) for row in exposed).items():
         message = f"A re-image would lose the identity of: {some_of(names)}."
-        fix = "If you re-image nodes, set keep-in-firmware (keepInFirmware in the chart)."
         yield info("node-lost-on-reimage", message, fix)
+
+
+def _mend_silent(kubectl: Kubectl, nodes: Sequence[ClusterNode]) -> Iterator[str]:
+    if any(node.ready and not node.report for node in nodes):
+        pods = kubectl.command("kubectl", "get", "pods", "-A", "-l", CHART_LABEL)
+        yield f"After the chart is installed, wait five minutes, and see that its pods run: {pods}"
+        yield (
+            "Without the chart, turn reports on with `render --report`, or on each node: "
+            "nodepw-agent install --report"
+        )
+    if any(node.ready for node in nodes):
+        yield "If reports are on, see on the node why they fail: nodepw-agent report"
+    if down := [node.name for node in nodes if not node.ready][:MOST_NAMED]:
+        yield f"A Node that is not Ready may be locked out: {advice.audit_command(kubectl, *down)}"
+
+
+def _mend_unhooked(report: NodeReport | None) -> str:
+    if report and "cannot-hook" in report.findings:
+        return f"The hook cannot be installed there as usual. {_ASK_THE_NODE}"
+    return "On each, run: nodepw-agent install"
+
+
+def _protect(report: NodeReport | None) -> str:
+    """What would keep this node through a re-image. Where the report cannot tell, the node can."""
+    if not report or report.has_firmware is None or "seed-not-in-use" in report.findings:
+        return _ASK_THE_NODE
+    if not report.has_firmware:
+        return _WITHOUT_FIRMWARE
+    return _ASK_THE_NODE if report.reimage_requested else _TURN_FIRMWARE_ON
 
 
 def _mend_rejected(kubectl: Kubectl, nodes: Sequence[ClusterNode]) -> str:

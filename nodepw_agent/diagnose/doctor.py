@@ -21,7 +21,7 @@ class Diagnosis(NamedTuple):
     lines_read: dict[str, int]
     verdicts: list[Conclusion]  # One for each cause and node.
     findings: list[Finding]  # Each message ends with its evidence.
-    # The same findings, each with its evidence apart.
+    # The same findings, each with its evidence apart, in the order to show them.
     explained: Sequence[tuple[Finding, Sequence[str]]] = ()
 
 
@@ -69,6 +69,9 @@ def diagnose(root: Root, unit: str | None, logs: Sequence[str]) -> Diagnosis:
         finding._replace(message="\nevidence: ".join([finding.message, *evidence]))
         for finding, evidence in explained
     ]
+    # The command for all the refused agents is what the reader came for, so the text ends in it.
+    closing = [each.finding for each in summed if each.lets_many_in]
+    explained.sort(key=lambda each: each[0] in closing)
     return Diagnosis(node, lines_read, found, findings, explained)
 
 

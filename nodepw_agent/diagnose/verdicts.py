@@ -32,6 +32,8 @@ class Conclusion(NamedTuple):
     evidence: list[str]
     # The tally whose cause the finding words.
     lead: Tally | None = None
+    # Whether the fix is the one command for several refused agents.
+    lets_many_in: bool = False
 
 
 def verdicts(
@@ -197,7 +199,8 @@ def _summary(group: Sequence[Conclusion], as_json_command: str) -> Conclusion:
         fix = advice.fill(causes.DROP_MANY_SECRETS, repair=_repair_all(stale, as_json_command))
     elif group[0].finding.fix:
         fix = _fix_for_each(clues)
-    return Conclusion(group[0].finding._replace(message=message, fix=fix), None, count, evidence)
+    finding = Finding(group[0].finding.code, group[0].finding.severity, message, fix)
+    return Conclusion(finding, None, count, evidence, lets_many_in=bool(stale))
 
 
 def _repair_all(nodes: Sequence[str], as_json_command: str) -> str:

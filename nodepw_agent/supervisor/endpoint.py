@@ -29,6 +29,10 @@ def uses_load_balancer(agent: Agent) -> bool:
     return agent.options.get("disable-apiserver-lb") != "true"
 
 
+def lacks_agent(agent: Agent) -> bool:
+    return not agent.unit.found and agent.launcher.kind == "unit"
+
+
 def no_agent(code: str, root: Root | None) -> Problem:
     """With no unit to go by, RKE2 is only a guess, so this names no product."""
     message = "No agent's unit is installed here, and this machine is in no cluster."
@@ -52,7 +56,7 @@ def server_url(agent: Agent, root: Root | None = None) -> str:
             return f"https://{parts.netloc.rpartition('@')[2]}"
     except ValueError:
         pass
-    if not agent.unit.found and not url:
+    if lacks_agent(agent) and not url:
         raise no_agent("no-server", root)
     raise Problem(
         "no-server",

@@ -16,7 +16,7 @@ from nodepw_agent.host import files, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 from nodepw_agent.supervisor import trust
-from nodepw_agent.supervisor.endpoint import no_agent
+from nodepw_agent.supervisor.endpoint import lacks_agent, no_agent
 
 _KUBELET_DEFAULT = "/var/lib/kubelet/kubeconfig"
 _PIPE_SIZE = 64 << 10
@@ -33,7 +33,7 @@ def read_login(root: Root, agent: Agent) -> KubeletLogin:
     path = _kubeconfig_file(agent)
     try:
         data = root.read(path, yamltree.YAML_LIMIT)
-        if data is None and not agent.unit.found:
+        if data is None and lacks_agent(agent):
             raise no_agent("no-kubeconfig", root)
         if data is None:
             message = f"There is no {root.shown(path)}, so this node has not joined a cluster yet."

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime, timedelta, timezone
+from enum import Enum
 from typing import NamedTuple
 
 ANNOTATION = "nodepw-agent/report"
@@ -28,6 +29,13 @@ _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 _TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}Z")
 _CODE = re.compile(r"[a-z][a-z0-9-]{0,47}")
 _VERSION = re.compile(r"[0-9][0-9A-Za-z.+-]{0,31}")
+
+
+class Disruption(str, Enum):
+    """What a report says that the node would survive, or not."""
+
+    REBOOT = "reboot"
+    REIMAGE = "reimage"
 
 
 class NodeReport(NamedTuple):

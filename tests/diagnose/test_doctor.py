@@ -75,7 +75,7 @@ def test_after_a_restore_one_command_is_for_every_agent_that_is_still_refused(do
     log += [syslog(REJECTED, "mended"), syslog(KUBELET, "mended", 9, "info")]
     data = "\n".join(log).encode()
     assert doctor(data, "--json").json["stale_secrets"] == ["w1", "w2"]
-    assert "its plan: nodepw-agent cluster repair w1 w2 --yes\n" in doctor(data).stdout
+    assert doctor(data).stdout.endswith(": nodepw-agent cluster repair w1 w2 --yes\n")
 
 
 def test_too_many_names_for_a_command_line_are_piped(doctor, node, tmp_path):
