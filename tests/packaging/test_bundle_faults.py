@@ -170,7 +170,8 @@ def test_the_old_version_stays_when_the_new_one_does_not_fit(upgrading, small_bu
     """There would be room, if the old one went first."""
     need_root()
     script = f"""
-        cp -a {upgrading.path} kept && mount -t tmpfs -o size=80m,mode=755 disk {upgrading.directory}
+        cp -a {upgrading.path} kept
+        mount -t tmpfs -o size=80m,mode=755 disk {upgrading.directory}
         cp -a kept {upgrading.path} && cd {upgrading.path}
         head -c 45M /dev/zero >{OLD_TREE}/first
         "$0" --version || ls {OLD_TREE}/bin
