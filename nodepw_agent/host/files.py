@@ -98,6 +98,12 @@ def make_directory(path: str, mode: int = 0o755) -> None:
     _sync_directory(parent)
 
 
+def move_file(path: str, target: str) -> None:
+    """Within one directory, and so whole or not at all."""
+    os.rename(path, target)
+    _sync_directory(os.path.dirname(target))
+
+
 def remove_file(path: str) -> bool:
     if not os.path.lexists(path):  # unlink() would complain of a read-only file system first.
         return False

@@ -3,12 +3,13 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
 from nodepw_agent.agent.live import leftover_file
+from nodepw_agent.agent.machine_config import owned_by_machine_config
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, hooked_units, is_masked, unit_name
@@ -122,12 +123,19 @@ def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding
     """Returns the files that were removed. Stores, the live identity and masks stay."""
     chosen = unit_name(root, unit) if unit else None
     local = hooked_units(root, [LOCAL_UNITS])
-    going = [name for name in local if chosen in (None, name)]
+    owned = owned_by_machine_config(root)
+    asked = [name for name in local if chosen in (None, name)]
+    going = [name for name in asked if _drop_in(name) not in owned]
     staying = [n for n in local if n not in going and not is_masked(root, _drop_in(n))]
     removed, findings = Change([], [])
     if not staying and is_reporting(root):
         removed, findings = _stop_reporting(root, unit)
-    paths = [f"{name}.d/{DROP_IN}" for name in going] + ([] if staying else [texts.HEAL_UNIT])
+    findings += [
+        _left_to_machine_config(root, _drop_in(n), warning) for n in asked if n not in going
+    ]
+    paths = [f"{name}.d/{DROP_IN}" for name in going]
+    if not staying:  # Also what an earlier run left of each, if it was killed.
+        paths += [*(f"{n}.d/{DROP_IN}" for n in AGENT_UNITS), texts.HEAL_UNIT, *texts.REPORT_FILES]
     renewed = []
     if not staying and not root.exists(efi.FILE):
         paths += texts.FIRMWARE_FILES
@@ -148,7 +156,7 @@ def _drop_in(unit: str) -> str:
 
 
 def _write(root: Root, wanted: Mapping[str, str]) -> Change:
-    change = Change([], [])
+    change, owned = Change([], []), owned_by_machine_config(root)
     for name, text in wanted.items():
         local = f"{LOCAL_UNITS}/{name}"
         # A copy of the package's own file would hide that file's later versions.
@@ -159,27 +167,38 @@ def _write(root: Root, wanted: Mapping[str, str]) -> Change:
             message = f"{root.shown(local)} is masked, and was left so."
             change.findings.append(warning("unit-masked", message, "To use it, remove that link."))
         elif root.read_setting(in_force) != text:
+            if local in owned:
+                change.findings.append(_left_to_machine_config(root, local, info))
+                continue
             if durability.is_read_only(root, local):
                 message = f"{root.shown(local)} cannot be written: its file system is read-only."
                 raise Problem("io-error", message, f"Mount it read-write. Or: {INTO_IMAGE}")
             durability.remember_origin(root, local)
             files.make_directory(os.path.dirname(root.path(local)))
+            files.remove_temporaries(root.path(local))
             files.write_file(root.path(local), os.fsencode(text), 0o644)
             change.files.append(root.shown(local))
     return change
 
 
 def _remove(root: Root, names: Iterable[str]) -> list[str]:
-    removed = []
+    removed, owned = [], owned_by_machine_config(root)
     for path in (f"{LOCAL_UNITS}/{name}" for name in names):
-        # On a read-only file system, even a file that is not there cannot be removed.
-        is_there = root.has_entry(path) and not is_masked(root, path)
-        if is_there and files.remove_file(root.link_path(path)):
+        if path in owned or is_masked(root, path):
+            continue
+        if files.remove_file(root.link_path(path)):
             removed.append(root.shown(path))
+        with suppress(OSError):  # The directory is not there, or holds someone else's drop-in.
+            files.remove_temporaries(root.link_path(path))
             if (directory := os.path.dirname(path)) != LOCAL_UNITS:
-                with suppress(OSError):  # It holds someone else's drop-in.
-                    os.rmdir(root.path(directory))
+                os.rmdir(root.path(directory))
     return removed
+
+
+def _left_to_machine_config(root: Root, path: str, kind: Callable[..., Finding]) -> Finding:
+    message = f"{root.shown(path)} belongs to a MachineConfig, and was left as it is."
+    fix = "Change the MachineConfig. A change on the node would mark it as degraded."
+    return kind("owned-by-machine-config", message, fix)
 
 
 def is_reporting(root: Root) -> bool:

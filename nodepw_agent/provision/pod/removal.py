@@ -1,0 +1,105 @@
+"""Taking the chart's work off a host. Each step can be done again after a kill."""
+
+from nodepw_agent.agent.unit import Unit, read_unit, unit_name
+from nodepw_agent.config import CHART_FILE
+from nodepw_agent.findings import Problem, warning
+from nodepw_agent.host.root import Root
+from nodepw_agent.provision.pod import place, rollout, services, settings
+from nodepw_agent.provision.pod.program import Program
+from nodepw_agent.provision.pod.rollout import PodLog, Wanted
+from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
+
+
+def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
+    """The live password stays, and so does a hook or a program that came in another way."""
+    unit = read_unit(root, unit_name(root, wanted.unit), None)
+    places = place.Places(root, unit.hook_program, wanted.directory)
+    rollout.end_trials(places)
+    installed, log = places.installed(), PodLog([], places.passed_over())
+    if stays := _why_not_the_charts(root, unit, installed):
+        if installed and unit.hook and rollout.can_serve_chart(installed, unit):
+            installed.order("install", "--program", installed.path, "--no-report", *wanted.for_unit)
+    elif installed or unit.hook or purge:
+        try:
+            stays = _unhook(_able_program(places, wanted, purge), unit, wanted, purge, log)
+        finally:
+            rollout.end_trials(places)
+    services.reload_if_stale(root, unit.name)
+
+    removed = [] if stays else places.remove_bundles()
+    removed += [CHART_FILE] if place.remove_with_directories(root, CHART_FILE) else []
+    lines = [*filter(None, [stays]), *log.lines, *(f"Removed {path}" for path in removed)]
+    if purge and stays:
+        message = "The saved copies were not purged, because this host keeps its hook."
+        fix = f"Remove the hook in the way that it came, then: {root.command('forget', '--saved')}"
+        log.findings.append(warning("not-purged", message, fix))
+    is_purged = purge and not stays
+    last = "The live password stays." if is_purged else "The password and its saved copies stay."
+    return PodLog([*(lines or ["There was nothing to remove."]), last], log.findings)
+
+
+def _why_not_the_charts(root: Root, unit: Unit, installed: Program | None) -> str | None:
+    if rollout.is_machine_configs(root, unit):
+        return f"{unit.hook_file} belongs to a MachineConfig. It and its program are left."
+    if installed and not place.is_replaceable(root, installed.path):
+        return f"{installed.path} was installed in another way. It and its hook are left."
+    return None
+
+
+def _able_program(places: place.Places, wanted: Wanted, purge: bool) -> Program:
+    """The host's copy needs no room on the disk. But it may be gone, broken or too old."""
+    installed = places.installed()
+    if (
+        installed
+        and installed.starts()
+        and (not purge or installed.has_option("forget", "--saved"))
+    ):
+        return installed
+    return places.put_on_trial(wanted.bundle)
+
+
+def _unhook(program: Program, unit: Unit, wanted: Wanted, purge: bool, log: PodLog) -> str | None:
+    """Returns why the program must stay, if it must."""
+    if purge:
+        _require_live_password(program, wanted)
+    _uninstall(program, log)
+    if (left := read_unit(program.root, unit.name, None)).hook:
+        return (
+            f"{left.hook_file} is not ours, and still runs the hook. It is left.\n"
+            "So is the program, without which the agent might not start."
+        )
+    if purge:
+        _purge(program, wanted, log)
+    return None
+
+
+def _require_live_password(program: Program, wanted: Wanted) -> None:
+    password = program.ask("status", *wanted.for_unit).fields.get("password", {})
+    if password.get("state") == "stored":
+        raise Problem(
+            "no-password",
+            "This node's password is only in a saved copy, so nothing was removed.",
+            "Upgrade with removeHook=false and purge=false, and restart the node's agent, whose "
+            "hook puts the password back. Then purge.",
+        )
+
+
+def _purge(program: Program, wanted: Wanted, log: PodLog) -> None:
+    """With the hook gone, so that no start of the agent saves a new copy."""
+    root = program.root
+    if wanted.config and not root.exists(CHART_FILE):
+        # An earlier removal took the file that names the stores.
+        settings.require_valid(root, wanted.config)
+        settings.put_on_trial(root, wanted.config)
+    done = program.order("forget", "--saved", "--yes", *wanted.for_unit)
+    log.lines.extend(f"Cleared {each}" for each in done.fields["cleared"])
+    log.findings.extend(done.findings)
+    for directory in DEFAULT_DIRECTORIES:
+        place.remove_empty(root, directory)
+    _uninstall(program, log)  # The unit that hides a UEFI variable stays until the variable goes.
+
+
+def _uninstall(program: Program, log: PodLog) -> None:
+    done = program.order("uninstall")
+    log.lines.extend(f"Removed {path}" for path in done.fields["removed"])
+    log.findings.extend(done.findings)
