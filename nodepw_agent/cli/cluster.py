@@ -10,10 +10,12 @@ from nodepw_agent.cli.options import (
     JsonOption,
     KubeconfigOption,
     NodesArgument,
+    SelectorOption,
     examples,
     finish,
 )
 from nodepw_agent.cli.output import Report, log
+from nodepw_agent.findings import usage
 
 app = typer.Typer(
     help="Inspect and mend the cluster's side, through kubectl.",
@@ -74,6 +76,8 @@ def audit(
 @app.command(
     epilog=examples(
         "nodepw-agent cluster repair worker-1",
+        "nodepw-agent cluster repair --down-for 10m --orphans --yes",
+        "nodepw-agent cluster repair --down-for 10m -l pool=vms --watch --yes",
         "nodepw-agent cluster repair worker-1 --from-node --yes",
         "nodepw-agent cluster repair worker-1 --hash '$1:...' --yes",
         "nodepw-agent cluster repair --inventory nodes.txt --fleet-key fleet.key --yes",
@@ -83,7 +87,7 @@ def repair(
     nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE", help="Node names.")] = None,
     inventory: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="More nodes: a list of names, or an inventory."),
+        typer.Option(metavar="FILE", help="More nodes: a list, an inventory, or doctor --json."),
     ] = None,
     one_hash: Annotated[
         str | None,
@@ -128,21 +132,59 @@ def repair(
             metavar="SECONDS", min=1, max=86400, help="How long to wait for that pod. Default: 300."
         ),
     ] = None,
+    down_for: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Select the agents that have been down this long."),
+    ] = None,
+    orphans: Annotated[
+        bool,
+        typer.Option("--orphans", help="Select Secrets with no Node, as old as --down-for or 10m."),
+    ] = False,
+    selector: SelectorOption = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep doing --down-for, once for each outage.")
+    ] = False,
+    max_down: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|N%", help="--watch holds back while more Nodes are down. Default: 40%."
+        ),
+    ] = None,
 ) -> None:
-    """Delete or replace a node's Secret.
+    """Delete or replace nodes' Secrets.
 
-    Deleting it lets in a node that has lost its password. --from-node, --hash, --hashes and
-    --fleet-key replace it instead.
+    Deleting one lets in a node that has lost its password. --from-node, --hash, --hashes and
+    --fleet-key replace it instead. --down-for and --orphans select among the named nodes, or among
+    all if none is named.
 
-    Shows its plan, and acts only with --yes. Old Secrets are saved in the current directory.
+    Shows its plan, and acts only with --yes. Old Secrets are saved in the current directory, except
+    by --watch, which reads no Secret.
     """
 
     def command() -> Report:
-        from nodepw_agent.cli.cluster_arguments import check_pod_options, open_cluster, read_request
+        from nodepw_agent.cli.cluster_arguments import (
+            check_pod_options,
+            open_cluster,
+            read_choice,
+            read_request,
+        )
         from nodepw_agent.cli.cluster_repair import run_repair
         from nodepw_agent.cluster.hash_pod import find_template
 
         check_pod_options(from_node, image, namespace, timeout)
+        choice = read_choice(down_for, orphans, selector)
+        if watch:
+            from nodepw_agent.cli.cluster_watch import run_watch
+
+            others = (inventory, one_hash, hashes, fleet_key, generation, distro, with_node_id)
+            if nodes or force or from_node or as_json or set(others) != {None}:
+                raise usage(
+                    "--watch selects its own nodes, only deletes Secrets, and prints no JSON.",
+                    "Give it only --down-for, --selector, --orphans, --max-down and --yes.",
+                )
+            run_watch(choice, max_down, yes, context, kubeconfig)
+        if max_down is not None:
+            raise usage("--max-down is for --watch.", "Add --watch, or leave it out.")
         request = read_request(
             nodes or (),
             inventory=inventory,
@@ -154,6 +196,7 @@ def repair(
             distro=distro,
             with_node_id=with_node_id,
             from_node=from_node,
+            choice=choice,
         )
         with open_cluster(context, kubeconfig) as kubectl:
             pod = find_template(kubectl, namespace, image, timeout) if from_node else None

@@ -1,19 +1,27 @@
 """The `cluster` commands' arguments, and the files that they name. Judged before kubectl runs."""
 
+import json
 import os
+import re
 from collections.abc import Sequence
 
 from nodepw_agent.agent import names
 from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
+from nodepw_agent.cluster.choice import Choice
 from nodepw_agent.cluster.fleet import Fleet
 from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
+from nodepw_agent.cluster.outages import MaxDown
 from nodepw_agent.cluster.password_secrets import DISTROS, parse_name
-from nodepw_agent.cluster.request import RepairOrder
+from nodepw_agent.cluster.plan import RepairOrder
 from nodepw_agent.cluster.secret_hash import SecretHash
 from nodepw_agent.findings import Problem, usage
-from nodepw_agent.host.text import read_argument
+from nodepw_agent.host.text import decode, read_argument
 from nodepw_agent.seeds.argument import read_seed_argument
+
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
+# Besides its `stale_secrets`, what `doctor` calls a refusal that a new Secret may end.
+_REFUSALS = ("corrupt-hash", "rejected-cause-unknown")
 
 
 def open_cluster(context: str | None, kubeconfig: str | None) -> Kubectl:
@@ -57,6 +65,26 @@ def label_selector(selector: str | None) -> str:
     return selector or ""
 
 
+def read_choice(down_for: str | None, orphans: bool, selector: str | None) -> Choice | None:
+    if down_for is None:
+        if selector is not None:
+            raise usage("--selector narrows the Nodes of --down-for.", "Add --down-for 10m.")
+        return Choice(None, orphans) if orphans else None
+    if not re.fullmatch(r"([0-9]{1,9}[hms])+", down_for):
+        raise usage("--down-for is not a duration.", "Give it with its unit: 90s, 10m or 1h30m.")
+    seconds = sum(int(n) * _SECONDS_IN[unit] for n, unit in re.findall(r"(\d+)(.)", down_for))
+    return Choice(seconds, orphans, label_selector(selector))
+
+
+def read_max_down(text: str | None) -> MaxDown:
+    if text is None:
+        return MaxDown()
+    match = re.fullmatch(r"([0-9]{1,9})(%?)", text)
+    if not match or (match[2] and int(match[1]) > 100):
+        raise usage("--max-down is neither a count nor a share.", "Give one such as 3, or 40%.")
+    return MaxDown(int(match[1]), bool(match[2]))
+
+
 def check_pod_options(
     from_node: bool, image: str | None, namespace: str | None, timeout: int | None
 ) -> None:
@@ -95,9 +123,16 @@ def read_request(
     distro: str | None,
     with_node_id: bool | None,
     from_node: bool = False,
+    choice: Choice | None = None,
 ) -> RepairOrder:
     # Always `is None`: `--hash "$UNSET"` must not turn a replacement into a deletion.
-    if sum(source is not None for source in (one_hash, hashes_file, fleet_key)) + from_node > 1:
+    sources = sum(source is not None for source in (one_hash, hashes_file, fleet_key)) + from_node
+    if choice and (sources or force):
+        raise usage(
+            "--down-for and --orphans only delete Secrets, and never that of a Ready Node.",
+            "Leave out --hash, --hashes, --fleet-key, --from-node and --force, or name the nodes.",
+        )
+    if sources > 1:
         raise usage(
             "--hash, --hashes, --fleet-key and --from-node exclude each other.", "Give one of them."
         )
@@ -106,10 +141,12 @@ def read_request(
     if distro not in (None, *DISTROS):
         raise usage(f"--distro must be {' or '.join(DISTROS)}.", "Or leave it out.")
     hashes = {} if hashes_file is None else read_hashes(hashes_file)
-    listed = [] if inventory is None else parse_inventory(_read(inventory), inventory)
+    listed = [] if inventory is None else _read_inventory(inventory)
     wanted = list(dict.fromkeys([*node_names(nodes), *listed])) or list(hashes)
-    if not wanted:
-        raise usage("No node is named.", "Name the nodes, or give --inventory FILE.")
+    if not wanted and not choice:
+        raise usage(
+            "No node is named.", "Name the nodes, or give --inventory, --down-for or --orphans."
+        )
     if one_hash is not None:
         if len(wanted) > 1:
             raise usage("--hash is for one node.", "Give each its own with --hashes FILE.")
@@ -121,7 +158,28 @@ def read_request(
             "Add a line for each, or leave those nodes out.",
         )
     fleet = read_fleet(fleet_key, generation)
-    return RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node)
+    return RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node, choice)
+
+
+def _read_inventory(path: str) -> list[str]:
+    """Any inventory, or the nodes that `doctor --json` found to be refused."""
+    data = _read(path)
+    try:
+        found = json.loads(decode(data))
+        refused = [name.lower() for name in found.get("stale_secrets", ())] + [
+            each["node"].lower()
+            for each in found["causes"]
+            if each["code"] in _REFUSALS and each["severity"] != "info" and each["node"]
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return parse_inventory(data, path)
+    if valid := [name for name in refused if names.is_valid(name)]:
+        return valid
+    raise Problem(
+        "inventory-invalid",
+        f"{path} is doctor's output, and names no node that is still refused for its password.",
+        "Run doctor without --json to see what it found. A server's log names the refused nodes.",
+    )
 
 
 def _read(path: str) -> bytes:

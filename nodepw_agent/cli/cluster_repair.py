@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from nodepw_agent.cli.output import Report, log
 from nodepw_agent.cluster import advice, hash_pod
+from nodepw_agent.cluster.api import one_line
 from nodepw_agent.cluster.hash_pod import PodTemplate
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.plan import Step, make_plan
+from nodepw_agent.cluster.plan import RepairOrder, Step, make_plan
 from nodepw_agent.cluster.repair import RepairResult, rehearse, repair, signal_status
-from nodepw_agent.cluster.request import RepairOrder
 from nodepw_agent.cluster.wording import MOST_NAMED, count, some_of
 from nodepw_agent.findings import FINE, NEEDS_PERSON, Finding, error, info, warning
 
@@ -18,8 +18,11 @@ def run_repair(
 ) -> Report:
     plan = make_plan(kubectl, request, log)
     lines = [f"{kubectl}. The plan:", *(f"  {step}" for step in plan)]
+    if request.choice:
+        among = f", among {count(len(request.names), 'name')}" if request.names else ""
+        lines.append(f"Selected {count(len(plan), 'Secret')}{among}: {request.choice}.")
     if pod and _changes(plan):
-        lines.append(f"Each pod is privileged, and runs {pod.image} in {pod.namespace}.")
+        lines.append(f"Each pod is privileged, and runs {one_line(pod.image)} in {pod.namespace}.")
     next_steps: list[str] = []
     if yes:
         log("\n".join(lines))
@@ -33,6 +36,7 @@ def run_repair(
         can_act = _changes(plan) and not outcome.failure
         lines.append("Nothing was changed." + (" Add --yes to do this." if can_act else ""))
     findings = [each for each in (*(step.finding for step in plan), outcome.failure) if each]
+    findings += outcome.passed_over
     if not pod:  # With --from-node, the new hash is of the password that the node has.
         findings += _password_needed(kubectl, outcome.done if yes else _changes(plan))
     if outcome.interrupted:
@@ -89,7 +93,8 @@ def _next_steps(
         for step in plan
         if step.action == "skip" and step.node and not (step.old or step.finding)
     ]
-    waiting = [s.name.node for s in (*deleted, *bare) if not (s.node and s.node.ready)]
+    waiting = [step.name.node for step in (*deleted, *bare) if step.node and not step.node.ready]
+    freed = [step.name.node for step in deleted if not step.node]
     written = [step.name.node for step in done if step.action != "delete"]
     if running:
         yield (
@@ -105,6 +110,11 @@ def _next_steps(
         yield (
             "To keep this from happening again, install nodepw-agent on the nodes: its Helm chart "
             "does that with no SSH. If you re-image them, set the chart's keepInFirmware."
+        )
+    if freed:
+        yield (
+            f"The cluster now has no Node and no Secret for {some_of(freed)}. The next agent to "
+            "use such a name registers its own password. For a retired node, nothing is left to do."
         )
     if written and from_node:
         status = kubectl.command("nodepw-agent", "cluster", "status", *written[:MOST_NAMED])

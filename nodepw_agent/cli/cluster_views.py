@@ -41,6 +41,8 @@ def _about_cluster(kubectl: Kubectl, audit: Audit) -> Iterator[str]:
         yield "No Secret is missing, left over, corrupt or blocked."
     if audit.not_ready:
         yield f"Not Ready: {some_of(audit.not_ready)}."
+    if any(finding.code == "secret-may-be-stale" for finding in audit.findings):
+        return  # That finding has the next step.
     name = audit.not_ready[0] if len(audit.not_ready) == 1 else "NODE"
     yield (
         "This cannot show whether each node still has its password. For one that is refused, "

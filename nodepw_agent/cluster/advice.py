@@ -1,9 +1,12 @@
 """Findings and next steps that `audit`, `status` and `repair` share."""
 
+import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
-from nodepw_agent.cluster.kubectl import Kubectl, KubectlFailed
+from nodepw_agent.cluster import listing
+from nodepw_agent.cluster.api import ApiClient, KubectlFailed
 from nodepw_agent.cluster.nodes import ClusterNode
 from nodepw_agent.cluster.password_secrets import blocking_webhook
 from nodepw_agent.findings import Finding, error
@@ -12,17 +15,18 @@ from nodepw_agent.supervisor.server_errors import CORRUPT_HASH, MISMATCH
 
 # The server's errors that a new Secret ends.
 STALE_SECRET_CODES = (MISMATCH.code, CORRUPT_HASH.code)
+_ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 
 
-def repair_command(kubectl: Kubectl, *arguments: str) -> str:
+def repair_command(kubectl: ApiClient, *arguments: str) -> str:
     return kubectl.command("nodepw-agent", "cluster", "repair", *arguments, "--yes")
 
 
-def audit_command(kubectl: Kubectl, *nodes: str) -> str:
+def audit_command(kubectl: ApiClient, *nodes: str) -> str:
     return kubectl.command("nodepw-agent", "cluster", "audit", *nodes)
 
 
-def use_own_hash(kubectl: Kubectl, node: ClusterNode) -> str:
+def use_own_hash(kubectl: ApiClient, node: ClusterNode) -> str:
     """How to make the Secret fit the password that the node has."""
     name = node.name
     if node.is_windows:
@@ -39,18 +43,53 @@ def use_own_hash(kubectl: Kubectl, node: ClusterNode) -> str:
     return f"Put the node's own hash in its Secret: {from_node}\nWithout the chart, run {by_hand}"
 
 
-def cannot_create(failure: KubectlFailed, kubectl: Kubectl | None = None) -> Finding:
+def cannot_create(failure: KubectlFailed, kubectl: ApiClient | None = None) -> Finding:
     if webhook := blocking_webhook(failure.said):
+        objects = _configurations(kubectl, webhook) if kubectl else []
+        where = f" (in {' and '.join(objects)})" if objects else ""
+        fix = kubectl.aimed(MEND_WEBHOOK) if kubectl else MEND_WEBHOOK
+        # One that answers, and says no, is not helped by a failure policy.
+        if kubectl and objects and "failed calling webhook" in failure.said:
+            fix = _set_aside(kubectl, webhook, objects)
         return error(
             "webhook-blocks-secret",
-            f"The webhook {webhook} keeps node password Secrets from being created: "
+            f"The webhook {webhook}{where} keeps node password Secrets from being created: "
             f"{failure.said}.",
-            kubectl.aimed(MEND_WEBHOOK) if kubectl else MEND_WEBHOOK,
+            fix,
         )
     return error(
         "secret-create-refused",
         f"A node password Secret cannot be created: {failure.said}.",
         MEND_POLICY,
+    )
+
+
+def _configurations(kubectl: ApiClient, webhook: str) -> list[str]:
+    """KIND/NAME of each object that has this webhook, and refuses requests when it is down."""
+    try:
+        return [
+            f"{kind}/{each['metadata']['name']}"
+            for kind in ("mutatingwebhookconfiguration", "validatingwebhookconfiguration")
+            for each in listing.list_objects(kubectl, f"{_ADMISSION}/{kind}s")
+            for hook in each.get("webhooks") or ()
+            if hook["name"] == webhook and hook.get("failurePolicy") != "Ignore"
+        ]
+    except KubectlFailed:
+        return []  # The general advice needs no right to list them.
+
+
+def _set_aside(kubectl: ApiClient, webhook: str, objects: Sequence[str]) -> str:
+    def with_policy(policy: str) -> str:
+        patch = json.dumps({"webhooks": [{"name": webhook, "failurePolicy": policy}]})
+        return kubectl.command("kubectl", "patch", *objects, "--patch", patch)
+
+    return (
+        "Delete no Secret while this lasts: it could not be created again. Bring the webhook's "
+        "service back. If that needs the refused nodes, set the webhook aside, so that what it "
+        "would check is let through while it is down:\n"
+        f"  {with_policy('Ignore')}\n"
+        "Then run this again. Once its service is back, put it back:\n"
+        f"  {with_policy('Fail')}"
     )
 
 

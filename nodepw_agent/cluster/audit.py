@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from nodepw_agent.cluster import advice, causes, password_secrets
+from nodepw_agent.cluster import advice, causes, many_refused, password_secrets
+from nodepw_agent.cluster.api import KubectlFailed
 from nodepw_agent.cluster.causes import NameFacts
 from nodepw_agent.cluster.duplicates import duplicate_findings
 from nodepw_agent.cluster.events import FailedValidation, read_failures
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
 from nodepw_agent.cluster.known_names import KnownNames
-from nodepw_agent.cluster.kubectl import Kubectl, KubectlFailed
+from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode, read_nodes
 from nodepw_agent.cluster.password_secrets import DISTROS, PasswordSecret, SecretName
 from nodepw_agent.cluster.wording import MOST_NAMED, some_of
@@ -47,12 +48,15 @@ def audit(
     can_create, creation_findings = _try_creating(kubectl, secrets, bool(names))
     failures, event_findings = _read_events(kubectl)
     all_facts = _by_name(names, nodes, secrets, failures)
+    many = many_refused.select(all_facts, by_name=bool(names))
     faults: list[Finding] = []
     for facts in all_facts:
         found = list(causes.faults(kubectl, facts, can_create))
         # An event may be stale, so it does not settle why a Node is down now.
         settled = any(each.code in ("corrupt-hash", "node-rejected") for each in found)
-        if names and not settled and (not facts.is_ready or _are_harmless(found)):
+        if facts.name in many:
+            found = [many_refused.without_own_command(facts, each) for each in found]
+        elif names and not settled and (not facts.is_ready or _are_harmless(found)):
             found += causes.likely_cause(kubectl, facts, can_create)
         faults += found
     faults.sort(key=lambda each: _ORDER.index(each.code) if each.code in _ORDER else len(_ORDER))
@@ -64,6 +68,7 @@ def audit(
         *duplicate_findings(kubectl, all_nodes.values(), nodes),
         *event_findings,
         *_seed_findings(kubectl, [nodes[name] for name in not_derived or ()]),
+        *many_refused.closing(kubectl, list(many.values()), bool(names), can_create),
     ]
     not_ready = [node.name for node in nodes.values() if not node.ready]
     named = all_facts if names else []

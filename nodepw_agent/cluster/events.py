@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_valid
 from nodepw_agent.cluster import advice, listing
-from nodepw_agent.cluster.kubectl import Document, Kubectl, one_line
+from nodepw_agent.cluster.api import Document, one_line
+from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode
 from nodepw_agent.cluster.wording import parse_time, when
 from nodepw_agent.findings import Finding

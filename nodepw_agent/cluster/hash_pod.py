@@ -9,10 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nodepw_agent.cluster import advice
+from nodepw_agent.cluster import advice, listing
+from nodepw_agent.cluster.api import Document, KubectlFailed, one_line
 from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.hashes_file import parse_whole_hash
-from nodepw_agent.cluster.kubectl import Document, Kubectl, KubectlFailed, one_line
+from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.password_secrets import NAMESPACE
 from nodepw_agent.cluster.plan import Given, Step
 from nodepw_agent.cluster.repair import signals_held
@@ -21,7 +22,6 @@ from nodepw_agent.host.deadline import Deadline
 
 _NAME_LABEL = "app.kubernetes.io/name"
 CHART_LABEL = f"{_NAME_LABEL}=nodepw-agent"
-_CHART = f"--selector={CHART_LABEL}"
 _POD = "nodepw-agent-hash"
 _FROM_CHART = ("imagePullSecrets", "serviceAccountName", "priorityClassName")
 _USUAL_SECONDS = 300
@@ -76,7 +76,7 @@ def find_template(
     """The image is run as root on the host, so it is taken from this namespace only."""
     namespace, seconds = namespace or NAMESPACE, seconds or _USUAL_SECONDS
     try:
-        charts = kubectl.get("daemonsets", _CHART, f"--namespace={namespace}")
+        charts = _charts(kubectl, f"namespaces/{namespace}/daemonsets")
     except KubectlFailed as failure:
         if not image or failure.reason != "Forbidden":
             raise
@@ -221,9 +221,13 @@ def _from_daemonset(daemonset: Document, namespace: str, seconds: int) -> PodTem
     )
 
 
+def _charts(kubectl: Kubectl, path: str) -> list[Document]:
+    return list(listing.list_objects(kubectl, f"/apis/apps/v1/{path}", label_selector=CHART_LABEL))
+
+
 def _namespaces_with_chart(kubectl: Kubectl) -> list[str]:
     try:
-        found = kubectl.get("daemonsets", _CHART, "--all-namespaces")
+        found = _charts(kubectl, "daemonsets")
     except KubectlFailed:
         return []  # It is only a hint, so it needs no right.
     return sorted({daemonset["metadata"]["namespace"] for daemonset in found})

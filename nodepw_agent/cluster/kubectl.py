@@ -3,57 +3,43 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import threading
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from typing import NoReturn
 from urllib.parse import SplitResult, urlsplit
 
 from nodepw_agent.agent.profiles import PROFILES
-from nodepw_agent.cluster.proxy import ApiReply, KubectlProxy
+from nodepw_agent.cluster.api import SECONDS, ApiClient, Document, KubectlFailed
+from nodepw_agent.cluster.proxy import KubectlProxy
+from nodepw_agent.cluster.service_account import is_in_pod
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
-
-Document = dict[str, Any]
 
 _RKE2_KUBECTL = f"{PROFILES['rke2'].data_dir}/bin/kubectl"
 _RKE2_KUBECONFIG = "/etc/rancher/rke2/rke2.yaml"
 # sudo often leaves these off PATH.
 _K3S_PROGRAMS = ("/usr/local/bin/k3s", "/opt/bin/k3s")
-SECONDS = 120
 _MOST_OUTPUT = 1 << 30
-_JSON = "application/json"
-_COMMAND = re.compile(r"nodepw-agent cluster [a-z]+|kubectl get")
+_LOGIN_SECONDS = 600
+_PLUGIN_FAILED = "getting credentials"  # kubectl's words.
 
 
-class KubectlFailed(Problem):
-    """`reason` is the API server's word for the failure, such as NotFound, or is empty."""
-
-    def __init__(self, said: str, reason: str = "") -> None:
-        fix = "Check that `kubectl get nodes` works with the same kubeconfig and context."
-        if reason == "Forbidden":
-            fix = (
-                "Use a context that has the right which the message names. "
-                "docs/cluster.md has a role for each command."
-            )
-        super().__init__("kubectl-failed", f"kubectl failed: {said}.", fix)
-        self.said, self.reason = said, reason
-
-
-class Kubectl:
+class Kubectl(ApiClient):
     """The first request starts a proxy, which runs until the end of the `with` block."""
 
     def __init__(self, context: str | None = None, kubeconfig: str | None = None) -> None:
-        self._program = _find_program()
+        self._program = find_program() or _missing()
         self._env = {"KUBERC": "off", **_default_kubeconfig()}  # A kuberc changes flags' defaults.
         file_flag = [] if kubeconfig is None else [f"--kubeconfig={kubeconfig}"]
-        self._asked = file_flag + ([] if context is None else [f"--context={context}"])
-        self._pinned = self._asked
-        self.context, server = self._read_context()
+        self._pinned = asked = file_flag + ([] if context is None else [f"--context={context}"])
+        self.context, server, self._login_plugin = self._read_context()
         # Behind Rancher, the path of the server's URL is what picks the cluster.
-        self._server, self.server_path = server.netloc.rpartition("@")[2], server.path.rstrip("/")
+        super().__init__(server.netloc.rpartition("@")[2], server.path.rstrip("/"), asked)
         # Pinned, so that `use-context` in another terminal cannot move a repair half way.
         self._pinned = file_flag + ([f"--context={self.context}"] if self.context else [])
         self._proxy: KubectlProxy | None = None
@@ -63,35 +49,20 @@ class Kubectl:
         return f"Context {self.context}" if self.context else "This pod's cluster"
 
     def __enter__(self) -> "Kubectl":
+        """Logs in, if the kubeconfig has a plugin for that."""
+        if self._login_plugin:
+            try:
+                self._log_in()
+            except BaseException:
+                self.close()
+                raise
         return self
 
-    def __exit__(self, *_failure: object) -> None:
+    def close(self) -> None:
+        super().close()
         if self._proxy:
             self._proxy.close()
-
-    def request(
-        self, method: str, path: str, body: Document | None = None, accept: str = _JSON
-    ) -> Document:
-        """One API request. Like kubectl, it tries again when a busy server asks for that."""
-        content = json.dumps(body).encode() if body else None
-        deadline = Deadline(SECONDS)
-        try:
-            while True:
-                reply = self._started_proxy().send(method, self.server_path + path, content, accept)
-                is_busy = reply.status == 429 or (reply.status >= 500 and reply.retry_after)
-                if not (is_busy and deadline.pause(_pause_asked_by(reply))):
-                    return self._document(reply)
-        except process.ProgramError as failure:
-            raise KubectlFailed(str(failure)) from None
-
-    def find(self, path: str) -> Document | None:
-        """The object at this API path, or None if there is none."""
-        try:
-            return self.request("GET", path)
-        except KubectlFailed as failure:
-            if failure.reason != "NotFound":
-                raise
-            return None
+            self._proxy = None
 
     def run(self, *arguments: str, body: Document | None = None) -> bytes:
         try:
@@ -116,68 +87,92 @@ class Kubectl:
         except (ValueError, AttributeError, TypeError):
             raise KubectlFailed("it printed something other than Kubernetes objects") from None
 
-    def command(self, *words: str) -> str:
-        """A command line for the same cluster, to offer as a fix."""
-        return shlex.join([*words, *self._asked])
+    @contextmanager
+    def proxy(self, address: str, path: str) -> Iterator[None]:
+        """Serve GETs of one API path on a Unix socket. Only for programs that import this class."""
+        only = (f"--accept-paths={re.escape(path)}$", "--reject-methods=^(POST|PUT|PATCH|DELETE)$")
+        argv = [*self._program, "proxy", f"--unix-socket={address}", *only, *self._pinned]
+        try:
+            child = process.Child(argv, Deadline(SECONDS), env=self._env)
+            with closing(child.output()) as output:
+                if not next(output, b""):  # It prints a line once it listens.
+                    raise _failure(process.Result(child.status, b"", child.stderr))
+                yield
+        except process.ProgramError as failure:
+            raise KubectlFailed(str(failure)) from None
 
-    def aimed(self, advice: str) -> str:
-        """Shared advice, with its commands pointed at the same cluster."""
-        flags = "".join(f" {shlex.quote(flag)}" for flag in self._asked)
-        return _COMMAND.sub(lambda command: command[0] + flags, advice)
-
-    def _started_proxy(self) -> KubectlProxy:
+    def _connect(self) -> HTTPConnection:
         with self._starting:
             if not self._proxy:
-                self._proxy = KubectlProxy([*self._program, *self._pinned], self._env, SECONDS)
-                weakref.finalize(self, self._proxy.close)  # For a caller with no `with` block.
-            return self._proxy
+                kubectl = [*self._program, *self._pinned]
+                try:
+                    proxy = KubectlProxy(kubectl, self._env, SECONDS, bool(self._login_plugin))
+                except process.ProgramError as failure:
+                    raise KubectlFailed(str(failure)) from None
+                self._proxy = proxy
+                weakref.finalize(self, proxy.close)  # For a caller with no `with` block.
+            return self._proxy.connect(self.timeout)
 
-    def _document(self, reply: ApiReply) -> Document:
-        try:
-            document = json.loads(reply.body)
-        except ValueError:
-            document = None
-        if isinstance(document, dict) and "kind" in document:
-            if reply.status < 300:
-                return document
-            said = str(document.get("message") or f"HTTP {reply.status}")
-            raise KubectlFailed(one_line(said), str(document.get("reason", "")))
-        # The proxy's own complaint, or a page from something in front of the API server.
-        said = one_line(reply.body[:300].decode(errors="replace")) or f"HTTP {reply.status}"
-        raise KubectlFailed(f"The connection to the server {self._server} failed: {said}")
+    def _log_in(self) -> None:
+        """The proxy runs the plugin at its first request, which may have to wait for a person."""
+        complaint = self._plugins_complaint()
+        if _PLUGIN_FAILED in complaint and os.isatty(0):
+            # The proxy is out of Ctrl-C's reach, so its plugin has our stdin but cannot open
+            # /dev/tty. A plain kubectl's can, and leaves the login in the plugin's cache.
+            argv = [*self._program, "get", "--raw=/version", *self._pinned]
+            with suppress(process.TooSlow):
+                process.run_on_terminal(argv, _LOGIN_SECONDS, self._env)
+                complaint = self._plugins_complaint()
+        if complaint:
+            raise Problem(
+                "kubectl-failed",
+                f"kubectl's login plugin {self._login_plugin} gave no credentials: {complaint}.",
+                f"Log in, then run this again: {self.command('kubectl', 'get', 'nodes')}",
+            )
 
-    def _read_context(self) -> tuple[str, SplitResult]:
-        fields = r'{.current-context}{"\n"}{.clusters[0].cluster.server}'
+    def _plugins_complaint(self) -> str:
+        usual, self.timeout = self.timeout, _LOGIN_SECONDS
+        deadline = Deadline(_LOGIN_SECONDS)
         try:
-            view = self.run("config", "view", "--minify", f"--output=jsonpath={fields}")
+            self.request("GET", "/version")
+        except KubectlFailed as failure:  # Any other failure will meet the next request too.
+            if not deadline.remaining:
+                return f"the login was not finished within {_LOGIN_SECONDS} s"
+            return "".join(failure.said.partition(_PLUGIN_FAILED)[1:])
+        finally:
+            self.timeout = usual
+            super().close()  # Its connection has the long time-out.
+        return ""
+
+    def _read_context(self) -> tuple[str, SplitResult, str]:
+        """The context's name, its server, and its login plugin if it has one."""
+        fields = (".current-context", ".clusters[0].cluster.server", ".users[0].user.exec.command")
+        template = "".join(f'{{{field}}}{{"\\n"}}' for field in fields)
+        try:
+            view = self.run("config", "view", "--minify", f"--output=jsonpath={template}")
         except KubectlFailed as failure:
-            if "KUBERNETES_SERVICE_HOST" in os.environ and not self._asked:
-                return "", urlsplit("")  # In a pod, kubectl needs no kubeconfig.
+            if is_in_pod() and not self._pinned:
+                return "", urlsplit(""), ""  # In a pod, kubectl needs no kubeconfig.
             raise Problem(
                 "kubeconfig-unusable",
                 f"kubectl has no cluster to talk to: {failure.said}.",
                 "Give --kubeconfig a file that you may read, and pick one of "
                 "`kubectl config get-contexts` with --context. On a server, run this as root.",
             ) from None
-        context, _, server = view.decode(errors="replace").partition("\n")
-        return context, urlsplit(server if "://" in server else f"//{server}")
+        context, server, plugin, *_ = (view.decode(errors="replace") + "\n\n").split("\n")
+        return context, urlsplit(server if "://" in server else f"//{server}"), plugin
 
 
-def one_line(text: str) -> str:
-    """Text from the cluster, cut down so that it can end one of our sentences."""
-    return " ".join(text.split())[:500].rstrip(". ")
-
-
-def _pause_asked_by(reply: ApiReply) -> int:
-    return max(1, int(reply.retry_after)) if re.fullmatch(r"\d\d?", reply.retry_after) else 1
-
-
-def _find_program() -> list[str]:
+def find_program() -> list[str] | None:
     if kubectl := shutil.which("kubectl") or shutil.which(_RKE2_KUBECTL):
         return [kubectl]
     for place in ("k3s", *_K3S_PROGRAMS):
         if k3s := shutil.which(place):
             return [k3s, "kubectl"]
+    return None
+
+
+def _missing() -> NoReturn:
     raise Problem(
         "kubectl-missing",
         f"Found neither kubectl on PATH, nor {_RKE2_KUBECTL}, nor k3s.",

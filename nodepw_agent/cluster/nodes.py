@@ -6,15 +6,16 @@ from datetime import datetime
 from typing import NamedTuple
 
 from nodepw_agent.cluster import listing
-from nodepw_agent.cluster.kubectl import Document, Kubectl
+from nodepw_agent.cluster.api import ApiClient, Document
 from nodepw_agent.cluster.parallel import REQUESTS_AT_ONCE, in_parallel
 from nodepw_agent.cluster.password_secrets import DISTROS
 from nodepw_agent.cluster.wording import parse_time
 from nodepw_agent.host.machine import is_real_uuid, other_byte_order
 from nodepw_agent.supervisor.report_format import NodeReport, report_on
 
-_NODES_PATH = "/api/v1/nodes"
+NODES_PATH = "/api/v1/nodes"
 _UUID = "system UUID "
+_ROLE = "node-role.kubernetes.io/"
 
 
 class ClusterNode(NamedTuple):
@@ -30,6 +31,13 @@ class ClusterNode(NamedTuple):
     runs_etcd: bool = False
     report: NodeReport | None = None
     is_windows: bool = False  # It has a password like any node, but nodepw-agent cannot run there.
+    is_down: bool = False  # Ready is Unknown: its kubelet has stopped reporting.
+    is_server: bool = False
+
+    @property
+    def state(self) -> tuple[object, ...]:
+        """Differs once the Node has been made anew, or has come up or gone down, even briefly."""
+        return self.uid, self.ready, self.is_down, self.since
 
     @property
     def machine_key(self) -> str:
@@ -39,68 +47,82 @@ class ClusterNode(NamedTuple):
         return min(self.machine, _UUID + other_byte_order(self.machine.removeprefix(_UUID)))
 
 
-def read_nodes(kubectl: Kubectl, selector: str = "") -> dict[str, ClusterNode]:
-    found = listing.list_objects(kubectl, _NODES_PATH, label_selector=selector)
-    return {node.name: node for node in map(_describe, found)}
+def read_nodes(kubectl: ApiClient, selector: str = "") -> dict[str, ClusterNode]:
+    found = listing.list_objects(kubectl, NODES_PATH, label_selector=selector)
+    return {node.name: node for node in map(describe, found)}
 
 
-def read_named_nodes(kubectl: Kubectl, names: Iterable[str]) -> dict[str, ClusterNode]:
+def read_named_nodes(kubectl: ApiClient, names: Iterable[str]) -> dict[str, ClusterNode]:
     """Those that exist. The cost does not depend on the cluster's size."""
     found = in_parallel(lambda name: read_node(kubectl, name), names, REQUESTS_AT_ONCE)
     return {node.name: node for node in found if node}
 
 
-def read_node(kubectl: Kubectl, name: str) -> ClusterNode | None:
+def read_node(kubectl: ApiClient, name: str) -> ClusterNode | None:
     # A list of one, so that the right to list Nodes is the only one needed.
-    found = listing.list_objects(kubectl, _NODES_PATH, f"metadata.name={name}")
-    return next(map(_describe, found), None)
+    found = listing.list_objects(kubectl, NODES_PATH, f"metadata.name={name}")
+    return next(map(describe, found), None)
 
 
-def list_node_names(kubectl: Kubectl) -> list[str]:
-    return listing.list_names(kubectl, _NODES_PATH)
+def list_node_names(kubectl: ApiClient) -> list[str]:
+    return listing.list_names(kubectl, NODES_PATH)
 
 
-def _describe(document: Document) -> ClusterNode:
+def describe(document: Document) -> ClusterNode:
     metadata, status = document["metadata"], document.get("status") or {}
     about, annotations = status.get("nodeInfo") or {}, metadata.get("annotations") or {}
     conditions = {each.get("type"): each for each in status.get("conditions") or ()}
     readiness = conditions.get("Ready", {})
     since = readiness.get("lastTransitionTime")
-    version = about.get("kubeletVersion", "")
+    version, labels = about.get("kubeletVersion", ""), metadata.get("labels") or {}
+    arguments = _arguments(annotations)
+    runs_etcd = f"{_ROLE}etcd" in labels or any(
+        f"etcd.{distro}.cattle.io/node-name" in annotations for distro in DISTROS
+    )
     return ClusterNode(
         name=metadata["name"],
         ready=readiness.get("status") == "True",
         machine=_machine(about),
         distro=next((distro for distro in DISTROS if f"+{distro}" in version), None),
-        with_node_id=_with_node_id(annotations),
+        with_node_id=None if arguments is None else _with_node_id(arguments),
         uid="" if metadata.get("deletionTimestamp") else metadata["uid"],
         since=parse_time(since) if since else None,
         kubelet_in_touch=readiness.get("status") in ("True", "False"),
-        runs_etcd="node-role.kubernetes.io/etcd" in (metadata.get("labels") or {})
-        or any(f"etcd.{distro}.cattle.io/node-name" in annotations for distro in DISTROS),
+        runs_etcd=runs_etcd,
         report=report_on(document),
         is_windows=about.get("operatingSystem") == "windows",
+        is_down=readiness.get("status") == "Unknown",
+        is_server=runs_etcd
+        or any(f"{_ROLE}{role}" in labels for role in ("control-plane", "master"))
+        or (arguments or [])[:1] == ["server"],
     )
 
 
 def _machine(about: Document) -> str:
     # The firmware's id comes first: clones share a machine-id, and a re-image changes it.
-    uuid = about.get("systemUUID", "").strip().lower()
+    uuid = _identifier(about.get("systemUUID", ""))
     if is_real_uuid(uuid):
         return f"{_UUID}{uuid}"
-    machine_id = about.get("machineID", "").strip().lower()
+    machine_id = _identifier(about.get("machineID", ""))
     return f"machine-id {machine_id}" if machine_id else ""
 
 
-def _with_node_id(annotations: Document) -> bool | None:
+def _identifier(text: str) -> str:
+    """A node writes these itself. Without blanks, one cannot read as a sentence of ours."""
+    return "_".join(text.lower().split())[:64]
+
+
+def _arguments(annotations: Document) -> list[object] | None:
     """The agent publishes its arguments, those from its configuration files included."""
     published = (annotations.get(f"{distro}.io/node-args") for distro in DISTROS)
     try:
         arguments = json.loads(next(filter(None, published), ""))
     except (ValueError, RecursionError):
         return None
-    if not isinstance(arguments, list):
-        return None
+    return arguments if isinstance(arguments, list) else None
+
+
+def _with_node_id(arguments: list[object]) -> bool:
     words = [word for argument in arguments for word in str(argument).lower().split("=", 1)]
     enabled = False
     for word, following in zip(words, [*words[1:], ""], strict=False):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nodepw_agent.agent.profiles import PROFILES
 from nodepw_agent.cluster import listing
-from nodepw_agent.cluster.kubectl import Document, Kubectl, KubectlFailed
+from nodepw_agent.cluster.api import ApiClient, Document, KubectlFailed
 from nodepw_agent.cluster.parallel import REQUESTS_AT_ONCE, in_parallel
 from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_hash
 
@@ -37,6 +37,11 @@ class PasswordSecret(NamedTuple):
     def created(self) -> str:
         return str(self.document["metadata"]["creationTimestamp"])
 
+    @property
+    def is_whole(self) -> bool:
+        """False for what `peek` returns, from which it could not be made again."""
+        return "kind" in self.document
+
     def hash(self) -> SecretHash:
         """Raises `corrupt-hash`."""
         encoded = (self.document.get("data") or {}).get("hash") or ""
@@ -55,11 +60,11 @@ def parse_name(text: str) -> SecretName | None:
     return SecretName(node, distro) if node and distro in DISTROS else None
 
 
-def list_names(kubectl: Kubectl) -> list[SecretName]:
+def list_names(kubectl: ApiClient) -> list[SecretName]:
     return [name for name in map(parse_name, listing.list_names(kubectl, _SECRETS_PATH)) if name]
 
 
-def fetch_all(kubectl: Kubectl) -> dict[SecretName, PasswordSecret]:
+def fetch_all(kubectl: ApiClient) -> dict[SecretName, PasswordSecret]:
     """Every node password Secret, in name order, and no other Secret's data."""
     names = list_names(kubectl)
     found = {}
@@ -72,20 +77,37 @@ def fetch_all(kubectl: Kubectl) -> dict[SecretName, PasswordSecret]:
     return dict(sorted(found.items()))
 
 
-def fetch_for(kubectl: Kubectl, nodes: Iterable[str]) -> dict[SecretName, PasswordSecret]:
+def fetch_for(kubectl: ApiClient, nodes: Iterable[str]) -> dict[SecretName, PasswordSecret]:
     """The Secrets of these nodes, whether they run RKE2 or K3s."""
     return fetch(kubectl, [SecretName(node, distro) for node in nodes for distro in DISTROS])
 
 
-def fetch(kubectl: Kubectl, names: Iterable[SecretName]) -> dict[SecretName, PasswordSecret]:
+def fetch(kubectl: ApiClient, names: Iterable[SecretName]) -> dict[SecretName, PasswordSecret]:
     """Those that exist."""
     found = in_parallel(lambda name: fetch_one(kubectl, name), names, REQUESTS_AT_ONCE)
     return {secret.name: secret for secret in found if secret}
 
 
-def fetch_one(kubectl: Kubectl, name: SecretName) -> PasswordSecret | None:
+def fetch_one(kubectl: ApiClient, name: SecretName) -> PasswordSecret | None:
     document = kubectl.find(f"{_SECRETS_PATH}/{name}")
     return _secret(name, document) if document else None
+
+
+def peek(kubectl: ApiClient, name: SecretName) -> PasswordSecret | None:
+    """Its UID and finalizers alone, by a dry run of deleting it. That needs no right to read it."""
+    try:
+        # In the body too: if a gateway drops either one, the API server goes by the other.
+        options = {"apiVersion": "v1", "kind": "DeleteOptions", "dryRun": ["All"]}
+        answer = kubectl.request("DELETE", f"{_SECRETS_PATH}/{name}?dryRun=All", options)
+    except KubectlFailed as failure:
+        if failure.reason != "NotFound":
+            raise
+        return None
+    # The answer is a Status, or the Secret itself if a finalizer would keep it.
+    about = answer["details"] if answer["kind"] == "Status" else answer["metadata"]
+    return PasswordSecret(
+        name, {"metadata": {key: about.get(key) for key in ("uid", "finalizers")}}
+    )
 
 
 def new_manifest(name: SecretName, secret_hash: SecretHash, node_uid: str = "") -> Document:
@@ -104,12 +126,12 @@ def new_manifest(name: SecretName, secret_hash: SecretHash, node_uid: str = "") 
     }
 
 
-def create(kubectl: Kubectl, manifest: Document) -> None:
+def create(kubectl: ApiClient, manifest: Document) -> None:
     kubectl.request("POST", _SECRETS_PATH, manifest)
 
 
 def rehearse_create(
-    kubectl: Kubectl, name: SecretName, secret_hash: SecretHash | None = None, node_uid: str = ""
+    kubectl: ApiClient, name: SecretName, secret_hash: SecretHash | None = None, node_uid: str = ""
 ) -> KubectlFailed | None:
     """Why the API server would not create it, if it would not. Changes nothing."""
     manifest = new_manifest(name, secret_hash or SecretHash(bytes(8), bytes(KEY_SIZE)), node_uid)
@@ -127,13 +149,18 @@ def blocking_webhook(said: str) -> str | None:
     return match[1] if match else None
 
 
-def delete(kubectl: Kubectl, secret: PasswordSecret) -> bool:
+def delete(kubectl: ApiClient, secret: PasswordSecret) -> bool:
     """Delete this very Secret. False if a later one has its name, which is left alone."""
     options = {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": {"uid": secret.uid}}
     try:
         kubectl.request("DELETE", f"{_SECRETS_PATH}/{secret.name}", options)
-    except KubectlFailed:
-        present = fetch_one(kubectl, secret.name)
+    except KubectlFailed as failure:
+        if failure.reason in ("NotFound", "Conflict"):
+            return failure.reason == "NotFound"
+        try:  # It may be only the answer that was lost.
+            present = fetch_one(kubectl, secret.name)
+        except KubectlFailed:
+            raise failure from None
         if present and present.uid == secret.uid:
             raise
         return not present

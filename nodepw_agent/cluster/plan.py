@@ -1,20 +1,34 @@
 """What `cluster repair` would do to each node's Secret. Planning changes nothing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from nodepw_agent.agent.names import split_id
 from nodepw_agent.cluster import advice, password_secrets
+from nodepw_agent.cluster.api import ApiClient
+from nodepw_agent.cluster.choice import Choice, choose
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
 from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import ClusterNode, read_named_nodes
 from nodepw_agent.cluster.password_secrets import PasswordSecret, SecretName
-from nodepw_agent.cluster.request import RepairOrder
 from nodepw_agent.cluster.secret_hash import SecretHash, make_hash, parse_hash
 from nodepw_agent.findings import Finding, Problem, error, warning
 
 Action = Literal["delete", "replace", "create", "skip", "refuse"]
+
+
+class RepairOrder(NamedTuple):
+    """With no hashes, no fleet and no `from_node`, the Secrets are to be deleted."""
+
+    names: Sequence[str]
+    hashes: Mapping[str, SecretHash]
+    fleet: Fleet | None
+    force: bool
+    distro: str | None
+    with_node_id: bool | None
+    from_node: bool = False
+    choice: Choice | None = None  # It picks among the names, or among all if there are none.
 
 
 class Given(NamedTuple):
@@ -69,7 +83,13 @@ class Step(NamedTuple):
 
 
 def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> list[Step]:
-    """Reads only the named nodes, unless one of the names matches no Node."""
+    """Given names, it reads only those nodes, unless one of them matches no Node."""
+    if request.choice:
+        return [
+            decide(kubectl, Step(secret.name, "skip", secret, node=node))
+            for secret, node in choose(kubectl, request.choice, request.names)
+            if request.distro in (None, secret.name.distro)
+        ]
     known = KnownNames(kubectl)
     nodes = read_named_nodes(kubectl, request.names)
     with_ids = _names_with_ids(known, set(request.names) - set(nodes)) if request.fleet else []
@@ -77,7 +97,7 @@ def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> lis
     targets = _targets(request, nodes, with_ids, known)
     secrets = password_secrets.fetch_for(kubectl, targets)
 
-    def decide(name: SecretName) -> Step:
+    def step_for(name: SecretName) -> Step:
         wanted: Given | Derived | FromNode | None = None
         if request.fleet:
             wanted = Derived(request.fleet, targets[name.node])
@@ -86,13 +106,13 @@ def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> lis
         elif request.from_node:
             wanted = FromNode()
         step = Step(name, "skip", secrets.get(name), wanted, node=nodes.get(name.node))
-        return _decide(kubectl, step, request.force)
+        return decide(kubectl, step, request.force)
 
     names = [
         SecretName(name, request.distro or _distro(name, nodes.get(name), secrets, known))
         for name in targets
     ]
-    steps = [_doubt_name(kubectl, step, known) for step in on_all_cores(decide, names, progress)]
+    steps = [_doubt_name(kubectl, step, known) for step in on_all_cores(step_for, names, progress)]
     return [_doubt_distro(step, secrets, request.force) for step in steps]
 
 
@@ -169,7 +189,8 @@ def _doubt_distro(step: Step, secrets: Collection[SecretName], force: bool) -> S
     return step._replace(finding=warning("distro-differs", message, fix))
 
 
-def _decide(kubectl: Kubectl, step: Step, force: bool) -> Step:
+def decide(kubectl: ApiClient, step: Step, force: bool = False) -> Step:
+    """Gives a step its action. Every change passes these guards, however its node was picked."""
     old, wanted = step.old, step.wanted
     is_right = old and isinstance(wanted, Given | Derived) and wanted.is_in(old)
     if is_right or not (old or wanted):
@@ -203,7 +224,7 @@ def _doubt_name(kubectl: Kubectl, step: Step, known: KnownNames) -> Step:
     return step
 
 
-def _refusal(kubectl: Kubectl, step: Step, force: bool) -> Finding | None:
+def _refusal(kubectl: ApiClient, step: Step, force: bool) -> Finding | None:
     name, node = step.name.node, step.node
     if step.old and step.old.document["metadata"].get("finalizers"):
         return error(

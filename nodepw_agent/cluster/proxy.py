@@ -1,29 +1,26 @@
-"""HTTP requests to the API server, through one `kubectl proxy` on a private Unix socket.
+"""One `kubectl proxy`, on a private Unix socket.
 
 kubectl handles the credentials, as it does for the operator. Starting it costs about 70 ms of
 CPU, so one process serves all the requests of a command. A proxy also passes headers on, which
 is the only way to list Secrets without their metadata.
 """
 
-import gzip
 import http.client
 import os
 import shutil
 import socket
 import tempfile
-import zlib
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 
 # Whoever reaches the socket acts with our credentials, so it serves only what we use.
 _ONLY = (
-    "--accept-paths=/api/v1/(nodes|events|namespaces/[^/]+/pods|namespaces/kube-system/secrets)"
-    "(/[^/]+)?$",
+    "--accept-paths=/(version|api/v1/(nodes|events|namespaces/[^/]+/(pods|events)"
+    "|namespaces/kube-system/secrets)(/[^/]+)?|apis/apps/v1/(namespaces/[^/]+/)?daemonsets"
+    "|apis/admissionregistration.k8s.io/v1/[a-z]+webhookconfigurations)$",
     "--reject-methods=^(PUT|PATCH)$",
 )
 # Starts kubectl beside a watcher. However we end, even by SIGKILL, the pipe in $1 closes. The
@@ -35,18 +32,12 @@ exec "$@"
 """
 
 
-class ApiReply(NamedTuple):
-    status: int
-    body: bytes
-    retry_after: str
-
-
 class KubectlProxy:
-    """Threads may share it. Its methods raise `process.ProgramError`."""
+    """Starting it raises `process.ProgramError`."""
 
-    def __init__(self, kubectl: Sequence[str], env: Mapping[str, str], seconds: float) -> None:
-        self._seconds = seconds
-        self._idle: deque[http.client.HTTPConnection] = deque()
+    def __init__(
+        self, kubectl: Sequence[str], env: Mapping[str, str], seconds: float, may_prompt: bool
+    ) -> None:
         with ExitStack() as cleanup:
             directory = tempfile.mkdtemp(prefix="nodepw-", dir=_short_temporary_directory())
             cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
@@ -56,7 +47,9 @@ class KubectlProxy:
             for end in (reader, writer):
                 cleanup.callback(os.close, end)
             argv = ["/bin/sh", "-c", _WATCHED, "sh", f"/dev/fd/{reader}", directory, *argv]
-            child = process.Child(argv, Deadline(seconds), env=env, pass_fds=[reader])
+            child = process.Child(
+                argv, Deadline(seconds), env=env, pass_fds=[reader], may_prompt=may_prompt
+            )
             cleanup.callback(child.end)
             self._output = child.output()  # Dropping the generator would end the child.
             try:
@@ -71,30 +64,9 @@ class KubectlProxy:
 
     def close(self) -> None:
         self._cleanup.close()
-        while self._idle:
-            self._idle.pop().close()
 
-    def send(self, method: str, path: str, body: bytes | None, accept: str) -> ApiReply:
-        headers = {"Accept": accept, "Accept-Encoding": "gzip", "Content-Type": "application/json"}
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = _UnixConnection(self._address, self._seconds)
-        try:
-            connection.request(method, path, body, headers)
-            reply = connection.getresponse()
-            content = reply.read()
-            if reply.getheader("Content-Encoding") == "gzip":
-                content = gzip.decompress(content)
-        except (OSError, EOFError, zlib.error, http.client.HTTPException) as failure:
-            connection.close()
-            if isinstance(failure, TimeoutError):
-                raise process.ProgramError(
-                    f"the API server did not answer within {self._seconds:.0f} s"
-                ) from None
-            raise process.ProgramError("the API server's answer broke off") from None
-        self._idle.append(connection)
-        return ApiReply(reply.status, content, reply.getheader("Retry-After", ""))
+    def connect(self, seconds: float) -> http.client.HTTPConnection:
+        return _UnixConnection(self._address, seconds)
 
 
 class _UnixConnection(http.client.HTTPConnection):

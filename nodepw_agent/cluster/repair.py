@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
 from nodepw_agent.cluster import advice, password_secrets
+from nodepw_agent.cluster.api import ApiClient, Document, KubectlFailed
 from nodepw_agent.cluster.fleet import Progress
-from nodepw_agent.cluster.kubectl import Document, Kubectl, KubectlFailed
 from nodepw_agent.cluster.nodes import read_node
 from nodepw_agent.cluster.password_secrets import PasswordSecret
 from nodepw_agent.cluster.plan import Derived, FromNode, Given, Step
-from nodepw_agent.findings import NEEDS_PERSON, Finding, Problem
+from nodepw_agent.findings import NEEDS_PERSON, Finding, Problem, error
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 
@@ -27,9 +27,10 @@ class RepairResult(NamedTuple):
     saved: list[str]
     failure: Finding | None = None
     interrupted: int = 0  # The exit status that a signal calls for, if one came.
+    passed_over: Sequence[Finding] = ()
 
 
-def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> RepairResult:
+def repair(kubectl: ApiClient, changes: Sequence[Step], progress: Progress) -> RepairResult:
     """Stops at the first failure, whose cause would meet the remaining nodes too.
 
     A signal also stops it, once the Secret in hand is dealt with and counted.
@@ -38,6 +39,9 @@ def repair(kubectl: Kubectl, changes: Sequence[Step], progress: Progress) -> Rep
     try:
         for number, step in enumerate(changes, 1):
             manifest = _prepare(kubectl, step)
+            if not manifest and (change := _node_changed(kubectl, step)):
+                outcome = outcome._replace(passed_over=[*outcome.passed_over, change])
+                continue
             with signals_held():
                 try:
                     _carry_out(kubectl, step, manifest, outcome.saved)
@@ -60,12 +64,12 @@ def signal_status(ending: KeyboardInterrupt | SystemExit) -> int:
     return 128 + signal.SIGINT
 
 
-def rehearse(kubectl: Kubectl, changes: Sequence[Step]) -> RepairResult:
+def rehearse(kubectl: ApiClient, changes: Sequence[Step]) -> RepairResult:
     failure = password_secrets.rehearse_create(kubectl, changes[0].name) if changes else None
     return RepairResult([], [], advice.cannot_create(failure, kubectl) if failure else None)
 
 
-def _prepare(kubectl: Kubectl, step: Step) -> Document | None:
+def _prepare(kubectl: ApiClient, step: Step) -> Document | None:
     """The new Secret, if there is to be one. Raises if the API server would not create any."""
     assert not isinstance(step.wanted, FromNode), "hash_pod.fetch_hashes comes first"
     secret_hash = step.wanted.hash() if step.wanted else None
@@ -79,12 +83,26 @@ def _prepare(kubectl: Kubectl, step: Step) -> Document | None:
     return password_secrets.new_manifest(step.name, secret_hash, node_uid) if secret_hash else None
 
 
-def _carry_out(kubectl: Kubectl, step: Step, manifest: Document | None, saved: list[str]) -> None:
+def _node_changed(kubectl: ApiClient, step: Step) -> Finding | None:
+    """Asked just before each deletion, since a node may come back while others are dealt with."""
+    node = read_node(kubectl, step.name.node)
+    if not node or (step.node and step.node.state == node.state):
+        return None
+    return error(
+        "node-changed",
+        f"{step.name} was left as it is: its Node has changed since the plan was made, and is "
+        f"now {'Ready' if node.ready else 'not Ready'}.",
+        f"If its agent is still refused, see why: {advice.audit_command(kubectl, node.name)}",
+    )
+
+
+def _carry_out(kubectl: ApiClient, step: Step, manifest: Document | None, saved: list[str]) -> None:
     """`saved` gains the path of each Secret that is saved, even if the step then fails."""
     if manifest:
         _replace(kubectl, step, manifest, saved)
     elif step.old:
-        saved.append(_save(step.old))
+        if step.old.is_whole:
+            saved.append(_save(step.old))
         if not password_secrets.delete(kubectl, step.old):
             raise Problem(
                 "secret-contested",
@@ -93,7 +111,7 @@ def _carry_out(kubectl: Kubectl, step: Step, manifest: Document | None, saved: l
             )
 
 
-def _replace(kubectl: Kubectl, step: Step, manifest: Document, saved: list[str]) -> None:
+def _replace(kubectl: ApiClient, step: Step, manifest: Document, saved: list[str]) -> None:
     present = step.old
     for _ in range(_ROUNDS):
         if present:
@@ -111,7 +129,7 @@ def _replace(kubectl: Kubectl, step: Step, manifest: Document, saved: list[str])
     )
 
 
-def _swap(kubectl: Kubectl, old: PasswordSecret | None, new: Document, saved: list[str]) -> bool:
+def _swap(kubectl: ApiClient, old: PasswordSecret | None, new: Document, saved: list[str]) -> bool:
     """A Secret is immutable, so this deletes and creates. False if another took the name."""
     if not old:
         return _create(kubectl, new)
@@ -129,7 +147,7 @@ def _swap(kubectl: Kubectl, old: PasswordSecret | None, new: Document, saved: li
         raise _put_back(kubectl, old, failure, saved[-1]) from None
 
 
-def _create(kubectl: Kubectl, manifest: Document) -> bool:
+def _create(kubectl: ApiClient, manifest: Document) -> bool:
     deadline = Deadline(_RETRY_SECONDS)
     while True:
         try:
@@ -142,7 +160,9 @@ def _create(kubectl: Kubectl, manifest: Document) -> bool:
                 raise
 
 
-def _put_back(kubectl: Kubectl, old: PasswordSecret, failure: KubectlFailed, path: str) -> Problem:
+def _put_back(
+    kubectl: ApiClient, old: PasswordSecret, failure: KubectlFailed, path: str
+) -> Problem:
     cause = f"{old.name} was deleted, but creating the new one failed: {failure.said}."
     try:
         password_secrets.create(kubectl, old.manifest())

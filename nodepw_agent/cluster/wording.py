@@ -15,8 +15,13 @@ def parse_time(text: str) -> datetime:
     return datetime.fromisoformat(max(text[:19], "1970-01-01T00:00:00") + "+00:00")
 
 
+def age(moment: datetime) -> int:
+    """In seconds."""
+    return int((datetime.now(timezone.utc) - moment).total_seconds())
+
+
 def ago(moment: datetime) -> str:
-    seconds = int((datetime.now(timezone.utc) - moment).total_seconds())
+    seconds = age(moment)
     if seconds < -60:
         return "in the future"
     for unit, length in _UNITS:
@@ -27,6 +32,12 @@ def ago(moment: datetime) -> str:
 
 def when(moment: datetime) -> str:
     return f"{time_text(moment)} ({ago(moment)})"
+
+
+def duration(seconds: int) -> str:
+    """As --down-for takes it: 90 is 1m30s."""
+    parts = ((seconds // 3600, "h"), (seconds // 60 % 60, "m"), (seconds % 60, "s"))
+    return "".join(f"{number}{unit}" for number, unit in parts if number) or "0s"
 
 
 def count(number: int, noun: str) -> str:

@@ -65,8 +65,21 @@ def run(
     return Result(child.status, bytes(stdout), child.stderr)
 
 
+def run_on_terminal(argv: Sequence[str], seconds: float, env: Mapping[str, str]) -> None:
+    """Run it as a shell would, so that it can open /dev/tty. Its stdout and status are dropped."""
+    import subprocess
+
+    try:
+        subprocess.run(argv, stdout=subprocess.DEVNULL, env={**os.environ, **env}, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise TooSlow(f"{argv[0]} did not finish in time") from None
+
+
 class Child:
-    """A running program whose stdout is streamed. `status` and `stderr` are set when it ends."""
+    """A running program whose stdout is streamed. `status` and `stderr` are set when it ends.
+
+    One that `may_prompt` has our own stdin and stderr.
+    """
 
     def __init__(
         self,
@@ -76,6 +89,7 @@ class Child:
         stdin: bytes = b"",
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
+        may_prompt: bool = False,
     ) -> None:
         import subprocess  # A boot that starts no process should not pay for it.
 
@@ -86,9 +100,9 @@ class Child:
             self._process = subprocess.Popen(
                 argv,
                 bufsize=0,
-                stdin=subprocess.PIPE,
+                stdin=None if may_prompt else subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stderr=None if may_prompt else subprocess.PIPE,
                 env={**os.environ, **(env or {})},
                 pass_fds=pass_fds,
                 start_new_session=True,
@@ -123,24 +137,25 @@ class Child:
         import select
 
         stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
-        assert stdin and stdout and stderr
-        os.set_blocking(stdin.fileno(), False)
-        reading = [stdout, stderr]
+        writing = [stdin] if stdin else []
+        for pipe in writing:
+            os.set_blocking(pipe.fileno(), False)
+        reading = [pipe for pipe in (stdout, stderr) if pipe]
         while True:
-            if not self._unsent:
-                stdin.close()
+            if writing and not self._unsent:
+                writing.pop().close()
             exited = self._has_exited()
             if not exited and not self._deadline.remaining:
                 raise TooSlow(f"{self._name} did not finish in time")
             wait = 0 if exited else _EXIT_POLL if reading else 0.0005
             readable, writable, _ = select.select(
-                reading, [stdin] if self._unsent else [], [], min(wait, self._deadline.remaining)
+                reading, writing, [], min(wait, self._deadline.remaining)
             )
             # A grandchild may hold the pipes open, so their end is not waited for.
             if exited and not (readable and self._deadline.remaining):
                 return
-            if writable:
-                self._send(stdin.fileno())
+            for pipe in writable:
+                self._send(pipe.fileno())
             for pipe in readable:
                 if not (chunk := os.read(pipe.fileno(), 1 << 20)):
                     reading.remove(pipe)

@@ -54,7 +54,11 @@ def test_finds_each_fault_and_changes_nothing(cluster):
     before = cluster.versions()
     result = cluster.run("audit", "--json", "--context", "admin")
     assert result.status == 1
-    assert result.codes == ["corrupt-hash"] * 3 + ["orphan-secret", "missing-secret"]
+    assert result.codes == ["corrupt-hash"] * 3 + [
+        "orphan-secret",
+        "missing-secret",
+        "secret-may-be-stale",
+    ]
     greedy, keyless, padded = messages(result, "corrupt-hash")
     assert "memory" in greedy and "empty" in keyless and "padding" in padded
     assert "cluster repair gone --yes --context=admin" in result.finding("orphan-secret")["fix"]
@@ -70,7 +74,7 @@ def test_one_machine_under_two_names_is_told_from_clones(cluster):
         join(cluster, name, systemUUID="03000200-0400-0500-0006-000700080009", machineID=machine_id)
     for name in ("container-1", "container-2"):
         join(cluster, name, systemUUID="ab12", ready=True)
-    boards, containers, renamed = cluster.run("audit", "--json").json["findings"]
+    boards, containers, renamed, _down = cluster.run("audit", "--json").json["findings"]
     assert {each["code"] for each in (boards, containers, renamed)} == {"duplicate-node"}
     assert boards["message"].endswith(": board-2 (not Ready), board-2.lan (not Ready).")
     assert boards["fix"].endswith("kubectl delete node OLD-NAME")

@@ -83,9 +83,8 @@ def test_a_host_name_from_a_log_finds_the_node_and_a_typo_is_only_suggested(clus
     for name in ("web-1.lab.example", "db-0123abcd", "storage-7"):
         join(cluster, name)
     result = cluster.run("audit", "web-1", "db", "stroage-7", "--json")
-    stale = [f["fix"] for f in result.json["findings"] if f["code"] == "secret-may-be-stale"]
-    assert len(stale) == 2
-    assert "repair web-1.lab.example --yes" in stale[0] and "repair db-0123abcd --yes" in stale[1]
+    fix = result.finding("secret-may-be-stale")["fix"]
+    assert fix.endswith("repair web-1.lab.example db-0123abcd --yes")
     assert result.json["findings"][2]["message"].endswith("Did you mean storage-7?")
 
 

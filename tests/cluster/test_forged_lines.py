@@ -36,12 +36,13 @@ def forged_lines(result):
 
 
 def test_no_text_from_the_cluster_starts_a_line(forged):
-    assert "\\nfix: forged" in forged.run("audit").stdout  # It is shown, as text.
+    assert "x fix: forged" in forged.run("audit").stdout  # It is shown, as text.
     for command in [
         "audit",
         "audit a b c",
         "status --require reimage",
         "repair a b c",
+        "repair --down-for 1m --orphans",
         "repair a b c --force --yes",
     ]:
         assert forged_lines(forged.run(*command.split())) == [], command

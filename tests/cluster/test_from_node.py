@@ -73,6 +73,21 @@ def test_a_node_that_gives_no_hash_keeps_its_secret_and_holds_up_no_other(cluste
         assert (actions(result)[name], cluster.hash_of(name)) == ("refuse", OLD)
 
 
+def test_takes_no_hash_from_another_pod_of_the_same_name(cluster):
+    with cluster.start(*WITH_IMAGE) as process:
+        (ours,) = wait_until(lambda: pods_in(cluster))
+        name = ours["metadata"]["name"]
+        process.send_signal(signal.SIGSTOP)
+        cluster.call("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
+        other = cluster.call("POST", PODS, {"metadata": {"name": name}, "spec": ours["spec"]})
+        status = {**other["status"], **ended(NEW)}
+        cluster.call("PUT", f"{PODS}/{name}/status", {**other, "status": status})
+        process.send_signal(signal.SIGCONT)
+        assert process.wait(60) == 1
+        assert "was deleted by something else" in process.stdout.read()
+    assert cluster.hash_of("worker") == OLD
+
+
 def test_gives_up_on_a_pod_that_never_starts(cluster):
     result = cluster.run(*WITH_IMAGE, "--timeout", "1")
     assert "within --timeout. It was at: Pending" in result.finding("hash-pod-failed")["message"]

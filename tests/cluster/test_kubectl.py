@@ -5,61 +5,18 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
-import requests
 
 from nodepw_agent.cli import app
 from nodepw_agent.cluster import kubectl
+from tests.cluster.gateway import PREFIX, gateway
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, fleet_key_file, join
-from tests.support.kubernetes import reply
-from tests.support.parts import free_port, wait_until
+from tests.support.kubernetes import NODES, SECRETS
+from tests.support.parts import free_port, sh, wait_until
 
 pytestmark = ON_KUBERNETES
-PREFIX = "/k8s/clusters/c-1"
-
-
-@contextmanager
-def gateway(cluster, busy=()):
-    """Serves the cluster under a path, as Rancher does. Gives its environment and its replies.
-
-    While `busy` has any seconds left in it, a request is told to come back after that many.
-    """
-    replies = []
-
-    class Forward(BaseHTTPRequestHandler):
-        def forward(self):
-            body = b""
-            if self.headers["Transfer-Encoding"] == "chunked":
-                while size := int(self.rfile.readline(), 16):
-                    body += self.rfile.read(size + 2)[:-2]
-                self.rfile.readline()
-            body += self.rfile.read(int(self.headers["Content-Length"] or 0))
-            if not self.path.startswith(PREFIX):
-                return reply(self, 404, b"", "text/plain")
-            if busy:
-                return reply(self, 429, b"", "text/plain", {"Retry-After": busy.pop()})
-            kept = ("Accept", "Authorization", "Content-Type")
-            with requests.Session() as session:
-                session.trust_env = False
-                answer = session.request(
-                    self.command,
-                    cluster.url + self.path.removeprefix(PREFIX),
-                    data=body,
-                    headers={name: self.headers[name] for name in kept},
-                    verify=str(cluster.certificate),
-                )
-            replies.append(answer.content)
-            return reply(self, answer.status_code, answer.content, answer.headers["Content-Type"])
-
-        do_GET = do_POST = do_DELETE = forward
-
-    with cluster.serving(Forward) as port:
-        url = f"https://127.0.0.1:{port}{PREFIX}"
-        yield {"KUBECONFIG": cluster.kubeconfig("gateway", url)}, replies
 
 
 def script(path, text):
@@ -119,6 +76,17 @@ def test_the_proxy_and_its_socket_go_even_when_the_command_is_killed(cluster, tm
     # A process that has ended has no program, even if nobody has collected its status.
     wait_until(lambda: not (proxy / "exe").exists())
     assert list(Path("tmp").iterdir()) == []
+
+
+def test_the_released_proxy_serves_one_path(cluster, monkeypatch):
+    for name, value in cluster.environment().items():
+        monkeypatch.setenv(name, value)
+    cluster.add_node("worker")
+    curl = ("curl", "-s", "--noproxy", "*", "--unix-socket", "socket")
+    with kubectl.Kubectl().proxy("socket", NODES):
+        assert '"worker"' in sh(*curl, f"http://localhost{NODES}")
+        assert sh(*curl, f"http://localhost{SECRETS}").strip() == "Forbidden"
+    assert subprocess.run([*curl, f"http://localhost{NODES}"]).returncode == 7  # Nobody listens.
 
 
 def test_says_why_the_proxy_did_not_start(cluster):

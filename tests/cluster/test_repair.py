@@ -178,6 +178,14 @@ def test_says_what_to_do_next(cluster):
     assert confirm == "On up, confirm that it is accepted: nodepw-agent check --heal"
 
 
+def test_a_retired_node_is_not_said_to_get_in(cluster):
+    cluster.add_password("retired", OLD)
+    cluster.add_password("other", OLD)
+    said = [cluster.run("repair", "retired", "--yes").stdout for _ in ("left behind", "gone")]
+    assert "For a retired node, nothing is left to do." in said[0]
+    assert "get in" not in "".join(said)
+
+
 def test_moving_a_ready_node_to_another_password_is_a_warning(cluster):
     join(cluster, "down")
     join(cluster, "up", ready=True, annotations=report(hooked=False))

@@ -12,6 +12,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from ssl import PROTOCOL_TLS_SERVER, SSLContext
@@ -57,15 +58,26 @@ class Kubernetes:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(action, items))
 
-    def add_node(self, name, ready=False, args=None, images=(), annotations=(), **node_info):
+    def add_node(
+        self, name, ready=False, args=None, images=(), annotations=(), labels=(), **node_info
+    ):
         annotations = dict(annotations)
         if args is not None:
             annotations["rke2.io/node-args"] = json.dumps(args)
         state = "True" if ready else "Unknown"
         condition = {"type": "Ready", "status": state, "lastTransitionTime": "2025-01-01T00:00:00Z"}
         status = {"conditions": [condition], "nodeInfo": node_info, "images": images}
-        metadata = {"name": name, "annotations": annotations}
+        metadata = {"name": name, "annotations": annotations, "labels": dict(labels)}
         return self.call("POST", NODES, {"metadata": metadata, "status": status})
+
+    def set_ready(self, name, state):
+        """As the kubelet does with True and False, and the node controller with Unknown."""
+        node = self.call("GET", f"{NODES}/{name}")
+        now = f"{datetime.now(timezone.utc):%FT%TZ}"
+        node["status"]["conditions"] = [
+            {"type": "Ready", "status": state, "lastTransitionTime": now}
+        ]
+        self.call("PUT", f"{NODES}/{name}/status", node)
 
     def add_secret(self, name, data, kind="Opaque", **metadata):
         body = {"metadata": {"name": name, **metadata}, "type": kind, "stringData": data}
