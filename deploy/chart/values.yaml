@@ -9,6 +9,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Put the hook on each node. `false` leaves the DaemonSet out, for those who want autoRepair alone.
+# It takes no hook off a node: removeHook does that.
+installHook: true
+
 # nodepw-agent's configuration, as in /etc/rancher/nodepw-agent/config.yaml. A key that a host's
 # own files set keeps the host's value. Put no secret here: whoever can read pods can read it.
 config: {}
@@ -30,6 +34,21 @@ programDirectory: ""
 # Take the hook, the reports, the program and the chart's configuration off each node.
 # Passwords and their saved copies stay. `helm uninstall` alone leaves the nodes as they are.
 removeHook: false
+# With removeHook, also delete each node's saved copies, in firmware too. The live password stays.
+purge: false
+
+# Delete the password Secret of an agent that stays down, so that a new machine can take its name.
+# While a name is free, any holder of the join token can take it. Needs Kubernetes 1.30 or later.
+autoRepair:
+  enabled: false
+  # How long a Node must have been seen down: 90s, 10m or 1h.
+  downFor: 10m
+  # A label selector for the Nodes, such as `pool=workers`. Empty means every agent.
+  selector: ""
+  # Hold back while more of the selected Nodes are down: a share or a count. One is always allowed.
+  maxDown: 40%
+  # Its pod tolerates the usual taints of RKE2's and K3s's servers. Add your own servers' here.
+  tolerations: []
 
 prometheusRule:
   # Needs the Prometheus operator, and kube-state-metrics.
@@ -45,13 +64,15 @@ nodeSelector:
 affinity: {}
 priorityClassName: system-node-critical
 
-# For both containers. Keep a memory limit at 256Mi or more: the first one unpacks the program.
+# For the DaemonSet's two containers.
+# Keep a memory limit at 256Mi or more: the first one unpacks the program.
 resources:
   requests:
     cpu: 1m
     memory: 16Mi
 
-# One node at a time, so that a bad value or a broken image stops at the first.
+# One node at a time, so that a bad value or a broken image stops at the first. A node that
+# reboots meanwhile gets the change all the same, and refuses it in the same way.
 updateStrategy:
   type: RollingUpdate
   rollingUpdate:
@@ -61,7 +82,7 @@ updateStrategy:
 hostNetwork: true
 
 serviceAccount:
-  # It is given no rights, and its token is not mounted.
+  # The DaemonSet's. It is given no rights, and its token is not mounted. autoRepair has its own.
   create: true
   name: ""
 

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nodepw_agent import __version__
-from nodepw_agent.cluster.secret_hash import make_hash
 from tests.fleet.artifacts import import_images
 from tests.support.dist import put_unpacked
 from tests.support.guest import enable
@@ -75,18 +74,6 @@ _KUBELET = {
     "runtimeRequestTimeout": "15m",
     "registerWithTaints": [{"key": "CriticalAddonsOnly", "value": "true", "effect": "NoExecute"}],
 }
-
-
-class _Secrets:
-    """The stand-in supervisor's table of passwords, kept where the real one keeps it."""
-
-    def __init__(self, kubernetes):
-        self._kubernetes = kubernetes
-
-    def setdefault(self, name, password):
-        if not self._kubernetes.password_secret(name):
-            self._kubernetes.add_password(name, make_hash(password))
-        return self._kubernetes.hash_of(name)
 
 
 class Fleet:
@@ -211,8 +198,7 @@ def running_fleet(top, images):
     need_programs("socat", "mke2fs")
     with ExitStack() as stack:
         kubernetes = stack.enter_context(running_control_plane(top / "cluster"))
-        supervisor = stack.enter_context(Supervisor(top).serving())
-        supervisor.secrets = _Secrets(kubernetes)
+        supervisor = stack.enter_context(Supervisor(top).keeping_secrets_in(kubernetes).serving())
         supervisor.nodes.add(NODE)
 
         with mount_namespace() as namespace:

@@ -95,3 +95,12 @@ def test_the_prometheus_rule_is_optional_and_holds_the_same_rules():
     made = rendered(prometheusRule={"enabled": True, "labels": {"release": "x"}})["PrometheusRule"]
     assert made["spec"] == yaml.safe_load(RULES.read_text())
     assert made["metadata"]["labels"]["release"] == "x"
+
+
+@pytest.mark.parametrize(
+    "values", [{"report": {"enabled": False}}, {"installHook": False}, {"removeHook": True}]
+)
+def test_no_report_is_missed_where_none_is_sent(values):
+    made = rendered(prometheusRule={"enabled": True}, **values)["PrometheusRule"]
+    alerts = {rule["alert"] for rule in made["spec"]["groups"][0]["rules"]}
+    assert alerts == ALERTS.keys() - {"NodeIdentityNotReported"}

@@ -10,9 +10,17 @@ import yaml
 
 from nodepw_agent import __version__
 from tests.fleet.artifacts import CHART, by_kind, chart_file, helm, pod_spec, rendered
+from tests.fleet.repair_pod import repair_template
 from tests.support.parts import REPOSITORY, part
 
 pytestmark = pytest.mark.xdist_group("fleet")
+
+
+def refusal(values):
+    argv = [part("fleet/bin/helm"), "template", CHART, "--values=-"]
+    done = subprocess.run(argv, input=json.dumps(values), capture_output=True, text=True)
+    assert done.returncode == 1
+    return done.stderr
 
 
 def test_the_chart_passes_helms_linter_and_has_the_programs_version():
@@ -90,6 +98,10 @@ def test_configuration_text_is_not_expanded_by_helm_or_the_kubelet():
         ({"keepInFirmwear": True}, "keepInFirmwear"),
         ({"keepInFirmware": "false"}, "/keepInFirmware"),
         ({"removeHook": "no"}, "/removeHook"),
+        ({"autoRepair": {"enable": True}}, "enable"),
+        ({"autoRepair": {"downFor": 600}}, "/autoRepair/downFor"),
+        ({"autoRepair": {"downFor": "0m"}}, "/autoRepair/downFor"),
+        ({"autoRepair": {"maxDown": "101%"}}, "/autoRepair/maxDown"),
         ({"config": "name: always"}, "/config"),
         ({"serviceAccount": None}, "serviceAccount"),
         ({"unit": "a b"}, "/unit"),
@@ -99,11 +111,37 @@ def test_configuration_text_is_not_expanded_by_helm_or_the_kubelet():
     ],
 )
 def test_the_schema_refuses_a_wrong_value_by_name(values, named):
-    argv = [part("fleet/bin/helm"), "template", CHART, "--values=-"]
-    done = subprocess.run(argv, input=json.dumps(values), capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "schema" in done.stderr
-    assert named in done.stderr
+    said = refusal(values)
+    assert "schema" in said
+    assert named in said
+
+
+def test_purge_alone_is_refused():
+    assert "purge works only together with removeHook" in refusal({"purge": True})
+
+
+def test_auto_repair_is_refused_where_no_policy_could_hold_it():
+    assert "needs ValidatingAdmissionPolicy" in refusal({"autoRepair": {"enabled": True}})
+
+
+def test_without_the_hook_nothing_goes_to_the_nodes_but_it_can_still_be_removed():
+    assert rendered(installHook=False) == {}
+    (container,) = pod_spec(installHook=False, removeHook=True, purge=True)["initContainers"]
+    assert container["args"][:2] == ["remove", "--purge"]
+
+
+@pytest.mark.parametrize("most", [0, 3, 1000000, "3", "100%"])
+def test_auto_repairs_values_reach_its_command(most):
+    template = repair_template(downFor="1h30m", maxDown=most, selector="pool in (a, b),!x")
+    assert template["spec"]["containers"][0]["args"][-3:] == [
+        "--down-for=1h30m",
+        f"--max-down={most}",
+        "--selector=pool in (a, b),!x",
+    ]
+
+
+def test_an_upgrade_that_reuses_an_earlier_releases_values_changes_nothing():
+    assert rendered(installHook=None, purge=None, autoRepair=None) == rendered()
 
 
 def test_the_values_that_rancher_adds_are_accepted():

@@ -10,11 +10,24 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
+from nodepw_agent.cluster.secret_hash import make_hash
 from tests.support.pki import issue
 
 TOKEN_SECRET = "join-secret-marker"
 BOOTSTRAP_TOKEN = "abcdef.0123456789abcdef"
 PRIVATE_BODY = "private-key-marker"
+
+
+class _Secrets:
+    """The table of passwords, kept where the real supervisor keeps it."""
+
+    def __init__(self, kubernetes):
+        self._kubernetes = kubernetes
+
+    def setdefault(self, name, password):
+        while not (stored := self._kubernetes.hash_of(name)):
+            self._kubernetes.add_password(name, make_hash(password))
+        return stored
 
 
 class Supervisor:
@@ -41,6 +54,13 @@ class Supervisor:
         self._tls.load_verify_locations(cadata=self.client_ca.pem.decode())
         self._tls.verify_mode = ssl.CERT_OPTIONAL
         self._tls.sni_callback = lambda _, name, __: self._presented(name)
+
+    def keeping_secrets_in(self, kubernetes):
+        self.secrets = _Secrets(kubernetes)
+        return self
+
+    def accepts(self, name, password):
+        return self._judge(name, password, "")[0] == 200
 
     def _presented(self, name):
         if self.is_v1_22 and name not in (None, "127.0.0.1", "::1", self.certified_for):

@@ -1,3 +1,4 @@
+{{- if include "nodepw-agent.task" . }}
 {{- $config := deepCopy (.Values.config | default dict) }}
 {{- if .Values.keepInFirmware }}
 {{- $_ := set $config "keep-in-firmware" true }}
@@ -36,10 +37,10 @@ spec:
       initContainers:
         - name: install
           {{- include "nodepw-agent.container" . | nindent 10 }}
-          # The settings are in the pod and not in a ConfigMap. A node that reboots while a bad
-          # change is held up at another node must run with the settings that it had before.
+          resources: {{- .Values.resources | default dict | toYaml | nindent 12 }}
+          # The settings are in the pod and not in a ConfigMap, so that a change is rolled out.
           args:
-            - {{ .Values.removeHook | default false | ternary "remove" "install" }}
+            - {{ include "nodepw-agent.task" . }}
             {{- with .Values.unit }}
             - {{ include "nodepw-agent.argument" (print "--unit=" .) }}
             {{- end }}
@@ -48,6 +49,10 @@ spec:
             {{- end }}
             {{- if not .Values.removeHook }}
             - {{ .Values.report.enabled | ternary "--report" "--no-report" }}
+            {{- else if .Values.purge }}
+            - --purge
+            {{- end }}
+            {{- if or .Values.purge (not .Values.removeHook) }}
             - {{ include "nodepw-agent.argument" (print "--config=" (toJson $config)) }}
             {{- end }}
           securityContext:
@@ -59,13 +64,7 @@ spec:
         # A DaemonSet's pod may not end. This container only sleeps.
         - name: idle
           {{- include "nodepw-agent.container" . | nindent 10 }}
+          resources: {{- .Values.resources | default dict | toYaml | nindent 12 }}
           args: [idle]
-          securityContext:
-            # The host's processes are visible here, so the user is one that none of them has.
-            runAsUser: 60917
-            runAsGroup: 60917
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+          securityContext: {{- include "nodepw-agent.unprivileged" . | nindent 12 }}
+{{- end }}

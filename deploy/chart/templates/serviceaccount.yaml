@@ -1,4 +1,4 @@
-{{- if .Values.serviceAccount.create -}}
+{{- if and .Values.serviceAccount.create (include "nodepw-agent.task" .) -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
