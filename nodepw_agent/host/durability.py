@@ -23,7 +23,11 @@ _LASTING_FUSE = ("fuseblk", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.sshfs")
 _DEEPEST = 8
 # Written when Ignition or cloud-init is done.
 _IGNITION_MARK = "/etc/.ignition-result.json"
-_CLOUD_INIT_MARK = "/var/lib/cloud/instance/boot-finished"
+_CLOUD_INIT_MARK = "/var/lib/cloud/data/result.json"  # Its boot-finished is optional.
+# Written when our boothook is done. cloud-init runs a boothook at every boot, and it acts again if
+# this file has gone.
+BOOTHOOK_MARK = "/etc/systemd/system/.nodepw-agent-instance"
+_OSTREE_MARK = "/run/ostree-booted"
 # The files that came with this boot and that we have replaced since, each ended by a zero byte.
 _REPLACED = "/run/nodepw-agent.d/came-with-boot"
 
@@ -49,7 +53,7 @@ def comes_back_at_boot(root: Root, path: str) -> bool:
         changed = os.stat(root.path(path)).st_ctime
     except OSError:
         return False
-    if path in root.read_setting(_REPLACED).split("\0"):
+    if path in root.read_setting(_REPLACED).split("\0") or _is_in_ostree_image(root, path):
         return True
     marks = map(root.path, _marks_of_every_boot(root))
     boot_times = re.findall(r"^btime (\d+)", root.read_setting("/proc/stat"), re.MULTILINE)
@@ -58,13 +62,33 @@ def comes_back_at_boot(root: Root, path: str) -> bool:
 
 
 def is_provisioned_once(root: Root) -> bool:
-    """Whether this is an installed system, whose disk remembers that its first boot is over."""
-    if _runs_cloud_init_again(root) or root.exists("/run/ostree-live"):
-        return False
-    if root.exists("/run/ostree-booted"):
-        return True
-    is_installed = not any(why_path_volatile(root, path) for path in ("/", "/var"))
-    return is_installed and any(map(root.exists, (_IGNITION_MARK, _CLOUD_INIT_MARK)))
+    """Whether this host's disk remembers that its first boot is over."""
+    if root.exists(_CLOUD_INIT_MARK):
+        return not _runs_cloud_init_again(root)
+    is_installed = root.exists(_OSTREE_MARK) or (is_on_disk(root) and root.exists(_IGNITION_MARK))
+    return is_installed and not root.exists("/run/ostree-live")
+
+
+def is_on_disk(root: Root) -> bool:
+    """Whether this is an installed system, whatever becomes of its /etc."""
+    return not any(why_path_volatile(root, path) for path in ("/", "/var"))
+
+
+def is_mounted_late(root: Root, path: str) -> bool:
+    """ostree leaves /var, and so /usr/local, to systemd, which has read its units by then."""
+    return root.exists(_OSTREE_MARK) and is_within(root.inside(root.reachable_path(path)), "/var")
+
+
+def boots_with_cloud_init(root: Root) -> bool:
+    switch = "/etc/cloud/cloud-init.disabled"
+    is_off = root.exists(switch) and not why_path_volatile(root, switch)
+    return root.exists(_CLOUD_INIT_MARK) and not is_off
+
+
+def _is_in_ostree_image(root: Root, path: str) -> bool:
+    """The time cannot tell: each new deployment links to the same file, and so changes it."""
+    text = root.read_setting(f"/usr{path}") if root.exists(_OSTREE_MARK) else ""
+    return bool(text) and text == root.read_setting(path)
 
 
 def _marks_of_every_boot(root: Root) -> Iterator[str]:
@@ -73,14 +97,13 @@ def _marks_of_every_boot(root: Root) -> Iterator[str]:
         yield _IGNITION_MARK
     if _runs_cloud_init_again(root):
         yield _CLOUD_INIT_MARK
+    if why_path_volatile(root, BOOTHOOK_MARK) and boots_with_cloud_init(root):
+        yield BOOTHOOK_MARK
 
 
 def _runs_cloud_init_again(root: Root) -> bool:
     """cloud-init does go by its own files. Where those are in RAM, every boot is its first."""
-    switch = "/etc/cloud/cloud-init.disabled"
-    if root.exists(switch) and not why_path_volatile(root, switch):
-        return False
-    return root.exists(_CLOUD_INIT_MARK) and bool(why_path_volatile(root, _CLOUD_INIT_MARK))
+    return boots_with_cloud_init(root) and bool(why_path_volatile(root, _CLOUD_INIT_MARK))
 
 
 def remember_origin(root: Root, path: str) -> None:

@@ -26,38 +26,34 @@ class Wiring(NamedTuple):
     # Whether `install` cannot give this host a hook that is there after a boot. Stores and seeds
     # then protect nothing.
     is_out_of_reach: bool
-
-    @property
-    def runs_after_boot(self) -> bool:
-        return not (self.broken or self.is_out_of_reach)
+    runs_after_boot: bool
 
 
 def examine_wiring(root: Root, agent: Agent) -> Wiring:
     unit, broken = agent.unit, why_hook_cannot_run(root, agent)
     if broken and broken.code == "cannot-hook":
-        return Wiring(broken, [broken], True)
+        return Wiring(broken, [broken], True, False)
+    is_late = _is_read_too_late(root, unit)
     has_program = root.is_host and unit.hook_program.startswith("/")
-    needed = [unit.hook_file or f"{LOCAL_UNITS}/{unit.name}.d/{DROP_IN}"]
+    needed = [unit.hook_file if unit.hook and not is_late else _local_drop_in(unit)]
     needed += [unit.hook_program] if has_program else []
     lost = next((path for path in needed if not durability.comes_back_at_boot(root, path)), None)
     is_lost_for_good = lost is not None and durability.is_provisioned_once(root)
     if broken and is_lost_for_good:
-        broken = broken._replace(fix=f"{INTO_IMAGE}\nUntil the next boot: {broken.fix}")
+        broken = broken._replace(fix=f"{how_to_keep(root)}\nUntil the next boot: {broken.fix}")
     findings = [broken] if broken else [*_outdated(root, unit), *limits_of_own_line(agent)]
-    if lost and not broken:
-        where = f"{root.shown(lost)} is {durability.why_path_volatile(root, lost)}"
-        if is_lost_for_good:
-            message = (
-                f"{where}, so the hook is gone after a reboot: this host is provisioned only at "
-                "its first boot."
-            )
-        else:
-            message = (
-                f"{where}, so the hook is there after a reboot only if something installs it again."
-            )
-        severity = warning if is_lost_for_good else info
-        findings.append(severity("wiring-not-durable", message, how_to_keep(root)))
-    return Wiring(broken, findings + _firmware_unit_flaws(root), is_lost_for_good)
+    if is_late:
+        message = (
+            f"{root.shown(unit.hook_file)} is in /var, which is mounted after systemd has read its "
+            "units, so at a boot the agent starts without the hook."
+        )
+        fix = how_to_keep(root) if lost else root.command("install")
+        findings.append(warning("wiring-not-durable", message, fix))
+    elif lost and not broken:
+        findings.append(_lost_at_boot(root, lost, is_lost_for_good))
+    runs_after_boot = not (broken or is_late or is_lost_for_good)
+    findings += _firmware_unit_flaws(root, runs_after_boot)
+    return Wiring(broken, findings, is_lost_for_good, runs_after_boot)
 
 
 def why_hook_cannot_run(root: Root, agent: Agent) -> Finding | None:
@@ -79,11 +75,38 @@ def how_to_keep(root: Root, is_configuration: bool = False) -> str:
     """The fix for a file of the hook, or of its configuration, that a reboot would take away."""
     if durability.why_path_volatile(root, LOCAL_UNITS) is None:
         return "Put that file on a disk."
-    if durability.is_provisioned_once(root):
-        return "Put that file in the OS image." if is_configuration else INTO_IMAGE
-    if is_configuration:
-        return "Add that file to what boots this host: nodepw-agent render ignition --config FILE"
-    return "Add the hook to what boots this host: nodepw-agent render ignition"
+    what, option = ("that file", " --config FILE") if is_configuration else ("the hook", "")
+    into_image = "Put that file in the OS image." if is_configuration else INTO_IMAGE
+    add, is_once = f"Add {what} to what boots this host", durability.is_provisioned_once(root)
+    if not durability.boots_with_cloud_init(root):
+        is_installed = is_once or durability.is_on_disk(root)
+        return into_image if is_installed else f"{add}: nodepw-agent render ignition{option}"
+    if not is_once:
+        return f"{add}: nodepw-agent render cloud-init{option}"
+    return (
+        f"{into_image}\nOr give new hosts a boothook, which cloud-init runs at every boot: "
+        f"nodepw-agent render boothook{option}"
+    )
+
+
+def _local_drop_in(unit: Unit) -> str:
+    return f"{LOCAL_UNITS}/{unit.name}.d/{DROP_IN}"
+
+
+def _is_read_too_late(root: Root, unit: Unit) -> bool:
+    """Where the agent's own unit is as late, whatever loads that loads the hook too."""
+    if not (unit.hook and unit.found and durability.is_mounted_late(root, unit.hook_file)):
+        return False
+    return not durability.is_mounted_late(root, unit_file(root, unit.name))
+
+
+def _lost_at_boot(root: Root, path: str, for_good: bool) -> Finding:
+    where = f"{root.shown(path)} is {durability.why_path_volatile(root, path)}, so the hook is"
+    if for_good:
+        message = f"{where} gone after a reboot: this host is provisioned only at its first boot."
+        return warning("wiring-not-durable", message, how_to_keep(root))
+    message = f"{where} there after a reboot only if something installs it again."
+    return info("wiring-not-durable", message, how_to_keep(root))
 
 
 def _renew(root: Root) -> str:
@@ -115,11 +138,12 @@ def _earlier_file(root: Root, name: str) -> str:
     return ""
 
 
-def _firmware_unit_flaws(root: Root) -> list[Finding]:
+def _firmware_unit_flaws(root: Root, is_hooked: bool) -> list[Finding]:
     """The hook hides the variable too, so its mode now does not show how the boot left it."""
     if not root.exists(efi.FILE):
         return []
-    effect = "so at each boot every user can read the password until the agent starts"
+    effect = "so after each boot every user can read the password"
+    effect += " until the agent starts" if is_hooked else ""
     is_enforcing = root.read_setting("/sys/fs/selinux/enforce").strip() == "1"
     if is_enforcing and (path := _earlier_file(root, FIRMWARE_UNIT)):
         message = (

@@ -8,6 +8,7 @@ import shlex
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
+from nodepw_agent.host.durability import BOOTHOOK_MARK
 from nodepw_agent.provision import templates
 from nodepw_agent.provision.payload import Bundle, Payload
 
@@ -27,8 +28,6 @@ while test -e {LOCAL_UNITS}/%n.d/{DROP_IN} -a -e {FETCH_SCRIPT} && \
 ! grep -qsa "[[:graph:]]" {PASSWORD_FILE} /var/lib/rancher/*/agent/node-password.txt && \
 ! timeout 600 sh {FETCH_SCRIPT} --if-missing; do {{after_failure}}; done'
 """
-# Beside the units, so that a host whose /etc is in RAM gets them again at each boot.
-_DONE_FOR_INSTANCE = f"{LOCAL_UNITS}/.nodepw-agent-instance"
 _END = "NODEPW_END"
 
 
@@ -67,7 +66,7 @@ def boothook(payload: Payload) -> str:
     """cloud-init runs it before all other user data, and merges it with nothing."""
     lines = [
         BOOTHOOK_HEAD,
-        f'grep -qsxF "id $INSTANCE_ID" {_DONE_FOR_INSTANCE} && exit',
+        f'grep -qsxF "id $INSTANCE_ID" {BOOTHOOK_MARK} && exit',
         "set -e",
         "umask 022",
         *_write_commands(payload.node_files),
@@ -77,7 +76,7 @@ def boothook(payload: Payload) -> str:
         f"cloud-init-per instance {GATE_NAME} true || true",
         f"{save_command(payload)} || true",
         "sync",
-        f'echo "id $INSTANCE_ID" >{_DONE_FOR_INSTANCE}',
+        f'echo "id $INSTANCE_ID" >{BOOTHOOK_MARK}',
     ]
     return "\n".join(lines) + "\n"
 

@@ -7,7 +7,7 @@ import yaml
 from tests.provision.rendering import case, filled_in
 from tests.support.dist import bundle, put_unpacked
 from tests.support.guest import PROGRAM_IN_GUEST, Guest
-from tests.support.node import run, vectors
+from tests.support.node import Run, run, vectors
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +172,16 @@ def test_a_cluster_api_providers_script_outlasts_a_failed_download(tmp_path):
         f"await pausing; mv /var/served/not-yet /var/served/b\n{DONE}await joined; test -e /success"
     )
     assert [each.password for each in boot.tries] == [boot.joined.password]
+
+
+@pytest.mark.parametrize(("kind", "runs_again"), [("cloud-init", False), ("boothook", True)])
+def test_with_only_var_lasting_status_knows_what_cloud_init_runs_again(tmp_path, kind, runs_again):
+    guest = cloud_guest(tmp_path / "node", True, bundle().parent)
+    give(guest, run("render", kind, *fetched(bundle().name)).stdout)
+    first = guest.boot(f"{DONE}await joined; nodepw-agent status --json || true")
+    said = Run(0, first.stdout, "")
+    assert said.json["survives"]["reboot"] is runs_again
+    if not runs_again:
+        assert said.finding("wiring-not-durable")["fix"].endswith("render boothook")
+    second = guest.boot(f"{DONE}await joined")
+    assert (second.tries == first.tries) is runs_again
