@@ -27,7 +27,7 @@ KillMode=process
 TimeoutStartSec=0
 Restart=always
 RestartSec=300ms
-ExecStart=/usr/local/bin/rke2 agent
+ExecStart={prefix}/bin/rke2 agent
 [Install]
 WantedBy=multi-user.target
 """
@@ -41,7 +41,7 @@ RuntimeMaxSec=90
 ExecStart=/bin/sh -c 'sh -eux /out/scenario >/out/stdout 2>/out/trace && touch /out/passed'
 ExecStopPost=/bin/sh -c 'journalctl --sync; journalctl -b >/out/journal'
 """
-_PRELUDE = """
+SHELL_HELPERS = """
 await() { set +x; until "$@"; do sleep 0.1; done; set -x; }
 joined() { systemctl is-active -q rke2-agent; }
 logged() { journalctl -b | grep -q "$1"; }
@@ -75,12 +75,10 @@ class Boot(NamedTuple):
         return self.tries[-1]
 
 
-def add_agent(image, log, enabled=True):
-    image.write(
-        "/usr/local/bin/rke2", Path(__file__).with_name("stand-in-agent").read_text(), 0o755
-    )
-    unit = "/usr/local/lib/systemd/system/rke2-agent.service"
-    image.write(unit, _AGENT_UNIT.format(log=log), 0o644)
+def add_agent(image, log, enabled=True, prefix="/usr/local"):
+    image.write(f"{prefix}/bin/rke2", Path(__file__).with_name("stand-in-agent").read_text(), 0o755)
+    unit = f"{prefix}/lib/systemd/system/rke2-agent.service"
+    image.write(unit, _AGENT_UNIT.format(log=log, prefix=prefix), 0o644)
     if enabled:
         enable(image, unit)
 
@@ -123,7 +121,7 @@ class Guest:
         out = self.top / "out"
         shutil.rmtree(out)
         out.mkdir()
-        (out / "scenario").write_text(_PRELUDE + script)
+        (out / "scenario").write_text(SHELL_HELPERS + script)
         self.image.write("/etc/hostname", f"{hostname}\n", 0o644)
         env = {"PATH": os.environ["PATH"], "IMAGE": self.image.root, "BASE": self._base}
         env |= {"TOP": self.top, "SERVERS": "".join(f"{line} &\n" for line in self.servers)}

@@ -14,12 +14,13 @@ _MODULES = ("virtio_pci", "virtio_blk", "squashfs", "overlay", "crc32c_generic",
 _OVMF = Path("/usr/share/OVMF")
 # Emulated: inside a VM, /dev/kvm may be there and yet run nothing. RDRAND gives entropy at once.
 QEMU = ("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-cpu", "qemu64,+rdrand", "-nodefaults")
-KERNEL_OPTIONS = (
+SPEED_OPTIONS = (
     "console=ttyS0 quiet panic=-1 "
     "norandmaps "  # At fixed addresses, QEMU need not translate a program anew at each start.
     "tsc=reliable "  # On a busy machine, the kernel would change to a clock that is slow to read.
-    "mitigations=off preempt=none init_on_alloc=0 apparmor=0 selinux=0 audit=0 cryptomgr.notests"
+    "mitigations=off preempt=none init_on_alloc=0 cryptomgr.notests"
 )
+KERNEL_OPTIONS = f"{SPEED_OPTIONS} apparmor=0 selinux=0 audit=0"
 # An emulated processor needs about a second for each program, so the boot starts few besides ours.
 _TRIM = """
 rm -r etc/systemd/system/getty.target.wants etc/systemd/system/timers.target.wants
@@ -54,6 +55,16 @@ def blank_variables(file):
     if not _OVMF.exists():
         missing("ovmf")
     return shutil.copy(_OVMF / "OVMF_VARS_4M.fd", file)
+
+
+def uefi(variables):
+    code = f"file={_OVMF}/OVMF_CODE_4M.fd,format=raw,if=pflash,readonly=on"
+    return ["-drive", code, "-drive", f"file={variables},format=raw,if=pflash"]
+
+
+def without_escapes(text):
+    """The firmware clears the screen on every serial port."""
+    return re.sub(r"\x1b\[[\d;=]*[A-Za-z]", "", text)
 
 
 class Machine:
@@ -102,8 +113,7 @@ class Machine:
         argv += ["-append", f"{KERNEL_OPTIONS} systemd.journald.forward_to_console"]
         argv += ["-drive", f"file={self._top}/root.sq,format=raw,if=virtio,readonly=on"]
         if variables:
-            argv += ["-drive", f"file={_OVMF}/OVMF_CODE_4M.fd,format=raw,if=pflash,readonly=on"]
-            argv += ["-drive", f"file={variables},format=raw,if=pflash"]
+            argv += uefi(variables)
         if disk:
             argv += ["-drive", f"file={disk},format=raw,if=virtio"]
         if tpm:
@@ -127,8 +137,7 @@ class Machine:
                 raise AssertionError(
                     console.read_text(errors="replace") + said.read_text()
                 ) from None
-            # The firmware clears the screen on every serial port.
-            yield Try(*re.sub(r"\x1b\[[\d;=]*[A-Za-z]", "", log.read_text()).split()[:3])
+            yield Try(*without_escapes(log.read_text()).split()[:3])
 
     def boot(self, **devices):
         with self.running(**devices) as first_try:
