@@ -107,8 +107,6 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
         node.ok("install")
         if name == "file seed":
             node.write(support.SEED, support.SEED_TEXT)
-        if "PyYAML" in name:
-            node.write(support.CONFIG, "name: auto  # A comment on the line needs the library.\n")
         if "efi" in name:
             node.path(support.EFI_DIRECTORY).mkdir(parents=True)
             node.write(support.CONFIG, f"stores:\n  - path: {support.STORES[0]}\n  - type: efi\n")
@@ -126,7 +124,6 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
     everything = ("/etc/rancher/node", "/var")
     return [
         boot("unchanged", "unchanged"),
-        boot("unchanged with PyYAML", "unchanged"),
         boot("unchanged with efi", "unchanged"),
         boot("restore", "Restored", "/etc/rancher/node"),
         boot("file seed", "Derived", *everything),

@@ -2,7 +2,7 @@
 
 import sys
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 TYPE_CHECKING = False  # As `typing` has it, without importing that for every command.
 if TYPE_CHECKING:

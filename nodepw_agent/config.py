@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files, yamltree
 from nodepw_agent.host.root import Root
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
 
 CONFIG_DIRECTORY = "/etc/rancher/nodepw-agent"
 CONFIG_FILE = f"{CONFIG_DIRECTORY}/config.yaml"

@@ -45,6 +45,8 @@ class Record(NamedTuple):
     # The password, id, name and machine of another machine's record, which this one displaced.
     # Only firmware has it, on a host with no disk to set that record aside on.
     displaced: tuple[str, ...] = ()
+    # Made while firmware that may have the real identity did not answer. Never set in firmware.
+    stopgap: bool = False
 
     def __repr__(self) -> str:
         return f"Record(name={self.name!r}, serial={self.serial})"
@@ -80,7 +82,8 @@ class Record(NamedTuple):
         if password == self.password:
             return self._replace(id=node_id)
         standby = "" if password == self.standby else self.standby
-        switched = self._replace(password=password, id=node_id, standby=standby, derived=False)
+        switched = self._replace(password=password, id=node_id, standby=standby)
+        switched = switched._replace(derived=False, stopgap=False)
         return switched.with_earlier(Identity(self.password, self.id), *self.earlier)
 
 

@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -44,6 +45,19 @@ def test_each_row_imports_only_from_rows_below_it(part):
         for name in imports(path):
             if name.startswith("nodepw_agent.") and (other := name.split(".")[1]) != part:
                 assert row(other) > row(part) or part in ("__main__", "__init__"), (path, name)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+        if path.parent != PACKAGE  # Those two only find the others.
+    }
+    needs = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in paths.items()
+    }
+    assert len(list(TopologicalSorter(needs).static_order())) > len(paths)
 
 
 def test_there_is_one_child_process_runner_and_one_durable_writer():

@@ -60,7 +60,7 @@ def test_render(tmp_path):
 
 
 def test_the_readmes_commands_for_new_machines(tmp_path):
-    Node(tmp_path).write("dist/nodepw-agent-0.2.0-x86_64.run", "#!/bin/sh\n")
+    Node(tmp_path).write("dist/nodepw-agent-0.3.0-x86_64.run", "#!/bin/sh\n")
     shutil.copy(CASES / "bases/user-data.sh", tmp_path / "user-data")
     (tmp_path / "node.ign").write_text('{"ignition": {"version": "3.3.0"}}')
     commands = sample("README.md", "render() {")

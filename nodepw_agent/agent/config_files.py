@@ -7,7 +7,7 @@ from nodepw_agent.agent.go_values import as_argument
 from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host import yamltree
 from nodepw_agent.host.root import Root
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
 
 _NAME_KEYS = {"nodename": "node-name", "withnodeid": "with-node-id"}
 

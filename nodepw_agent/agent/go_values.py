@@ -3,7 +3,7 @@
 import re
 
 from nodepw_agent.agent.unit_syntax import UNKNOWN
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
 from nodepw_agent.identity import trim
 
 _SPELLINGS = {

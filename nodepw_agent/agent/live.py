@@ -112,5 +112,5 @@ def too_large(shown: str) -> Problem:
     return Problem(
         "password-too-large",
         f"{shown} is larger than 4 KiB, so it was left alone and not saved.",
-        "If it is not this node's password, move it away and run: nodepw-agent ensure",
+        "If it is not this node's password, move it away and restart the agent.",
     )

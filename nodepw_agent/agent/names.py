@@ -36,6 +36,10 @@ def is_placeholder(name: str) -> bool:
     return name.partition(".")[0] in _PLACEHOLDER_HOSTS
 
 
+def is_real(name: str) -> bool:
+    return is_valid(name) and not is_placeholder(name)
+
+
 def only_domain_differs(one: str, other: str) -> bool:
     if any(name.count(".") == 3 and name.replace(".", "").isdigit() for name in (one, other)):
         return False  # 10.0.0.1 and 10.0.0.2 are not one host in two domains.

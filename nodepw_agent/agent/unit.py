@@ -1,6 +1,8 @@
 """Finding the agent's unit, and what systemd would start for it."""
 
+import glob
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -46,8 +48,6 @@ class Unit(NamedTuple):
     @property
     def hook_program(self) -> str:
         """What the hook's line runs; empty if that cannot be told."""
-        import shlex
-
         try:
             words = unit_syntax.split_words(
                 unit_syntax.expand_specifiers(self.hook, {"n": self.name})
@@ -205,8 +205,6 @@ def _environment_files(root: Root, settings: list[str], unit: str) -> Iterator[s
         if is_ours or not path.startswith("/") or unit_syntax.UNKNOWN in path:
             continue
         if any(character in path for character in "*?["):
-            import glob
-
             yield from sorted(glob.glob(path.lstrip("/"), root_dir=root.directory or "/"))
         else:
             yield path

@@ -22,6 +22,7 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
+from nodepw_agent.stores.efi import EfiStore
 
 
 def pin_name(root: Root, observation: Observation, name: str) -> list[Finding]:
@@ -62,8 +63,6 @@ def hide_variable(root: Root) -> list[Finding]:
 def readable_variable(root: Root) -> list[Finding]:
     if not efi.is_readable_by_others(root):
         return []
-    from nodepw_agent.stores.efi import EfiStore
-
     if not EfiStore(root).read(Deadline(COMMAND_SECONDS)).data:  # It is not ours to change.
         return []
     message = f"Every user can read {root.shown(efi.FILE)}, which holds the password."

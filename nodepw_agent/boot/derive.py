@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
+from nodepw_agent.agent.names import is_real
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import derive_identity
 from nodepw_agent.policy.decision import SeedAnswer
-from nodepw_agent.policy.naming import is_real
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.seeds.base import SeedQuery
 

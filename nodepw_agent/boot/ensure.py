@@ -9,20 +9,23 @@ from nodepw_agent.agent.live import read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
-from nodepw_agent.boot.observe import observe
+from nodepw_agent.boot.derive import ask_seed
+from nodepw_agent.boot.observe import observe, observe_without_stores, read_stores
 from nodepw_agent.boot.save import save
 from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.boot.store_findings import store_findings
 from nodepw_agent.boot.volatility import hook_findings
+from nodepw_agent.boot.wording import Wording, one_about_the_tpm
 from nodepw_agent.findings import FINE, NEEDS_PERSON, TRY_LATER, Finding, Problem, error, warning
 from nodepw_agent.host.deadline import Deadline, OutOfTime, watchdog
 from nodepw_agent.host.lock import LockBusy, locked
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import random_identity
-from nodepw_agent.policy import decision
-from nodepw_agent.policy.decision import Blocked, SeedAnswer, Wait, Waited, decide_asking
-from nodepw_agent.policy.observation import Observation, Setup
-from nodepw_agent.policy.plan import Action, Plan, current_plan
+from nodepw_agent.identity import Record, random_identity
+from nodepw_agent.policy import outcomes
+from nodepw_agent.policy.decision import SeedAnswer, Start, current_plan, decide
+from nodepw_agent.policy.naming import is_at_stake
+from nodepw_agent.policy.observation import Observation, Setup, Waited
+from nodepw_agent.policy.outcomes import Action, BoundedWait, Refuse, Wait
 
 # A node that has a password is through in 5 s, the interpreter's start included.
 _HEALTHY_SECONDS, _HEALTHY_GRACE = 3.6, 0.7
@@ -48,10 +51,11 @@ def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> HookResu
     pause, waiting_for, is_last_try = _FIRST_PAUSE, "", False
     while True:
         agent = read_agent(root, name, os.environ)
-        if not agent.profile.has_password or read_live(root, agent.data_dir).password:
-            return _with_password(root, setup, agent, quick)
         waited = Waited(is_last_try or not name_patience.remaining, is_last_try)
-        result, is_bounded_wait = _without_password(root, setup, agent, patience, waited)
+        if not agent.profile.has_password or read_live(root, agent.data_dir).password:
+            result, is_bounded_wait = _with_password(root, setup, agent, quick, waited), True
+        else:
+            result, is_bounded_wait = _without_password(root, setup, agent, patience, waited)
         if result.status != TRY_LATER or is_last_try:
             return result
         reason = result.findings[-1]
@@ -65,26 +69,30 @@ def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> HookResu
         setup, quick = load_setup(root), Deadline(_HEALTHY_SECONDS)
 
 
-def _with_password(root: Root, setup: Setup, agent: Agent, deadline: Deadline) -> HookResult:
+def _with_password(
+    root: Root, setup: Setup, agent: Agent, deadline: Deadline, waited: Waited
+) -> HookResult:
+    # Whatever stalls the reading of the agent's own files would stall the agent too.
+    seen = observe_without_stores(root, setup, agent)._replace(waited=waited)
+    if is_at_stake(seen):  # Starting late is better than starting as another Node.
+        deadline = Deadline(_GRACE)
     # Sealing and a TPM take several steps, and each may be slow. One that hangs still ends it.
     has_slow_store = any(s.is_sealed or s.uses_tpm for s in (*setup.stores, *setup.firmware))
     try:
         with watchdog(deadline.remaining + (_GRACE if has_slow_store else _HEALTHY_GRACE)):
             try:
                 with locked(root, Deadline(min(_HEALTHY_LOCK_SECONDS, deadline.remaining))):
-                    observation = observe(root, setup, agent, deadline)
-                    outcome = _decide(root, observation, deadline, Waited())
-                    if has_slow_store and all(
-                        r.state != "unavailable" for r in observation.readings
-                    ):
-                        deadline = Deadline(_HEALTHY_SECONDS)
-                    return _carry_out(root, observation, outcome, deadline)
+                    seen = read_stores(root, seen, deadline)
+                    outcome = _decide(root, seen, deadline)
+                    if has_slow_store and all(r.state != "unavailable" for r in seen.readings):
+                        deadline = deadline.at_least(_HEALTHY_SECONDS)
+                    return _carry_out(root, seen, outcome, deadline)
             except LockBusy as busy:
-                return _name_only(root, observe(root, setup, agent, deadline), busy.finding)
+                return _name_only(root, read_stores(root, seen, deadline), busy.finding)
     except OutOfTime:
         message = "The disk is too slow for the stores to be checked; the password is in place."
-        findings = [warning("timed-out", message, f"Later, run: {root.command('ensure')}")]
-        return _started(setup, "unchanged", None, findings)
+        finding = warning("timed-out", message, f"Later, run: {root.command('ensure')}")
+        return _name_only(root, seen, finding)
 
 
 def _without_password(
@@ -94,10 +102,10 @@ def _without_password(
     deadline = patience.at_least(_LEAST_ATTEMPT)
     try:
         with watchdog(deadline.remaining + _GRACE), locked(root, deadline):
-            observation = observe(root, setup, agent, deadline)
-            outcome = _decide(root, observation, deadline, waited)
-            result = _carry_out(root, observation, outcome, deadline.at_least(_LEAST_SAVE))
-            return result, isinstance(outcome, Wait) and outcome.is_bounded
+            seen = observe(root, setup, agent, deadline)._replace(waited=waited)
+            outcome = _decide(root, seen, deadline)
+            result = _carry_out(root, seen, outcome, deadline.at_least(_LEAST_SAVE))
+            return result, isinstance(outcome, BoundedWait)
     except LockBusy as busy:
         return HookResult("failed", None, [busy.finding], TRY_LATER), False
     except OutOfTime:
@@ -105,56 +113,54 @@ def _without_password(
         return HookResult("failed", None, [finding], TRY_LATER), False
 
 
-def _decide(
-    root: Root, observation: Observation, deadline: Deadline, waited: Waited
-) -> decision.Outcome:
+def _decide(root: Root, seen: Observation, deadline: Deadline) -> outcomes.Outcome:
     def ask(base_name: str) -> SeedAnswer:
-        from nodepw_agent.boot.derive import ask_seed  # Most boots need none of it.
-
         # Even at the last moment, a TPM gets time to answer before it is passed over.
-        least = _LEAST_TPM if observation.seed_kind == "found-tpm" else 0
-        return ask_seed(root, observation, base_name, deadline.at_least(least))
+        least = _LEAST_TPM if seen.seed_kind == "found-tpm" else 0
+        return ask_seed(root, seen, base_name, deadline.at_least(least))
 
-    return decide_asking(observation, ask, random_identity(), waited)
+    return decide(seen, Start(ask, random_identity()))
 
 
 def _carry_out(
-    root: Root, observation: Observation, outcome: decision.Outcome, deadline: Deadline
+    root: Root, seen: Observation, outcome: outcomes.Outcome, deadline: Deadline
 ) -> HookResult:
-    plan = outcome.plan
-    findings = [*observation.findings, *apply.hide_variable(root)]
-    findings += apply.pin_name(root, observation, plan.naming.to_pin)
-    if isinstance(outcome, Blocked):
+    naming, words = outcome.naming, Wording(root, seen, outcome.node_id)
+    findings = [*seen.findings, *apply.hide_variable(root)]
+    findings += apply.pin_name(root, seen, naming.to_pin)
+    if isinstance(outcome, Wait | Refuse):
         status = TRY_LATER if isinstance(outcome, Wait) else NEEDS_PERSON
-        return _failed(root, observation, findings, outcome.reason, status)
-    findings += [*plan.findings, *plan.naming.findings]
+        return _failed(root, seen, findings, words.reason(outcome), status)
+    findings += words.of((*outcome.notes, *naming.notes))
     try:
-        findings += _write(root, observation, plan, deadline)
+        findings += _write(root, seen, outcome.record, deadline)
     except Problem as problem:
-        return _failed(root, observation, findings, problem.finding, problem.status)
-    name = observation.agent.full_name(plan.naming.chosen, plan.node_id)
-    return _started(observation.setup, plan.action, name or None, findings)
+        return _failed(root, seen, findings, problem.finding, problem.status)
+    name = seen.agent.full_name(naming.chosen, outcome.node_id)
+    return _started(seen.setup, outcome.action, name or None, one_about_the_tpm(findings))
 
 
-def _write(root: Root, observation: Observation, plan: Plan, deadline: Deadline) -> list[Finding]:
+def _write(
+    root: Root, seen: Observation, record: Record | None, deadline: Deadline
+) -> list[Finding]:
     # With an invalid configuration, the stores that we know may be ones that it rules out.
-    if plan.record is None or observation.setup.problem:
-        findings = store_findings(root, observation)
+    if record is None or seen.setup.problem:
+        findings = store_findings(root, seen)
     else:
-        saved = save(root, observation, plan.record, deadline)
-        findings = saved.findings + hook_findings(root, observation, plan.record, saved.holders)
-    if plan.record and observation.agent.profile.has_password:
-        findings += apply.fill_in(root, observation.live, plan.record, observation.agent.uses_id)
+        saved = save(root, seen, record, deadline)
+        findings = saved.findings + hook_findings(root, seen, record, saved.holders)
+    if record and seen.agent.profile.has_password:
+        findings += apply.fill_in(root, seen.live, record, seen.agent.uses_id)
     return findings
 
 
-def _name_only(root: Root, observation: Observation, busy: Finding) -> HookResult:
-    """Without the lock no identity is written, but the name must not drift for that."""
-    plan = current_plan(observation)
-    findings = [*observation.findings, *plan.naming.findings, busy._replace(severity="warning")]
-    findings += apply.pin_name(root, observation, plan.naming.to_pin)
-    name = observation.agent.full_name(plan.naming.chosen, observation.live.id)
-    return _started(observation.setup, "unchanged", name or None, findings)
+def _name_only(root: Root, seen: Observation, why: Finding) -> HookResult:
+    """With no lock, or no time, no identity is written. But the name must not drift for that."""
+    naming, node_id, *_ = current_plan(seen._replace(waited=Waited()))
+    findings = [*seen.findings, *Wording(root, seen, node_id).of(naming.notes)]
+    findings += [why._replace(severity="warning"), *apply.pin_name(root, seen, naming.to_pin)]
+    name = seen.agent.full_name(naming.chosen, seen.live.id)
+    return _started(seen.setup, "unchanged", name or None, findings)
 
 
 def _started(setup: Setup, action: Action, name: str | None, findings: list[Finding]) -> HookResult:

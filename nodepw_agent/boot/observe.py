@@ -1,5 +1,6 @@
 """Reading all that a decision depends on. Nothing here writes."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -16,15 +17,21 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.lock import locked
 from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Observation, Setup
-from nodepw_agent.policy.ownership import owner_of
-from nodepw_agent.policy.records import (
-    needs_last_resorts,
-    needs_retired_stores,
-    stored_record,
-    with_fallbacks,
+from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.stores.base import (
+    CONFIGURED,
+    DEFAULT_DIRECTORIES,
+    FORMER,
+    FOUND,
+    UNASKED,
+    Reading,
+    Role,
+    Store,
+    StoreError,
 )
-from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading, Store, StoreError
 
+# Where `check` keeps its last verdict. Not /run/nodepw-agent, which goes when the agent stops.
+VERDICT_FILE = "/run/nodepw-agent-verdict/verdict.json"
 # How long a command that a person runs waits for the lock, a store or a seed.
 COMMAND_SECONDS = 20
 _CERTIFICATE_LIMIT = 1 << 20
@@ -35,36 +42,54 @@ def observe(
     root: Root, setup: Setup, agent: Agent, deadline: Deadline, everything: bool = False
 ) -> Observation:
     """The hook reads only what this start needs. `everything` adds what a later one might."""
-    live = read_live(root, agent.data_dir) if agent.profile.has_password else Live()
+    return read_stores(root, observe_without_stores(root, setup, agent), deadline, everything)
+
+
+def observe_without_stores(root: Root, setup: Setup, agent: Agent) -> Observation:
+    """The agent's own files, with every store taken to be out of reach."""
+    cause, fix = "there was no time to read it", "Check the disk."
     certified_name, certificate_findings = _read_certificate(root, agent)
-    hostname = machine.visible_hostname(root)
     seen = Observation(
         setup,
         agent,
-        machine.read_hostname(root) if hostname is None else hostname,
+        machine.read_hostname(root),
         machine.read_machine(root),
-        live,
-        (),
+        read_live(root, agent.data_dir) if agent.profile.has_password else Live(),
+        tuple(Reading(store, "unavailable", cause=cause, fix=fix) for store in setup.stores),
         certified_name,
         findings=(*setup.findings, *agent.findings, *certificate_findings),
+        accepted_name=_accepted_name(root),
         is_running=machine.is_running(root),
     )
     if certified_name and seen.machine_id:
-        seen = seen._replace(clone_could_hide=not _store_goes_with_certificate(root, setup, agent))
-    readings = [_read(seen, store, deadline) for store in setup.stores]
-    readings += [_read(seen, store, deadline)._replace(found=True) for store in setup.firmware]
-    seen = seen._replace(readings=tuple(readings))
-    if everything or needs_retired_stores(seen):
-        retired = (_read(seen, store, deadline) for store in retired_stores(root, setup))
-        seen = with_fallbacks(seen._replace(fallbacks=tuple(_unconfigured(*retired))))
-    if everything or needs_last_resorts(seen):
-        seen = _with_last_resorts(root, seen, deadline)
+        return seen._replace(clone_could_hide=not _store_goes_with_certificate(root, setup, agent))
+    return seen
+
+
+def read_stores(
+    root: Root, seen: Observation, deadline: Deadline, everything: bool = False
+) -> Observation:
+    setup, agent, seen = seen.setup, seen.agent, seen._replace(readings=())
+    for store in setup.stores:
+        seen = _with_reading(seen, store, CONFIGURED, deadline)
+    for store in setup.firmware:
+        seen = _with_reading(seen, store, FOUND, deadline)
+    if everything or not (seen.unavailable or any(each.record for each in seen.readings)):
+        for store in retired_stores(root, setup):
+            seen = _with_reading(seen, store, FORMER, deadline)
+    is_lost = agent.profile.has_password and not seen.live.password
+    if everything or (is_lost and not hear_witnesses(seen).installation.password):
+        for store in unconfigured_firmware(root, setup):
+            allowed = deadline.share().at_least(_LEAST_FIRMWARE_SECONDS)
+            seen = _with_reading(seen, store, UNASKED, allowed)
+    if everything or is_lost:
+        seen = seen._replace(seed_kind=setup.seed.kind(root), missing_mount=_missing_mount(root))
     if everything and (cause := durability.why_unwritable(root, PASSWORD_FILE)):
         problem = unwritable(root.shown(PASSWORD_FILE), cause)
         seen = seen._replace(unwritable_password_file=problem.finding)
-    if stored_record(seen).name not in ("", seen.present_name):
+    if any(each.record and each.record.name != seen.present_name for each in seen.readings):
         seen = seen._replace(is_second_unit=is_second_unit(root, agent.unit.name))
-    return _with_known_name(seen) if hostname is None else seen
+    return _with_known_name(seen) if machine.visible_hostname(root) is None else seen
 
 
 def observe_node(root: Root, unit: str | None) -> Observation:
@@ -83,34 +108,25 @@ def changing_node(root: Root, unit: str | None) -> Iterator[Observation]:
         yield observation
 
 
-def _read(observation: Observation, store: Store, deadline: Deadline) -> Reading:
-    reading = store.read(deadline.share())
-    if observation.is_foreign(reading):
+def _with_reading(seen: Observation, store: Store, role: Role, deadline: Deadline) -> Observation:
+    reading = store.read(deadline.share()).having(role)
+    if seen.is_foreign(reading):
         # The disk has been in another machine, or two machines share this store.
         asides = [reading.record and reading.record.displaced_record()]
         with suppress(StoreError):
             asides = [*store.asides(deadline.share()).values(), *asides]
-        own = (each for each in asides if each and owner_of(observation, each) == "ours")
-        return reading._replace(own_aside=max(own, key=lambda r: r.serial, default=None))
-    return reading
+        own = (each for each in asides if each and seen.owner_of(each) == "ours")
+        reading = reading._replace(own_aside=max(own, key=lambda r: r.serial, default=None))
+    if role == FORMER and not reading.data:
+        return seen
+    return seen._replace(readings=(*seen.readings, reading))
 
 
-def _unconfigured(*readings: Reading) -> Iterator[Reading]:
-    return (each._replace(retired=True, found=each.store.in_firmware) for each in readings)
-
-
-def _with_last_resorts(root: Root, seen: Observation, deadline: Deadline) -> Observation:
-    """What matters only to a node with neither a password nor a record."""
-    firmware = (
-        _read(seen, store, deadline.share().at_least(_LEAST_FIRMWARE_SECONDS))
-        for store in unconfigured_firmware(root, seen.setup)
-    )
-    seen = seen._replace(
-        fallbacks=(*seen.fallbacks, *_unconfigured(*firmware)),
-        seed_kind=seen.setup.seed.kind(root),
-        missing_mount=_missing_mount(root),
-    )
-    return with_fallbacks(seen)
+def _accepted_name(root: Root) -> str:
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        verdict = json.loads(root.read_setting(VERDICT_FILE))
+        return "" if verdict["refusal"] else str(verdict["node_name"])
+    return ""
 
 
 def _missing_mount(root: Root) -> Finding | None:
@@ -124,7 +140,9 @@ def _missing_mount(root: Root) -> Finding | None:
 
 def _with_known_name(seen: Observation) -> Observation:
     """From a pod we cannot see the node's host name, so we take it that it has not changed."""
-    record = stored_record(seen)
+    past = hear_witnesses(seen)
+    same = (each for each in past.board if each.password == seen.live.password)
+    record = past.installation if past.installation.name else next(same, past.installation)
     node_id, with_node_id = seen.live.id or record.id, seen.agent.with_node_id
     known = record.name or names.without_id(seen.certified_name, node_id, with_node_id)
     return seen._replace(hostname=known or seen.hostname)

@@ -11,8 +11,8 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.records import next_serial
-from nodepw_agent.stores.base import Reading, Store, StoreError
+from nodepw_agent.policy.saving import is_wanted, next_serial, targets
+from nodepw_agent.stores.base import FOUND, UNASKED, Reading, Store, StoreError
 
 
 class Saved(NamedTuple):
@@ -22,13 +22,22 @@ class Saved(NamedTuple):
 
 def save(root: Root, observation: Observation, record: Record, deadline: Deadline) -> Saved:
     """Under the lock. A store that fails is a finding, and the others are still written."""
+    holders, failures, asides = write_stores(root, observation, record, deadline)
+    in_firmware = any(store.in_firmware for store in holders)
+    findings = store_findings(root, observation, asides, in_firmware)
+    failed = [finding for each, finding in failures if not (each.role == FOUND and in_firmware)]
+    note_failed_writes(root, failed)
+    return Saved(holders, findings + failed)
+
+
+def write_stores(
+    root: Root, observation: Observation, record: Record, deadline: Deadline
+) -> tuple[list[Store], list[tuple[Reading, Finding]], dict[str, str]]:
+    """Returns the stores that hold the record, those that failed, and the files set aside."""
     record = record._replace(serial=next_serial(observation, record, int(time.time())))
     holders: list[Store] = []
     failures, asides = [], {}
-    # Those with room for every earlier password go first, so that the rest need set none aside.
-    pending = sorted(
-        observation.writable, key=lambda r: (r.store.in_firmware, r.found, r.store.is_sealed)
-    )
+    pending = targets(observation, record)
     while pending:
         reading = pending.pop(0)
         if not is_wanted(reading, holders):
@@ -38,7 +47,7 @@ def save(root: Root, observation: Observation, record: Record, deadline: Deadlin
         allowed = deadline if is_slow[0] and not any(is_slow[1:]) else deadline.share()
         try:
             if is_foreign or not reading.holds(record):
-                if is_foreign or _would_lose(reading, record, holders):
+                if is_foreign or _would_lose(root, reading, record, holders):
                     asides[store.location] = store.keep_aside(reading, allowed)
                 store.write(store.carrying_over(reading, record, is_foreign), allowed)
             if displaced := reading.record and reading.record.displaced_record():
@@ -49,23 +58,13 @@ def save(root: Root, observation: Observation, record: Record, deadline: Deadlin
             failures.append((reading, warning("store-unwritable", message, failure.fix)))
         else:
             holders.append(store)
-    for reading in observation.readings:
-        if reading.retired and reading.found and observation.is_foreign(reading):
-            with suppress(StoreError):  # Only so that `import` has a file after a board swap.
-                asides[reading.store.location] = reading.store.keep_aside(reading, deadline)
-    in_firmware = any(store.in_firmware for store in holders)
-    findings = store_findings(root, observation, asides, in_firmware)
-    failed = [finding for each, finding in failures if not (each.found and in_firmware)]
-    note_failed_writes(root, failed)
-    return Saved(holders, findings + failed)
+    for reading in filter(observation.is_foreign, observation.having(UNASKED)):
+        with suppress(StoreError):  # Only so that `import` has a file after a board swap.
+            asides[reading.store.location] = reading.store.keep_aside(reading, deadline)
+    return holders, failures, asides
 
 
-def is_wanted(reading: Reading, holders: list[Store]) -> bool:
-    """`keep-in-firmware` fills one kind of firmware, and keeps up any that has a record already."""
-    return not (reading.found and reading.state == "empty" and any(s.in_firmware for s in holders))
-
-
-def _would_lose(reading: Reading, record: Record, holders: list[Store]) -> bool:
+def _would_lose(root: Root, reading: Reading, record: Record, holders: list[Store]) -> bool:
     """Whether writing the record destroys something, which must then be set aside first."""
     if reading.record is None:
         return reading.state == "damaged"
@@ -74,7 +73,7 @@ def _would_lose(reading: Reading, record: Record, holders: list[Store]) -> bool:
     if is_wanted_back and not fitted.earlier:
         # A file would not last as long as the firmware does.
         cause = "the password that it holds would not fit beside the new one"
-        raise StoreError(cause, "Move to a shorter password: nodepw-agent rotate")
+        raise StoreError(cause, f"Move to a shorter password: {root.command('rotate')}")
     safe = fitted.irreplaceable().union(*(s.fit(record).irreplaceable() for s in holders))
     return not reading.record.irreplaceable() <= safe
 

@@ -4,13 +4,15 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
+from nodepw_agent.boot.wording import unavailable_finding
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host import files
+from nodepw_agent.host.machine import is_container
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
-from nodepw_agent.policy.decision import unavailable_finding as unavailable_finding
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.stores.base import Reading
+from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.stores.base import FORMER, Reading
 from nodepw_agent.stores.directory import RECORD_FILE
 
 _FAILURES_FILE = "/run/nodepw-agent-failed-writes.json"
@@ -23,16 +25,17 @@ def store_findings(
     in_firmware: bool | None = None,
 ) -> list[Finding]:
     """`in_firmware` says whether a save has just put the record there."""
-    firmware = [r for r in observation.readings if r.store.in_firmware and not r.retired]
+    readings = hear_witnesses(observation).readings
+    firmware = [each for each in readings if each.store.in_firmware and each.role.is_written]
     if in_firmware is None:
         in_firmware = any(map(observation.own_record, firmware))
+    reported = ("always",) if in_firmware else ("always", "if no other firmware works")
     findings = []
-    for reading in observation.readings:
-        # Firmware that we merely found is not missed if it is not asked for, or another serves.
-        is_missed = not (reading.found and (reading.retired or in_firmware))
+    for reading in readings:
+        is_missed = reading.role.is_reported in reported
         if reading.state == "unavailable" and is_missed:
             findings.append(unavailable_finding(reading))
-        if reading.retired and not reading.found:
+        if reading.role == FORMER:
             findings.append(_retired_finding(root, observation, reading))
         if reading.state == "empty" and reading.cause and is_missed:
             message = f"The identity cannot be saved in {reading.store.shown}: {reading.cause}."
@@ -42,8 +45,11 @@ def store_findings(
     if observation.setup.settings.keep_in_firmware and not firmware:
         message = "`keep-in-firmware` is on, but this machine has neither a TPM nor UEFI variables."
         fix = "Turn either on in its firmware, or give the node a seed or a disk that is spared."
+        if is_container(root):
+            message = "`keep-in-firmware` is on, but a container has no firmware of its own."
+            fix = "Give it a volume for /etc/rancher/node, or a seed."
         findings.append(info("no-firmware", message, fix))
-    foreign = [reading for reading in observation.readings if observation.is_foreign(reading)]
+    foreign = [reading for reading in readings if observation.is_foreign(reading)]
     if foreign:
         newest = max(
             foreign, key=lambda r: (r.record.serial if r.record else 0, r.store.holds_history)
@@ -72,7 +78,7 @@ def _damaged_finding(root: Root, reading: Reading, aside: str | None) -> Finding
     message = f"The record in {reading.store.shown} is damaged: {reading.cause}."
     message += f" It was set aside as {aside}." if aside else ""
     fix = "Check the hardware." if aside else f"To write it anew: {root.command('ensure')}"
-    if reading.retired:
+    if not reading.role.is_written:
         fix = f"To write it anew: {root.command('install', '--keep-in-firmware')}"
     return warning("store-damaged", message, fix)
 

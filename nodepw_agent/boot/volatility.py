@@ -11,7 +11,7 @@ from nodepw_agent.host import durability
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.stores.base import Store
+from nodepw_agent.stores.base import FOUND, UNASKED, Store
 
 
 def hook_findings(
@@ -22,7 +22,7 @@ def hook_findings(
         return []
     if any(store.why_volatile() is None for store in holders):
         return []
-    if any(held.password == record.password for held in observation.own_firmware_records()):
+    if any(held.password == record.password for held in observation.firmware_records):
         return []
     if not observation.setup.stores and observation.setup.seed.source(root):
         return []  # With no record, only the seed knows whether this password is its own.
@@ -58,8 +58,8 @@ def firmware_command(root: Root, observation: Observation) -> str | None:
     """The command that keeps the identity in firmware, unless it would change nothing here."""
     useless = {
         each.store.location
-        for each in observation.fallbacks
-        if not each._replace(retired=False).is_writable or each.store.why_volatile()
+        for each in observation.having(UNASKED)
+        if not each.having(FOUND).is_writable or each.store.why_volatile()
     }
     if all(store.location in useless for store in unconfigured_firmware(root, observation.setup)):
         return None

@@ -17,7 +17,7 @@ from nodepw_agent.cluster.plan import RepairOrder
 from nodepw_agent.cluster.secret_hash import SecretHash
 from nodepw_agent.findings import Problem, usage
 from nodepw_agent.host.text import decode, read_argument
-from nodepw_agent.seeds.argument import read_seed_argument
+from nodepw_agent.seeds.base import read_seed_argument
 
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 # Besides its `stale_secrets`, what `doctor` calls a refusal that a new Secret may end.

@@ -143,7 +143,7 @@ def read_inputs(options: "RenderOptions") -> "Inputs":
     """Checks the options first, so that a mistake in them is not reported as a missing file."""
     from nodepw_agent.host.yamltree import YAML_LIMIT
     from nodepw_agent.provision.request import Inputs, check_options
-    from nodepw_agent.seeds.argument import read_seed_argument
+    from nodepw_agent.seeds.base import read_seed_argument
     from nodepw_agent.seeds.encoding import SEED_LIMIT
 
     check_options(options)

@@ -29,7 +29,7 @@ def derive(
     ] = 0,
 ) -> None:
     """Print one node's seed, derived from a fleet key."""
-    from nodepw_agent.seeds.argument import read_seed_argument
+    from nodepw_agent.seeds.base import read_seed_argument
 
     def command() -> Report:
         base_name = names.checked(name)

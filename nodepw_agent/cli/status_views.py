@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from nodepw_agent import __version__
 from nodepw_agent.findings import Finding
 from nodepw_agent.node.status import Status
-from nodepw_agent.stores.base import Reading
+from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.stores.base import UNASKED, Reading
 
 _NAME_SOURCES = {
     "flag": "a flag",
@@ -49,6 +50,7 @@ def fields(status: Status) -> dict[str, object]:
             "in_use": seed.protects,
         },
         "survives": {"reboot": status.survival.reboot, "reimage": status.survival.reimage},
+        "reimage_needs": _reimage_needs(status),
         "next_start": {
             "action": status.next_start.action,
             "node_name": status.next_start.node_name,
@@ -67,7 +69,7 @@ def outlook(status: Status, is_fragile: bool) -> list[str]:
         lines.append(f"The server REFUSED this node's password at {status.verdict.time_text}.")
     if reimage or status.observation.setup.settings.keep_in_firmware:
         would = "would" if reimage else "would NOT"
-        lines.append(f"This node {would} survive a re-image{_etcd_proviso(status)}.")
+        lines.append(f"This node {would} survive a re-image{_provisos(status)}.")
     proviso = " only if what is warned of above is supplied again" if reboot and is_fragile else ""
     return [*lines, f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}."]
 
@@ -104,11 +106,12 @@ def text(status: Status) -> str:
         word = "accepted" if verdict.accepted else "REFUSED"
         rows.append(("Server", f"{word} the password at {verdict.time_text}"))
     rows.append(("Next start", status.next_start.summary.removeprefix("The next start ")[:-1]))
-    reboot, reimage = ("yes" if each else "NO" for each in status.survival[:2])
+    reboot = "yes" if status.survival.reboot else "NO"
+    reimage = "yes" if status.survival.reimage else "no"
     if status.survival.reimage and seed.protects and seed.type in ("file", "credential"):
         reimage += ", with the same seed provisioned"
-    reimage += _etcd_proviso(status)
-    rows.append(("Survives", f"reboot: {reboot}, re-image: {reimage.lower()}"))
+    reimage += _provisos(status)
+    rows.append(("Survives", f"reboot: {reboot}, re-image: {reimage}"))
     return "\n".join(f"{label:<15}{value}" for label, value in rows)
 
 
@@ -164,9 +167,14 @@ def _hook(status: Status) -> str:
     return f"NOT possible as this host is set up ({launcher.name})"
 
 
-def _etcd_proviso(status: Status) -> str:
+def _reimage_needs(status: Status) -> list[str]:
     is_member = any(finding.code == "etcd-member" for finding in status.findings)
-    return ", if its etcd member is removed first" if is_member else ""
+    return [*status.survival.needs, *(["its etcd member is removed first"] if is_member else [])]
+
+
+def _provisos(status: Status) -> str:
+    needs = " and ".join(_reimage_needs(status))
+    return needs and f", if {needs}"
 
 
 def _gauge(name: str, meaning: str, samples: Sequence[tuple[dict[str, str], int]]) -> list[str]:
@@ -208,8 +216,8 @@ def _store(status: Status, reading: Reading) -> dict[str, object]:
 def _stores_in_use(status: Status) -> list[Reading]:
     """Of the firmware that we merely found, only what has a record, or is next to get one."""
     observation = status.observation
-    readings = [each for each in observation.readings if not (each.found and each.retired)]
-    readings += [each for each in observation.fallbacks if each.found and each.data]
+    readings = [each for each in hear_witnesses(observation).readings if each.role != UNASKED]
+    readings += [each for each in observation.having(UNASKED) if each.data]
     in_use = [each for each in readings if not each.found or each.data]
     if any(each.store.in_firmware and not each.retired for each in in_use):
         return in_use

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -62,8 +63,7 @@ def in_fork(action: Callable[[], T], deadline: Deadline) -> T:
 
     A thread would not do: a process cannot exit while one of its threads waits on a dead mount.
     """
-    import pickle
-    import select
+    import pickle  # Most boots have no mount to be wary of.
 
     reader, writer = os.pipe()
     child = os.fork()

@@ -2,12 +2,30 @@
 
 import os
 from contextlib import suppress
+from typing import NamedTuple
 
 from nodepw_agent.host.root import Root
 
 _PLACEHOLDER_UUID = "03000200-0400-0500-0006-000700080009"
 _KERNEL_HOSTNAME = "/proc/sys/kernel/hostname"
 _FIRST_NAMESPACE = "uts:[4026531838]"  # The kernel fixes this number.
+_CONTAINER_MARKS = ("/run/systemd/container", "/run/host/container-manager", "/run/.containerenv")
+_INIT_VARIABLES = "/proc/1/environ"
+_DMI_FIELDS = ("sys_vendor", "product_name", "product_family", "chassis_asset_tag")
+
+
+class Hypervisor(NamedTuple):
+    name: str
+    dmi_mark: str
+    when: str  # When it discards them. A guest cannot see whether its own VM is exempt.
+
+
+_FICKLE = (
+    Hypervisor("KubeVirt", "KubeVirt", "at shutdown, unless the VM sets `persistent: true`"),
+    Hypervisor("Harvester", "Harvester", "at shutdown, unless the VM sets `persistent: true`"),
+    Hypervisor("OpenStack", "OpenStack", "at a rebuild, and before nova 33 at a stop"),
+    Hypervisor("Azure", "7783-7084-3265-9085-8269-3286-77", "at a re-image"),
+)
 
 
 def read_machine(root: Root, swapped: bool = False) -> str:
@@ -27,6 +45,11 @@ def is_real_uuid(uuid: str) -> bool:
     return not same_machine(uuid, _PLACEHOLDER_UUID) and not _is_blank(uuid)
 
 
+def machine_id(machine: str) -> str:
+    """Empty unless it tells this machine from others."""
+    return machine if is_real_uuid(machine) else ""
+
+
 def other_byte_order(uuid: str) -> str:
     """SMBIOS 2.6 reversed a UUID's first three fields, so a firmware update can change them."""
     fields = uuid.split("-")
@@ -38,6 +61,22 @@ def other_byte_order(uuid: str) -> str:
 
 def same_machine(one: str, other: str) -> bool:
     return one in (other, other_byte_order(other))
+
+
+def is_container(root: Root) -> bool:
+    """A container sees its host's TPM, UEFI variables and UUID, as do all the others there."""
+    if any(map(root.exists, _CONTAINER_MARKS)):
+        return True
+    if root.exists("/run/systemd/system"):  # systemd would have left the first of those marks.
+        return False
+    # An OS image that was built in Docker may keep /.dockerenv, so that counts only here.
+    return root.exists("/.dockerenv") or "\0container=" in "\0" + root.read_setting(_INIT_VARIABLES)
+
+
+def fickle_hypervisor(root: Root) -> Hypervisor | None:
+    """The hypervisor, if it is one that may discard a VM's TPM state and UEFI variables."""
+    about = " ".join(root.read_setting(f"/sys/class/dmi/id/{field}") for field in _DMI_FIELDS)
+    return next((each for each in _FICKLE if each.dmi_mark in about), None)
 
 
 def is_running(root: Root) -> bool:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import TypeVar
@@ -96,8 +97,6 @@ class Root:
 
     def command(self, *words: str) -> str:
         """A command line of ours, to offer as a fix."""
-        import shlex
-
         unit = ("--unit", self._unit) if self._unit and "--unit" not in words else ()
         rooted = () if self.is_host else ("--root", self.directory or "/")
         return shlex.join(("nodepw-agent", *words, *unit, *rooted))

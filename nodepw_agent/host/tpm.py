@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 
@@ -36,8 +37,6 @@ class Tpm:
     def run(
         self, argv: Sequence[str], deadline: Deadline, stdin: bytes = b"", fds: Sequence[int] = ()
     ) -> bytes:
-        from nodepw_agent.host import process  # A boot that only looks for a TPM runs nothing.
-
         try:
             env = {TCTI_VARIABLE: self.tcti}
             result = process.run(argv, deadline, stdin=stdin, env=env, pass_fds=fds)

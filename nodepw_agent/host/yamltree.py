@@ -1,11 +1,9 @@
-"""Reading YAML within bounds."""
+"""Reading YAML within bounds. Scalars stay as typed, since each reader has its own rules."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nodepw_agent.host.text import decode
-from nodepw_agent.host.yaml_flat import flat_mapping
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
 
 YAML_LIMIT = 1 << 20
 DEEPEST = 64
@@ -13,6 +11,32 @@ _TOO_DEEP = f"it is nested deeper than {DEEPEST} levels"
 # Counted with aliases expanded, which is what stops an alias bomb.
 _MOST_NODES = 200_000
 _MOST_TEXT = 8 * YAML_LIMIT
+
+
+class Scalar(NamedTuple):
+    text: str
+    line: int = 0
+    style: str = ""  # Empty for a plain scalar; else its quote, or | or >.
+    tag: str | None = None
+
+    @property
+    def is_null(self) -> bool:
+        return not self.style and not self.tag and self.text in ("", "~", "null", "Null", "NULL")
+
+
+class Sequence(NamedTuple):
+    items: list["Node"]
+    line: int = 0
+    tag: str | None = None
+
+
+class Mapping(NamedTuple):
+    pairs: list[tuple["Node", "Node"]]
+    line: int = 0
+    tag: str | None = None
+
+
+Node = Scalar | Sequence | Mapping
 
 
 class YamlError(ValueError):
@@ -25,12 +49,11 @@ def documents(data: bytes) -> Iterator[Node]:
         text = decode(data)
     except ValueError as failure:
         raise YamlError(str(failure)) from None
-    flat = flat_mapping(text)
-    return iter([flat]) if flat else parsed_documents(text)
+    return parsed_documents(text)
 
 
 def parsed_documents(text: str) -> Iterator[Node]:
-    import yaml
+    import yaml  # A node with no configuration file should not pay for it.
 
     events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     try:

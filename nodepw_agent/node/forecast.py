@@ -2,7 +2,6 @@
 
 from nodepw_agent.boot.derive import ask_seed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, observe
-from nodepw_agent.boot.save import is_wanted
 from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.config import Settings, config_files, parse_settings
 from nodepw_agent.findings import TRY_LATER, Problem
@@ -11,10 +10,11 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import random_identity
 from nodepw_agent.policy import events
-from nodepw_agent.policy.decision import Blocked, Outcome, SeedAnswer, Waited, decide_asking
+from nodepw_agent.policy.decision import SeedAnswer, Start, decide
 from nodepw_agent.policy.events import Remains
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.records import stored_record
+from nodepw_agent.policy.outcomes import Outcome
+from nodepw_agent.policy.witnesses import hear_witnesses
 from nodepw_agent.stores.base import Store
 
 _LOCKED = Problem("seed-unavailable", "The seed's key is gone.", "", TRY_LATER)
@@ -44,7 +44,7 @@ class Forecast:
     def stores(self) -> list[Store]:
         """Every store that the node might read, at its next start or after a boot."""
         seen = (self._now, self._next_boot)
-        return [reading.store for each in seen for reading in (*each.readings, *each.fallbacks)]
+        return [reading.store for each in seen for reading in each.readings]
 
     def survives(
         self, remains: Remains, reimage: bool = False, as_configured: bool = False
@@ -52,32 +52,34 @@ class Forecast:
         """With the hook in place. `as_configured` counts configuration that is only in RAM too."""
         before = self._as_it_stands if as_configured else self._next_boot
         later = (events.after_reimage if reimage else events.after)(before, remains)
-        outcome = self._decide(later, remains)
-        if isinstance(self.next_start, Blocked) or isinstance(outcome, Blocked):
-            return False
-        return events.is_same_node(self._now, self.next_start.plan, outcome.plan)
+        return events.is_same_node(self._now, self.next_start, self._decide(later, remains))
+
+    def keeps_standby(self, remains: Remains) -> bool:
+        """Through a re-image."""
+        record = self.next_start.record
+        if not (record and record.standby):
+            return True
+        later = events.after_reimage(self._next_boot, remains)
+        seed = self._ask(later, remains, self.next_start.naming.chosen).identity
+        return events.has_standby(record, later, seed.password if seed else "")
+
+    def _ask(self, observation: Observation, remains: Remains | None, name: str) -> SeedAnswer:
+        answer = self.ask_seed(observation, name)
+        if remains and not (remains.opens(answer.seal) and (remains.tpm or answer.type != "tpm")):
+            return SeedAnswer(failure=_LOCKED)
+        return answer
 
     def _decide(self, observation: Observation, remains: Remains | None) -> Outcome:
-        def ask(base_name: str) -> SeedAnswer:
-            answer = self.ask_seed(observation, base_name)
-            return (
-                SeedAnswer(failure=_LOCKED)
-                if remains and not remains.opens(answer.seal)
-                else answer
-            )
-
-        return decide_asking(observation, ask, random_identity(), Waited())
+        start = Start(lambda name: self._ask(observation, remains, name), random_identity())
+        return decide(observation, start)
 
     def _once_started(self, observation: Observation) -> Observation:
         """A node that has no identity yet is judged by the one that it would get."""
-        now, record = self._now, self.next_start.plan.record
-        is_known = now.live.password or stored_record(now).serial
+        now, record = self._now, self.next_start.record
+        is_known = now.live.password or hear_witnesses(now).installation.serial
         if record is None or is_known or (now.certified_name and not record.password):
             return observation
-        written: list[Store] = []
-        for reading in sorted(now.writable, key=lambda each: each.found):
-            written += [reading.store] if is_wanted(reading, written) else []
-        return events.after_first_start(observation, record, {s.location for s in written})
+        return events.after_first_start(observation, record, as_configured=now)
 
     def _without_lost_configuration(self) -> Observation:
         root = self._root

@@ -3,18 +3,20 @@
 import shlex
 
 from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_file, pin_file
+from nodepw_agent.agent.names import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
+from nodepw_agent.boot.wording import old_node_advice
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.node.last_verdict import forget_verdict
-from nodepw_agent.policy.naming import is_real, old_node_advice
+from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.ownership import doubts_certificate
-from nodepw_agent.policy.plan import current_plan
+from nodepw_agent.policy.outcomes import Naming
+from nodepw_agent.policy.witnesses import hear_witnesses
 from nodepw_agent.stores.base import Reading, Store, StoreError
 from nodepw_agent.stores.record import FORMAT
 from nodepw_agent.stores.registry import store_at
@@ -35,8 +37,7 @@ def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Findi
 def forget_saved(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
     """Delete every copy, and leave what the agent itself uses."""
     with changing_node(root, unit) as observation:
-        readings = (*observation.readings, *observation.fallbacks)
-        records = filter(None, map(observation.own_record, readings))
+        records = observation.own_records(list(observation.readings))
         if not observation.live.password and any(record.password for record in records):
             raise Problem(
                 "no-password",
@@ -47,8 +48,7 @@ def forget_saved(root: Root, unit: str | None) -> tuple[list[str], list[Finding]
 
 
 def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list[Finding]]:
-    readings = [each for each in observation.readings if not each.retired]
-    readings += filter(_may_clear, observation.fallbacks)
+    readings = [each for each in observation.readings if each.role.is_written or _may_clear(each)]
     # A broken TPM that nobody asked for must not keep a template from being cleaned.
     # A newer release's record there is left alone too, until it is named.
     unread = [r for r in readings if r.found and r.state == "unavailable"]
@@ -94,21 +94,26 @@ def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
                 f"The present name ({name or 'unknown'}) is not one that a node should take.",
                 "Give the host its new name first.",
             )
-        if doubts_certificate(observation, record):
-            record = record._replace(disowned=(*record.disowned, observation.certified_name))
-        record = record._replace(name=name, renamed_from="")
+        if doubted := hear_witnesses(observation).doubted:
+            record = record._replace(disowned=(*record.disowned, doubted))
+        record = record._replace(name=name, renamed_from="", stopgap=False)
         record = record.claiming(agent.full_name(name, plan.node_id))
         holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
     if not holders:
         cause = findings[-1].message if findings else "No store is configured."
         raise Problem("store-unwritable", f"The name was not saved. {cause}", "Mend a store first.")
-    is_renaming = plan.naming.registered not in ("", name)
-    old = plan.naming.renamed_from or (plan.naming.registered_in_full if is_renaming else "")
-    if is_real(old):
+    if old := plan.naming.renamed_from or _joined_name(observation, plan.naming, name):
         findings.append(
             info("renamed", f"The old Node {old} remains.", old_node_advice(old, agent))
         )
     return name, findings
+
+
+def _joined_name(observation: Observation, naming: Naming, new: str) -> str:
+    """The name that is being given up, if this node is known to have joined under it."""
+    old = naming.registered_in_full
+    had_joined = old in (observation.certified_name, observation.accepted_name)
+    return old if had_joined and naming.registered != new and is_real(old) else ""
 
 
 def _may_clear(reading: Reading) -> bool:

@@ -16,18 +16,17 @@ from datetime import datetime, timezone
 from typing import NamedTuple, TypeVar
 
 from nodepw_agent.agent.live import read_live
+from nodepw_agent.boot.observe import VERDICT_FILE
 from nodepw_agent.findings import Finding, error
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.policy.decision import current_plan, name_in_use
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import current_plan, name_in_use
 from nodepw_agent.stores.directory import RECORD_FILE
 
 T = TypeVar("T")
 
-# Not /run/nodepw-agent, which systemd removes whenever the agent stops.
-IN_RAM = "/run/nodepw-agent-verdict/verdict.json"
 _ON_DISK = "/var/lib/nodepw-agent/verdict.json"
 _FILE_LIMIT = 64 << 10
 _DISK_SECONDS = 5
@@ -57,7 +56,7 @@ class _Kept(NamedTuple):
 
 def last_verdict(root: Root, observation: Observation) -> LastVerdict | None:
     """None if the server was never asked, or the password or the name has changed since."""
-    places = (IN_RAM, *_lasting_places(observation))
+    places = (VERDICT_FILE, *_lasting_places(observation))
     kept = next(filter(None, (_read(root, observation, place) for place in places)), None)
     if not kept or kept.next_name != _next_name(observation):
         return None
@@ -99,7 +98,7 @@ def remember_verdict(
             break
     _remove(root, observation, but=on_disk)
     try:
-        _write(root, IN_RAM, data)
+        _write(root, VERDICT_FILE, data)
     except OSError:
         if not on_disk:
             raise
@@ -173,7 +172,7 @@ def _write(root: Root, place: str, data: bytes) -> None:
 
 
 def _remove(root: Root, observation: Observation, but: str | None) -> None:
-    for place in (*_lasting_places(observation), IN_RAM):
+    for place in (*_lasting_places(observation), VERDICT_FILE):
         if place != but and _read(root, observation, place):
             with suppress(OSError):
                 _at(root, place, files.remove_file)

@@ -8,15 +8,15 @@ from nodepw_agent.boot.derive import ask_seed
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import Saved, save
 from nodepw_agent.boot.volatility import firmware_command, where_to_store
+from nodepw_agent.boot.wording import unavailable_finding
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.machine import read_machine
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, random_identity
 from nodepw_agent.node.current import current_record
-from nodepw_agent.policy.decision import unavailable_finding
+from nodepw_agent.policy.decision import current_plan, name_in_use
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import current_plan, name_in_use
 from nodepw_agent.seeds.base import Skipped
 
 
@@ -43,12 +43,9 @@ def known_passwords(
 ) -> tuple[list[Candidate], list[Finding]]:
     """The live one first. The findings say why the seed's are missing, if they are."""
     labelled = [("live", record.password), ("standby", record.standby)]
-    in_firmware = (i for held in observation.own_firmware_records() for i in held.identities())
+    in_firmware = (i for held in observation.firmware_records for i in held.identities())
     labelled += [("earlier", identity.password) for identity in (*record.earlier, *in_firmware)]
-    unread = (each for each in (*observation.readings, *observation.fallbacks) if each.found)
-    findings = [
-        unavailable_finding(r) for r in unread if r.state == "unavailable" and not r.is_hopeless
-    ]
+    findings = [unavailable_finding(each) for each in observation.readings if each.is_late]
     current, generation = "", observation.setup.seed.generation
     try:
         if _may_derive(observation, record, base_name):
@@ -84,10 +81,8 @@ def knows_several(root: Root, observation: Observation, record: Record) -> bool:
     """As far as can be told without touching the seed."""
     generation = observation.setup.seed.generation
     seed_adds_one = observation.seed_kind != "none" and (not record.derived or generation > 0)
-    held = (
-        i.password for r in (record, *observation.own_firmware_records()) for i in r.identities()
-    )
-    return len(set(held)) > 1 or seed_adds_one or bool(observation.late_hardware)
+    held = (i.password for r in (record, *observation.firmware_records) for i in r.identities())
+    return len(set(held)) > 1 or seed_adds_one or any(each.is_late for each in observation.readings)
 
 
 def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:

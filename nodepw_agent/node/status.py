@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nodepw_agent.boot.apply import readable_variable
 from nodepw_agent.boot.observe import COMMAND_SECONDS, observe_node
 from nodepw_agent.boot.store_findings import failed_writes, store_findings
+from nodepw_agent.boot.wording import Wording, one_about_the_tpm
 from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
@@ -15,10 +16,9 @@ from nodepw_agent.node.last_verdict import LastVerdict, last_verdict, refusal_fi
 from nodepw_agent.node.other_hosts import etcd_member
 from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge
 from nodepw_agent.node.wiring import examine_wiring
-from nodepw_agent.policy.decision import Blocked, Outcome
-from nodepw_agent.policy.naming import renamed
+from nodepw_agent.policy.decision import current_plan, name_in_use
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import Action, Plan, current_plan, name_in_use
+from nodepw_agent.policy.outcomes import Action, Outcome, Refuse, Wait
 
 _SUMMARIES = {
     "unchanged": "The next start keeps the password.",
@@ -40,7 +40,7 @@ class NextStart(NamedTuple):
 
 class Status(NamedTuple):
     observation: Observation
-    plan: Plan
+    plan: Outcome
     node_name: str | None
     seed: SeedState
     survival: Survival
@@ -63,16 +63,24 @@ def assess(root: Root, unit: str | None) -> Status:
     survival = judge(root, observation, plan, seed, wiring.runs_after_boot, forecast)
     if wiring.is_out_of_reach:  # Only the agent's own file counts, and no store or seed would help.
         survival = Survival(survival.reboot and agent.launcher.reads_host_files, False, [])
-    blocker = _blocker(observation, forecast.next_start, wiring.broken)
+    claim = claim_command(root, observation, plan) or root.command("forget", "--name")
+    words = Wording(root, observation, plan.node_id, claim, is_hooked=bool(agent.unit.hook))
+    start, blocker = forecast.next_start, _broken_hook(observation, wiring.broken)
+    if isinstance(start, Wait | Refuse):
+        blocker, start = blocker or words.reason(start), start._replace(notes=())
     findings = [
         *refusal_findings(root, observation),
         *observation.findings,
         *wiring.findings,
         *_live_flaws(root, observation, plan, can_start=not blocker),
-        *(each for each in forecast.next_start.plan.findings if each.code != "tpm-skipped"),
-        *_about_name(root, observation, plan, forecast.next_start.plan),
+        *_about_name(words, observation, plan, start),
         *_staged_standby(root, observation, plan),
         *store_findings(root, observation),
+        # Until the agent starts, a TPM that would be passed over has done no harm.
+        *(
+            f._replace(severity="info") if f.code == "tpm-skipped" else f
+            for f in words.of(start.notes)
+        ),
         *failed_writes(root),
         *readable_variable(root),
         *seed.findings,
@@ -87,11 +95,10 @@ def assess(root: Root, unit: str | None) -> Status:
         findings.insert(0, error(blocker.code, f"{summary} {blocker.message}", blocker.fix))
         next_start = next_start._replace(can_start=False, summary=summary)
         survival = Survival(False, False, [])
-    found = Status(observation, plan, name_in_use(observation, plan), seed, survival, findings)
+    name = name_in_use(observation, plan)
+    found = Status(observation, plan, name, seed, survival, one_about_the_tpm(findings))
     deadline = Deadline(COMMAND_SECONDS / 2)
-    readable = (
-        r for r in (*observation.readings, *observation.fallbacks) if r.state != "unavailable"
-    )
+    readable = (each for each in observation.readings if each.state != "unavailable")
     return found._replace(
         next_start=next_start,
         verdict=last_verdict(root, observation),
@@ -99,10 +106,10 @@ def assess(root: Root, unit: str | None) -> Status:
     )
 
 
-def _next_start(observation: Observation, outcome: Outcome) -> NextStart:
-    if isinstance(outcome, Blocked):
+def _next_start(observation: Observation, plan: Outcome) -> NextStart:
+    if isinstance(plan, Wait | Refuse):
         return NextStart()
-    agent, plan = observation.agent, outcome.plan
+    agent = observation.agent
     is_id_known = plan.action == "derived" or plan.node_id == current_plan(observation).node_id
     name = agent.full_name(plan.naming.chosen, plan.node_id if is_id_known else "")
     summary = _SUMMARIES[plan.action]
@@ -113,14 +120,16 @@ def _next_start(observation: Observation, outcome: Outcome) -> NextStart:
     return NextStart(plan.action, name or None, True, summary)
 
 
-def _blocker(observation: Observation, outcome: Outcome, broken: Finding | None) -> Finding | None:
+def _broken_hook(observation: Observation, broken: Finding | None) -> Finding | None:
+    """The drop-in lets the agent start without the hook only if it has a password."""
     agent = observation.agent
-    if broken and agent.unit.hook and agent.profile.has_password and not observation.live.password:
-        return broken  # The drop-in lets the agent start without the hook only with a password.
-    return outcome.reason if isinstance(outcome, Blocked) else None
+    is_needed = agent.unit.hook and agent.profile.has_password and not observation.live.password
+    return broken if is_needed else None
 
 
-def _live_flaws(root: Root, observation: Observation, plan: Plan, can_start: bool) -> list[Finding]:
+def _live_flaws(
+    root: Root, observation: Observation, plan: Outcome, can_start: bool
+) -> list[Finding]:
     agent, live = observation.agent, observation.live
     findings: list[Finding] = []
     if not (agent.profile.has_password and agent.launcher.reads_host_files):
@@ -145,29 +154,17 @@ def _live_flaws(root: Root, observation: Observation, plan: Plan, can_start: boo
     return findings
 
 
-def _about_name(root: Root, observation: Observation, plan: Plan, start: Plan) -> list[Finding]:
-    agent, findings = observation.agent, []
-    for finding in plan.naming.findings:
-        if finding.code == "foreign-identity":
-            claim = claim_command(root, observation, plan) or root.command("forget", "--name")
-            fix = f"Rename a clone. Only if this is that node, on a new board: {claim}"
-            finding = finding._replace(fix=fix)
-        if finding.code == "name-held" and not agent.unit.hook:
-            message = "The host name has changed, and without the hook the node would be renamed."
-            finding = warning("name-not-held", message, root.command("install"))
-        findings.append(finding)
+def _about_name(
+    words: Wording, observation: Observation, plan: Outcome, start: Outcome
+) -> list[Finding]:
+    findings = words.of(plan.naming.notes)
     old = start.naming.renamed_from
     if old and all(each.code != "renamed" for each in findings):
-        new = name_in_use(observation, plan) or "another name"
-        findings.append(renamed(old, new, agent, plan.node_id))
-    forget = root.command("forget", "--name")
-    return [
-        each._replace(fix=each.fix.replace("nodepw-agent forget --name\n", f"{forget}\n"))
-        for each in findings
-    ]
+        findings.append(words.renamed(old, name_in_use(observation, plan) or "another name"))
+    return findings
 
 
-def _staged_standby(root: Root, observation: Observation, plan: Plan) -> list[Finding]:
+def _staged_standby(root: Root, observation: Observation, plan: Outcome) -> list[Finding]:
     if not (plan.record and plan.record.standby):
         return []
     name = name_in_use(observation, plan) or "NODE"

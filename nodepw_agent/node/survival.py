@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from nodepw_agent.agent.live import PASSWORD_FILE
+from nodepw_agent.agent.names import is_real
 from nodepw_agent.boot.store_findings import failed_writes
 from nodepw_agent.boot.volatility import (
     can_save_durably,
@@ -10,20 +11,20 @@ from nodepw_agent.boot.volatility import (
     not_durable,
     why_live_volatile,
 )
+from nodepw_agent.boot.wording import Wording
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.durability import why_path_volatile
+from nodepw_agent.host.machine import Hypervisor, fickle_hypervisor
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Seal
 from nodepw_agent.node.forecast import Forecast
 from nodepw_agent.node.wiring import how_to_keep
-from nodepw_agent.policy.decision import Blocked, Restore, tpm_skipped
 from nodepw_agent.policy.events import Remains
-from nodepw_agent.policy.naming import is_real
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import Plan
+from nodepw_agent.policy.outcomes import Outcome, Refuse, Restore, Wait
 from nodepw_agent.sealing.base import pcr_finding
 from nodepw_agent.sealing.creds import HOST_KEY_FILE
-from nodepw_agent.seeds.file import SEED_FILE
+from nodepw_agent.seeds.sources import SEED_FILE
 
 
 class SeedState(NamedTuple):
@@ -48,10 +49,11 @@ class Survival(NamedTuple):
     reboot: bool
     reimage: bool
     findings: list[Finding]
+    needs: tuple[str, ...] = ()  # What "re-image: yes" depends on, each to follow an "if".
 
 
 def examine_seed(
-    root: Root, observation: Observation, plan: Plan, forecast: Forecast | None = None
+    root: Root, observation: Observation, plan: Outcome, forecast: Forecast | None = None
 ) -> SeedState:
     agent = observation.agent
     if not agent.profile.has_password:
@@ -62,8 +64,8 @@ def examine_seed(
     if answer.failure:
         finding = answer.failure.finding._replace(severity="warning")
         if observation.seed_kind == "found-tpm":
-            skipped = tpm_skipped(finding)._replace(severity="info")
-            return SeedState("tpm", "skipped", findings=(skipped,))
+            skipped = Wording(root, observation, plan.node_id).tpm_skipped(finding)
+            return SeedState("tpm", "skipped", findings=(skipped._replace(severity="info"),))
         return SeedState(answer.type, finding.code.removeprefix("seed-"), findings=(finding,))
     if answer.identity is None:
         return SeedState("none", "none")
@@ -76,13 +78,13 @@ def examine_seed(
 def judge(
     root: Root,
     observation: Observation,
-    plan: Plan,
+    plan: Outcome,
     seed: SeedState,
     installed: bool,
     forecast: Forecast | None = None,
 ) -> Survival:
     forecast = forecast or Forecast(root, observation)
-    if isinstance(forecast.next_start, Blocked):
+    if isinstance(forecast.next_start, Wait | Refuse):
         return Survival(False, False, [])
     lasting = [store for store in forecast.stores() if store.why_volatile() is None]
     rebooted = Remains(
@@ -91,11 +93,13 @@ def judge(
         certificate=why_path_volatile(root, observation.agent.certificate_file) is None,
         host_key=why_path_volatile(root, HOST_KEY_FILE) is None,
     )
-    reimaged = Remains({store.location for store in lasting if store.in_firmware})
+    hypervisor = fickle_hypervisor(root)
+    firmware = [] if hypervisor else [store for store in lasting if store.in_firmware]
+    reimaged = Remains({store.location for store in firmware}, tpm=not hypervisor)
     # With no hook, or no record for it to go by, the agent has only its own files.
     needs_hook = isinstance(forecast.next_start, Restore)
     reboot = why_live_volatile(root, observation) is None and not needs_hook
-    if installed and forecast.next_start.plan.record:
+    if installed and forecast.next_start.record:
         reboot = forecast.survives(rebooted)
     reimage = forecast.survives(reimaged, reimage=True)
 
@@ -114,13 +118,56 @@ def judge(
     has_copy = forecast.survives(without_own_files)
     if not has_copy or not reboot:
         findings.append(_no_copy(root, observation, reboot))
-    if has_password or (not reimage and _in_firmware(root, observation)):
+    if reimage and not forecast.keeps_standby(reimaged):
+        reimage = False
+        findings.append(_standby_not_kept(root, observation))
+    elif hypervisor and not reimage and seed.type in ("none", "tpm"):
+        findings += [_discarded(root, observation, seed, hypervisor)] if has_password else []
+    elif has_password or (not reimage and _in_firmware(root, observation)):
         findings += _about_reimage(root, observation, plan, seed, reimage)
     if has_copy and not forecast.survives(without_own_files._replace(pcr_values=False)):
         findings.append(pcr_finding("The only lasting copy"))
     elif seed.seal and seed.seal.bound_to_pcrs:
         findings.append(pcr_finding("The seed")._replace(severity="info"))
-    return Survival(reboot, reimage, findings)
+    needs = _needs(observation, plan, forecast, reimaged) if reimage else ()
+    return Survival(reboot, reimage, findings, needs)
+
+
+def _needs(
+    observation: Observation, plan: Outcome, forecast: Forecast, reimaged: Remains
+) -> tuple[str, ...]:
+    in_tpm = {store.location for store in forecast.stores() if store.uses_tpm}
+    without_tpm = Remains(set(reimaged.stores) - in_tpm, tpm=False)
+    is_derived = forecast.survives(reimaged._replace(stores=()), reimage=True)
+    has_stored_id = any(each.id == plan.node_id for each in observation.firmware_records)
+    needs = {
+        "the next image has tpm2-tools": not forecast.survives(without_tpm, reimage=True),
+        "the next image has `keep-in-firmware`": plan.naming.chosen != plan.naming.present,
+        # The id's derivation is fixed, and takes the UUID as the firmware shows it.
+        "no firmware update changes the UUID's byte order": (
+            observation.agent.uses_id and is_derived and not has_stored_id
+        ),
+    }
+    return tuple(need for need, applies in needs.items() if applies)
+
+
+def _standby_not_kept(root: Root, observation: Observation) -> Finding:
+    message = "The node would not survive a re-image in mid-rotation: no firmware has the standby."
+    keep = firmware_command(root, observation) if not observation.setup.firmware else None
+    return info(
+        "reimage-unprotected", message, f"Finish the rotation{f', or: {keep}' if keep else '.'}"
+    )
+
+
+def _discarded(
+    root: Root, observation: Observation, seed: SeedState, hypervisor: Hypervisor
+) -> Finding:
+    message = (
+        f"The identity would not survive a re-image: {hypervisor.name} discards a VM's TPM and "
+        f"UEFI variables {hypervisor.when}."
+    )
+    fix = "Turn on the chart's `autoRepair`, which needs nothing here. Or give the node a seed.\n"
+    return info("reimage-unprotected", message, fix + _with_seed(root, observation, seed))
 
 
 def _configuration_in_ram(
@@ -145,7 +192,7 @@ def _no_copy(root: Root, observation: Observation, reboot: bool) -> Finding:
 
 
 def _about_reimage(
-    root: Root, observation: Observation, plan: Plan, seed: SeedState, survives: bool
+    root: Root, observation: Observation, plan: Outcome, seed: SeedState, survives: bool
 ) -> list[Finding]:
     is_unused = seed.state == "ok" and not seed.protects
     what = "id" if seed.gives_password else "password"
@@ -172,6 +219,8 @@ def _about_reimage(
 
 
 def _in_firmware(root: Root, observation: Observation) -> str | None:
+    if fickle_hypervisor(root):
+        return None
     failed = {each.message for each in failed_writes(root)}
     firmware = (each.store for each in observation.writable if each.store.in_firmware)
     untried = (store for store in firmware if not any(store.shown in said for said in failed))

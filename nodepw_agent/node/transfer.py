@@ -6,18 +6,18 @@ from nodepw_agent import sealing
 from nodepw_agent.agent import names
 from nodepw_agent.boot.apply import switch_identity
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node, observe_node
+from nodepw_agent.boot.wording import Wording
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import efi
 from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.machine import machine_id
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import read_argument, write_argument
 from nodepw_agent.identity import Record
 from nodepw_agent.node.current import current_record
-from nodepw_agent.policy.naming import is_real
+from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.ownership import machine_id, owner_of
-from nodepw_agent.policy.plan import current_plan
-from nodepw_agent.policy.records import stored_record
+from nodepw_agent.policy.witnesses import hear_witnesses
 from nodepw_agent.stores import nv_record
 from nodepw_agent.stores import record as codec
 
@@ -46,7 +46,7 @@ def import_identity(
         if not force:
             _refuse_surprises(observation, incoming, path)
         plan = current_plan(observation)
-        present = plan.record or stored_record(observation)
+        present = plan.record or hear_witnesses(observation).installation
         record = incoming._replace(
             id=incoming.id or plan.node_id,
             name=incoming.name or present.name,
@@ -54,23 +54,32 @@ def import_identity(
             origin="" if observation.machine_id else "import",
             renamed_from="",
             displaced=(),
+            stopgap=False,
             disowned=present.disowned,
         )
         record = record.claiming(observation.agent.full_name(record.name, record.id))
         # Older copies of the same identity must not push out the passwords in use here.
         record = record.with_earlier(*present.identities(), *incoming.earlier)
         findings = switch_identity(root, observation, record)
-        findings += current_plan(observe_node(root, unit)).naming.findings
+        # The operator vouches that the node had joined under the imported name.
+        name = observation.agent.full_name(record.name, record.id)
+        now = observe_node(root, unit)._replace(accepted_name=name)
+        findings += Wording(root, now, record.id).of(current_plan(now).naming.notes)
     return record, [finding for finding in findings if finding.code != "foreign-identity"]
 
 
 def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> None:
     here, there = current_plan(observation).naming.chosen, incoming.name
     fix = "If this machine is to be that node, and the other is gone for good, add --force."
-    if machine_id(incoming.machine) and owner_of(observation, incoming) == "theirs":
+    if machine_id(incoming.machine) and observation.owner_of(incoming) == "theirs":
         message = f"{path} is the identity of {there or 'a node'} on another machine."
         raise Problem("foreign-identity", message, fix)
-    if is_real(here) and there and here != there and not names.only_domain_differs(here, there):
+    if (
+        names.is_real(here)
+        and there
+        and here != there
+        and not names.only_domain_differs(here, there)
+    ):
         message = f"{path} is the identity of another node, {there}; this one is {here}."
         raise Problem("foreign-identity", message, fix)
     live = observation.live

@@ -1,68 +1,30 @@
-"""What the next start does. `ensure` carries the answer out, and the other commands print it."""
+"""Step 3: which password, for that name? `ensure` carries the outcome out; others print it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.live import too_large
-from nodepw_agent.findings import TRY_LATER, Finding, Problem, error, warning
-from nodepw_agent.identity import Identity, Seal
-from nodepw_agent.policy.naming import is_real
+from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.host.machine import machine_id
+from nodepw_agent.identity import Identity, Record, Seal
+from nodepw_agent.policy.naming import choose_name, existing_id
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.ownership import unclaimed_name
-from nodepw_agent.policy.plan import Fresh, Plan, make_plan
-from nodepw_agent.policy.plan import current_plan as current_plan
-from nodepw_agent.policy.records import needs_new_password, stored_record, with_fallbacks
-from nodepw_agent.stores.base import Reading
+from nodepw_agent.policy.outcomes import (
+    Action,
+    BoundedWait,
+    Derive,
+    Generate,
+    Keep,
+    Note,
+    Outcome,
+    Refuse,
+    Restore,
+    Wait,
+)
+from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.stores.base import FOUND, UNASKED
 
-
-class Outcome:
-    """`plan.naming.to_pin` is the name to pin, whichever outcome it is."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-
-class Keep(Outcome):
-    """The node has a usable password, or is a plain kubelet and needs none."""
-
-
-class Restore(Outcome):
-    """A store has this machine's password."""
-
-
-class Derive(Outcome):
-    """The password comes from the seed."""
-
-
-class Generate(Outcome):
-    """No password exists anywhere, so a random one is made."""
-
-
-class Blocked(Outcome):
-    """The agent cannot start."""
-
-    def __init__(self, plan: Plan, reason: Finding) -> None:
-        super().__init__(plan._replace(action="failed", record=None, findings=()))
-        self.reason = reason._replace(severity="error")
-
-
-class Wait(Blocked):
-    """The real password may still turn up. A bounded wait ends in another outcome at `timeout`."""
-
-    def __init__(self, plan: Plan, reason: Finding, is_bounded: bool = False) -> None:
-        super().__init__(plan, reason)
-        self.is_bounded = is_bounded
-
-
-class Refuse(Blocked):
-    """Only a person can mend this."""
-
-
-class AskSeed(NamedTuple):
-    """No outcome yet: decide again, with the seed's answer for this name."""
-
-    base_name: str
+_MOST_DISOWNED = 8
 
 
 class SeedAnswer(NamedTuple):
@@ -73,102 +35,231 @@ class SeedAnswer(NamedTuple):
     seal: Seal | None = None
 
 
-class Waited(NamedTuple):
-    """Which of the bounded waits are over."""
+class Start(NamedTuple):
+    """What a start of the agent may draw on, for a password or an id that no record has."""
 
-    for_name: bool = True
-    for_hardware: bool = True
+    ask_seed: Callable[[str], SeedAnswer]  # Takes the base name. Called only if it matters.
+    random: Identity
 
 
-def decide(
-    observation: Observation, seed: SeedAnswer | None, spare: Identity, waited: Waited
-) -> Outcome | AskSeed:
-    """`seed` is None until it has been asked. `spare` is random, for what exists nowhere."""
-    live = observation.live
-    if live.password or not observation.agent.profile.has_password:
-        return Keep(make_plan(observation, Fresh(spare)))
-    if live.file.is_oversized:
-        return Refuse(current_plan(observation), too_large(live.file.path).finding)
-    if needs_new_password(observation):
-        outcome = _without_record(observation, seed, spare, waited)
-    else:
-        outcome = Restore(make_plan(observation, Fresh(spare)))
-    if observation.unwritable_password_file and not isinstance(outcome, AskSeed | Blocked):
-        return Refuse(outcome.plan, observation.unwritable_password_file)
+def decide(seen: Observation, start: Start | None) -> Outcome:
+    """With no `start`, the agent is not starting: nothing is made, and no rename is accepted."""
+    node = _Decision(seen, start)
+    if seen.live.password or not seen.agent.profile.has_password:
+        return node.await_name() or node.keep()
+    is_provisioned = seen.seed_kind == "provisioned"
+    outcome = (
+        node.refuse_oversized_file()
+        or node.restore_installation()
+        or node.await_name()
+        or node.restore_same_name(node.past.board)
+        or node.await_what_is_configured()
+        or (node.derive() if is_provisioned else None)
+        or node.restore_same_name(node.past.unasked)
+        or node.await_firmware()
+        or node.restore_other_name()
+        or (None if is_provisioned else node.derive())
+        or node.generate()
+    )
+    if start and outcome.record and seen.unwritable_password_file:
+        return node.block(Refuse, seen.unwritable_password_file)
     return outcome
 
 
-def decide_asking(
-    observation: Observation, ask: Callable[[str], SeedAnswer], spare: Identity, waited: Waited
-) -> Outcome:
-    """`decide`, with the seed asked only if the outcome depends on it."""
-    answer = None
-    while isinstance(outcome := decide(observation, answer, spare, waited), AskSeed):
-        answer = ask(outcome.base_name)
-    return outcome
+def current_plan(seen: Observation) -> Outcome:
+    """The identity and name as they stand, for commands that run while no agent is starting."""
+    return decide(seen, None)
 
 
-def _without_record(
-    observation: Observation, seed: SeedAnswer | None, spare: Identity, waited: Waited
-) -> Outcome | AskSeed:
-    plan = current_plan(observation)
-    if problem := observation.setup.problem:
-        return Refuse(plan, problem.finding)
-    if observation.unavailable:
-        return Wait(plan, unavailable_finding(observation.unavailable[0]))
-    if observation.missing_mount:
-        return Wait(plan, observation.missing_mount)
-    name = plan.naming.chosen
-    is_nameless = observation.agent.name_source == "hostname" and names.is_placeholder(name)
-    if is_nameless and not waited.for_name:
-        message = f"The host name is still {name or 'unset'}."
-        return Wait(plan, error("name-placeholder", message, "Give the host a name."), True)
-    if is_nameless and is_real(unclaimed := unclaimed_name(observation)):
-        # No host name has come that would show this to be a clone.
-        return decide(observation._replace(hostname=unclaimed), seed, spare, waited)
-    skipped = [unavailable_finding(each) for each in observation.late_hardware]
-    if skipped and not waited.for_hardware:
-        return Wait(plan, skipped[0], is_bounded=True)
-
-    if observation.seed_kind == "none":
-        seed = SeedAnswer()
-    if seed is None:
-        return AskSeed(name)
-    if failure := seed.failure:
-        if observation.seed_kind != "found-tpm":
-            return (Wait if failure.status == TRY_LATER else Refuse)(plan, failure.finding)
-        if failure.finding.code != "tpm-skipped" and not waited.for_hardware:
-            return Wait(plan, failure.finding, is_bounded=True)
-        skipped = [each for each in skipped if each.code != "tpm-skipped"]
-        skipped.append(tpm_skipped(failure.finding))
-    if seed.identity and repeats_another_machine(observation, seed.identity.password):
-        without_seed = with_fallbacks(observation._replace(seed_kind="none"))
-        return decide(without_seed, None, spare, waited)
-    plan = make_plan(observation, Fresh(seed.identity or spare, derived=bool(seed.identity)))
-    plan = plan._replace(findings=(*skipped, *plan.findings))
-    return Derive(plan) if seed.identity else Generate(plan)
+def name_in_use(observation: Observation, plan: Outcome) -> str | None:
+    """As the agent will send it: a held name and a restored id count only with the hook."""
+    agent = observation.agent
+    if agent.unit.hook:
+        return agent.full_name(plan.naming.chosen, plan.node_id) or None
+    return agent.full_name(plan.naming.present, observation.live.id) or None
 
 
-def repeats_another_machine(observation: Observation, password: str) -> bool:
-    """Whether a seed that came with a cloned disk would make two machines one Node."""
-    foreign = (each.record for each in observation.readings if observation.is_foreign(each))
-    if not any(record and password in record.irreplaceable() for record in foreign):
-        return False
-    if observation.setup.seed.scope == "fleet":  # There, whoever has the name has the password.
-        return False
-    name = current_plan(observation).naming.chosen
-    full_name = observation.agent.full_name(name, observation.live.id)
-    # A host that has no name yet may still be given the other machine's.
-    return full_name in stored_record(observation).disowned or not is_real(name)
+class _Decision:
+    """One method for each step of `decide`. A step that does not apply returns None."""
 
+    def __init__(self, seen: Observation, start: Start | None) -> None:
+        self.seen, self.start = seen, start
+        self.past = hear_witnesses(seen)
+        self.naming = choose_name(seen, self.past)
+        if self.past.is_stopgap:
+            self.naming = self.naming.noting(Note("stopgap"))
+        # Firmware that is not asked for cannot beat a provisioned seed, so it is not awaited then.
+        roles = (FOUND,) if seen.seed_kind == "provisioned" else (FOUND, UNASKED)
+        self.late = [each for each in seen.having(*roles) if each.is_late]
+        unread = (each for each in seen.having(*roles) if each.state == "unavailable")
+        self.passed_over = [Note("passed-over", each) for each in unread]
 
-def unavailable_finding(reading: Reading) -> Finding:
-    message = f"Cannot read {reading.store.shown}: {reading.cause}."
-    if not reading.store.in_firmware:
-        message = f"The store {reading.store.shown} is unavailable: {reading.cause}."
-    is_skipped = reading.found and reading.store.uses_tpm
-    return warning("tpm-skipped" if is_skipped else "store-unavailable", message, reading.fix)
+    def keep(self) -> Outcome:
+        seen, live, life = self.seen, self.seen.live, self.past.installation
+        if not life.serial and not self.past.is_stopgap:
+            life = self._same_name(self.past.board) or life
+        record = self._record(life, live.password or life.password, self._id(life.id))
+        if not seen.agent.profile.has_password:
+            has_news = self.naming.registered or record.disowned or (self.start and record.name)
+            action: Action = "adopted" if has_news and not life.serial else "unchanged"
+            return Keep(self.naming, record.id, action, record if has_news else None)
+        if live.effective.is_oversized:
+            return Keep(self.naming, record.id, "unchanged", None, (Note("too-large"),))
+        if live.file.value and not live.file.is_oversized:  # A leftover is about to overwrite it.
+            record = record.with_earlier(*record.earlier, Identity(live.file.value, live.id))
+        if not life.password:
+            # The password is older than the present name, if the node had another.
+            name = "" if self.past.doubted else self.naming.registered or self.naming.own
+            record = record._replace(made_under=name * names.is_real(name))
+            can_save = any(each.state != "unavailable" for each in self.past.readings)
+            return Keep(self.naming, record.id, "adopted" if can_save else "unchanged", record)
+        if life.password != live.password:
+            return Keep(self.naming, record.id, "adopted", record, (Note("password-changed"),))
+        is_moving = seen.setup.stores and any(not r.role.is_written for r in self.past.readings)
+        action = "restored" if life.id and not live.id else "adopted" if is_moving else "unchanged"
+        return Keep(self.naming, record.id, action, record)
 
+    def refuse_oversized_file(self) -> Outcome | None:
+        return self.block(Refuse, Note("too-large")) if self.seen.live.file.is_oversized else None
 
-def tpm_skipped(failure: Finding) -> Finding:
-    return warning("tpm-skipped", f"{failure.message} The node goes on without it.", failure.fix)
+    def restore_installation(self) -> Outcome | None:
+        life = self.past.installation
+        if not life.password:
+            return None
+        awaited = self.await_firmware() if self.past.is_stopgap else None
+        return awaited or self._restore(self._record(life, life.password, self._id(life.id)))
+
+    def await_name(self) -> Outcome | None:
+        note = Note("name-awaited", self.naming.present)
+        return self.block(BoundedWait, note) if self.naming.is_awaited else None
+
+    def restore_same_name(self, records: list[Record]) -> Outcome | None:
+        life = self._same_name([record for record in records if record.password])
+        return life and self._restore(self._record(life, life.password, self._id(life.id)))
+
+    def await_what_is_configured(self) -> Outcome | None:
+        seen = self.seen
+        if seen.setup.problem:
+            return self.block(Refuse, seen.setup.problem.finding)
+        if seen.unavailable:
+            return self.block(Wait, Note("unavailable", seen.unavailable[0]))
+        return seen.missing_mount and self.block(Wait, seen.missing_mount)
+
+    def await_firmware(self) -> Outcome | None:
+        is_due = self.late and not self.seen.waited.for_hardware
+        return self.block(BoundedWait, Note("unavailable", self.late[0])) if is_due else None
+
+    def restore_other_name(self) -> Outcome | None:
+        """The host may only have been renamed. Nothing but the password and id carries over."""
+        for life in (*self.past.board, *self.past.unasked):
+            if life.password:
+                node_id = existing_id(self.seen, self.past, "") or self._id(life.id)
+                return self._restore(self._new_record(life.password, node_id), *self.passed_over)
+        return None
+
+    def derive(self) -> Outcome | None:
+        seen, kind = self.seen, self.seen.seed_kind
+        if awaited := self.await_firmware():
+            return awaited
+        if kind == "none":
+            return None
+        if not self.start:
+            return self.block(Wait, Note("not-started"))
+        identity, failure, *_ = self.start.ask_seed(self.naming.chosen)
+        if failure and kind != "found-tpm":
+            return self.block(Wait if failure.status == TRY_LATER else Refuse, failure.finding)
+        if failure and failure.finding.code != "tpm-skipped" and not seen.waited.for_hardware:
+            return self.block(BoundedWait, failure.finding)
+        if failure:
+            self.passed_over.append(Note("tpm-skipped", failure.finding))
+        if identity is None or self._is_another_machines(identity.password):
+            return None
+        # A derived id follows the UUID's byte order, which firmware can change. A stored one stays.
+        records = seen.own_records(self.past.readings)
+        stored_id = next((each.id for each in records if each.password == identity.password), "")
+        return self._make(Derive, identity._replace(id=stored_id or identity.id))
+
+    def generate(self) -> Outcome:
+        if not self.start:
+            return self.block(Wait, Note("not-started"))
+        return self._make(Generate, self.start.random)
+
+    def block(self, kind: type[Wait | Refuse], reason: Note | Finding) -> Outcome:
+        node_id = existing_id(self.seen, self.past, self.past.installation.id)
+        return kind(self.naming, node_id, notes=(reason,))
+
+    def _same_name(self, records: list[Record]) -> Record | None:
+        cannot_tell = (
+            self.seen.agent.name_source in ("cloud", "unknown") or self.seen.is_second_unit
+        )
+        return next((each for each in records if cannot_tell or each.name == self.naming.own), None)
+
+    def _is_another_machines(self, password: str) -> bool:
+        """Whether a seed that came with a cloned disk would make two machines one Node."""
+        # With a fleet key, whoever has the name has the password.
+        if self.naming.own or self.seen.setup.seed.scope == "fleet":
+            return False
+        foreign = (each.record for each in self.past.readings if self.seen.is_foreign(each))
+        return any(record and password in record.irreplaceable() for record in foreign)
+
+    def _id(self, recorded: str) -> str:
+        """A new one is made only for an agent that uses it, and while no store may have the old."""
+        seen = self.seen
+        is_needed = seen.agent.with_node_id and not seen.unavailable
+        made = self.start.random.id if self.start and is_needed else ""
+        return existing_id(seen, self.past, recorded) or made
+
+    def _restore(self, record: Record, *notes: Note) -> Outcome:
+        if self.seen.setup.settings.bind_to_machine and not self.seen.machine_id:
+            notes += (Note("machine-unknown"),)
+        return Restore(self.naming, record.id, "restored", record, notes)
+
+    def _make(self, kind: type[Derive | Generate], identity: Identity) -> Outcome:
+        is_derived, notes = kind is Derive, self.passed_over
+        node_id = existing_id(self.seen, self.past, self.past.installation.id) or identity.id
+        record = self._new_record(identity.password, node_id)._replace(derived=is_derived)
+        # With no store to look in, deriving the same password again is what every start does.
+        is_routine = is_derived and not self.seen.setup.stores
+        if (self.past.certified or self.past.doubted) and not is_routine:
+            notes = [*notes, Note("password-lost", is_derived)]
+        return kind(
+            self.naming, node_id, "derived" if is_derived else "generated", record, (*notes,)
+        )
+
+    def _new_record(self, password: str, node_id: str) -> Record:
+        name = self.naming.own and self.naming.chosen
+        return self._record(self.past.installation, password, node_id)._replace(
+            made_under=name * names.is_real(name),
+            stopgap=any(each.role == FOUND for each in self.late),
+        )
+
+    def _record(self, life: Record, password: str, node_id: str) -> Record:
+        """One life, whole. Every other gives only its passwords, which are never destroyed."""
+        seen, past = self.seen, self.past
+        others = (each for held in seen.own_records(past.readings) for each in held.identities())
+        record = life.switched_to(password, node_id)
+        record = self._named(record.with_earlier(*record.earlier, *others))
+        # A record with a name vouches for its disk, so it must not leave a certificate in doubt.
+        disowned = [past.doubted] if past.doubted and record.name else []
+        disowned = list(dict.fromkeys([*disowned, *past.disowned, *life.disowned]))
+        machine = seen.machine_id or machine_id(life.machine)
+        is_in_use_here = self.start or (seen.is_running and not life.origin)
+        return record._replace(
+            machine=machine,
+            origin="" if machine else "host-without-id" if is_in_use_here else life.origin,
+            disowned=tuple(sorted(disowned[:_MOST_DISOWNED])),
+            displaced=(),
+            stopgap=past.is_stopgap,
+        ).claiming(seen.agent.full_name(record.name, record.id))
+
+    def _named(self, record: Record) -> Record:
+        seen, past, naming = self.seen, self.past, self.naming
+        if seen.is_second_unit:
+            return record
+        if not self.start and names.is_real(naming.registered):
+            return record._replace(name=naming.registered)
+        # A store that is late may yet show whose disk this is, and with it which name is right.
+        awaits_store = past.owner != "ours" and seen.machine_id and seen.unavailable
+        name = "" if past.doubted or awaits_store else naming.own
+        record = record._replace(name=name or record.name)
+        return record._replace(renamed_from=naming.renamed_from) if self.start else record

@@ -1,17 +1,18 @@
 """Everything that a decision depends on."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Literal, NamedTuple
 
+from nodepw_agent.agent import names
 from nodepw_agent.agent.live import Live
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.config import Settings
 from nodepw_agent.findings import Finding, Problem
+from nodepw_agent.host.machine import machine_id, same_machine
 from nodepw_agent.identity import Record, SeedKind
-from nodepw_agent.policy.ownership import machine_id, owner_of
-from nodepw_agent.stores.base import Reading, Store
+from nodepw_agent.seeds.seed import Seed, seed_from
+from nodepw_agent.stores.base import Reading, Role, Store
 
-if TYPE_CHECKING:
-    from nodepw_agent.seeds.seed import Seed
+Owner = Literal["ours", "theirs", "unknown"]
 
 
 class Setup(NamedTuple):
@@ -19,20 +20,27 @@ class Setup(NamedTuple):
     stores: tuple[Store, ...]
     problem: Problem | None = None
     findings: tuple[Finding, ...] = ()
-    # What `keep-in-firmware` adds on this machine, the preferred one first.
-    firmware: tuple[Store, ...] = ()
+    firmware: tuple[Store, ...] = ()  # What `keep-in-firmware` adds, the preferred one first.
 
     @property
-    def seed(self) -> "Seed":
-        # Imported here: most boots never look at the seed.
-        from nodepw_agent.seeds.seed import Seed, seed_from
-
+    def seed(self) -> Seed:
         return Seed() if self.problem else seed_from(self.settings.seed)
+
+    @property
+    def has_nv_store(self) -> bool:
+        return any(store.type == "tpm-nv" for store in self.stores)
 
     def require_valid(self) -> "Setup":
         if self.problem:
             raise self.problem
         return self
+
+
+class Waited(NamedTuple):
+    """Which of the bounded waits are over."""
+
+    for_name: bool = True
+    for_hardware: bool = True
 
 
 class Observation(NamedTuple):
@@ -41,19 +49,19 @@ class Observation(NamedTuple):
     hostname: str
     machine: str  # As derivations take it. `machine_id` is what tells machines apart.
     live: Live
-    readings: tuple[Reading, ...]  # The configured stores, and the fallbacks that count now.
+    readings: tuple[Reading, ...]
     certified_name: str = ""
     # A copy of this disk would have the kubelet's certificate, but no store to expose the clone.
     clone_could_hide: bool = False
     findings: tuple[Finding, ...] = ()
-    # Stores that are not configured. The hook reads them, and fills in the next two fields,
-    # only for a node that needs them.
-    fallbacks: tuple[Reading, ...] = ()
+    accepted_name: str = ""  # The name under which `check` was accepted during this boot.
+    # The hook fills in these two only for a node that has no password and no record of one.
     seed_kind: SeedKind = "none"
     missing_mount: Finding | None = None
     unwritable_password_file: Finding | None = None
     is_running: bool = True  # False for an image.
     is_second_unit: bool = False  # The record's name is another unit's to change.
+    waited: Waited = Waited()
 
     @property
     def machine_id(self) -> str:
@@ -69,26 +77,58 @@ class Observation(NamedTuple):
 
     @property
     def unavailable(self) -> list[Reading]:
-        """Configured stores that cannot be read. A new password waits for them without end."""
-        return [each for each in self.readings if each.state == "unavailable" and not each.found]
-
-    @property
-    def late_hardware(self) -> list[Reading]:
-        """Firmware that we merely found, and that may yet answer."""
+        """The stores that cannot be read, and that a new password waits for without end."""
         unread = (each for each in self.readings if each.state == "unavailable")
-        return [each for each in unread if each.found and not each.is_hopeless]
+        return [each for each in unread if each.role.is_awaited == "without end"]
 
     @property
     def writable(self) -> list[Reading]:
-        return [reading for reading in self.readings if reading.is_writable]
+        return [each for each in self.readings if each.is_writable]
+
+    @property
+    def firmware_records(self) -> list[Record]:
+        return self.own_records([each for each in self.readings if each.store.in_firmware])
+
+    def having(self, *roles: Role) -> list[Reading]:
+        return [each for each in self.readings if each.role in roles]
+
+    def would_hold(self, old_name: str, new_name: str) -> bool:
+        """Whether the `name` setting keeps a node's old name when its host gets the new one."""
+        policy = self.setup.settings.name
+        is_drift = not names.is_real(new_name) or names.only_domain_differs(old_name, new_name)
+        wants_to = policy == "always" or (policy == "auto" and is_drift)
+        return wants_to and self.agent.name_source == "hostname" and names.is_real(old_name)
+
+    def owner_of(self, record: Record) -> Owner:
+        """A record whose owner is unknown is used: without an id, nothing could show a clone."""
+        here, there = self.machine_id, machine_id(record.machine)
+        if not self.setup.settings.bind_to_machine:
+            return "ours"
+        if here and there:
+            return "ours" if same_machine(here, there) else "theirs"
+        if not here or record.origin == "import":
+            return "unknown"
+        if record.origin or record.machine:  # It was made on a machine with no id: a template.
+            return "theirs"
+        # Release 0.1.0 did not note whether a record was imported, so the host name must vouch
+        # for it. A certificate shows that the disk has run before: then only the same name does.
+        present = self.present_name
+        none_came = names.is_placeholder(present) and self.waited.for_name
+        is_alike = names.only_domain_differs(record.name, present)
+        is_imported = not self.certified_name and (
+            is_alike or (none_came and not self.live.password)
+        )
+        return "unknown" if record.name == present or is_imported else "theirs"
 
     def is_foreign(self, reading: Reading) -> bool:
-        return reading.record is not None and owner_of(self, reading.record) == "theirs"
+        return reading.record is not None and self.owner_of(reading.record) == "theirs"
 
     def own_record(self, reading: Reading) -> Record | None:
         return reading.own_aside if self.is_foreign(reading) else reading.record
 
-    def own_firmware_records(self) -> list[Record]:
-        """Those in firmware that is not configured."""
-        records = (self.own_record(each) for each in self.fallbacks if each.store.in_firmware)
-        return [record for record in records if record]
+    def own_records(self, readings: list[Reading]) -> list[Record]:
+        """The newest first. At the same serial, a directory's: firmware holds only a part."""
+        own = filter(
+            None, map(self.own_record, sorted(readings, key=lambda r: r.store.in_firmware))
+        )
+        return sorted(own, key=lambda record: (not record.password, -record.serial))

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import yamltree
 from nodepw_agent.host.text import decode
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
-from nodepw_agent.host.yamltree import DEEPEST
+from nodepw_agent.host.yamltree import DEEPEST, Mapping, Node, Scalar, Sequence
 from nodepw_agent.provision import templates
 from nodepw_agent.provision.document import build, to_yaml
 

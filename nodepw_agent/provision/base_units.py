@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
 from nodepw_agent.agent.unit_syntax import service_settings
 from nodepw_agent.findings import Finding, Problem, warning
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Sequence
 from nodepw_agent.provision import base, multipart
 from nodepw_agent.provision.units import DROP_IN
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nodepw_agent.findings import Problem
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Sequence
 from nodepw_agent.provision import base, document, earlier, shell
 from nodepw_agent.provision.cloud_init import file_entries
 from nodepw_agent.provision.payload import CHART, Payload

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
 from nodepw_agent.findings import usage
-from nodepw_agent.host.yaml_nodes import Mapping
+from nodepw_agent.host.yamltree import Mapping
 from nodepw_agent.provision import base, document, earlier, multipart, shell, templates, units
 from nodepw_agent.provision.payload import Payload
 

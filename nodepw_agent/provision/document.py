@@ -8,8 +8,7 @@ from typing import Any
 
 import yaml
 
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
-from nodepw_agent.host.yamltree import DEEPEST
+from nodepw_agent.host.yamltree import DEEPEST, Mapping, Node, Scalar, Sequence
 from nodepw_agent.provision.templates import kind_of
 
 _TEXT = "text"  # The tag of a string that we made, which is not printed.

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
 from nodepw_agent.provision import base, multipart, shell
 from nodepw_agent.provision.base_units import file_text
 

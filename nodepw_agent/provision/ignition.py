@@ -11,7 +11,7 @@ from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.mounts import is_within
-from nodepw_agent.host.yaml_nodes import Mapping, Scalar
+from nodepw_agent.host.yamltree import Mapping, Scalar
 from nodepw_agent.provision import base, base_units, document, earlier, templates
 from nodepw_agent.provision.payload import CHART, Bundle, Payload
 

@@ -19,8 +19,8 @@ from nodepw_agent.provision.payload import Bundle, Payload
 from nodepw_agent.provision.units import checked_program
 from nodepw_agent.seeds.base import CREDENTIAL_NAME
 from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
-from nodepw_agent.seeds.file import FLEET_KEY_FILE, SEED_FILE, FileSource
 from nodepw_agent.seeds.seed import Seed, seed_from
+from nodepw_agent.seeds.sources import FLEET_KEY_FILE, SEED_FILE, FileSource
 
 _WEB = ("https", "http")
 _NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar", ".tar.gz", ".tgz", ".whl", ".tsv")  # Also in dist/.

@@ -2,16 +2,13 @@
 
 from typing import NamedTuple
 
-from nodepw_agent.boot.derive import ask_seed
-from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.agent.names import is_real
+from nodepw_agent.findings import Finding
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import random_identity
+from nodepw_agent.host.yamltree import Mapping, YamlError, parsed_documents
 from nodepw_agent.node.current import save_current
-from nodepw_agent.policy import decision
-from nodepw_agent.policy.naming import is_real
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.plan import Fresh
 from nodepw_agent.provision.install import wire
 from nodepw_agent.seeds.base import Secret, SeedQuery
 from nodepw_agent.seeds.seed import Seed
@@ -38,27 +35,12 @@ def fetch_seed(
     return seed.fetch(SeedQuery(root, deadline, observation.machine, name, seed.generation))
 
 
-def new_identity(
-    root: Root,
-    observation: Observation,
-    deadline: Deadline,
-    name_patience: Deadline,
-    findings: list[Finding],
-) -> Fresh | None:
-    waited = decision.Waited(not name_patience.remaining, not deadline.remaining)
-    answers = []
-
-    def ask(name: str) -> decision.SeedAnswer:
-        answers.append(ask_seed(root, observation, name, deadline))
-        return answers[-1]
-
-    outcome = decision.decide_asking(observation, ask, random_identity(), waited)
-    if isinstance(outcome, decision.Blocked):
-        reason, status = outcome.reason, TRY_LATER if isinstance(outcome, decision.Wait) else 1
-        raise Problem(reason.code, reason.message, reason.fix, status)
-    findings += [each for each in outcome.plan.findings if each.code == "tpm-skipped"]
-    derived = answers[-1].identity if isinstance(outcome, decision.Derive) else None
-    return derived and Fresh(derived, derived=True)
+def flat_mapping(text: str) -> Mapping | None:
+    try:
+        document = next(parsed_documents(text), None)
+    except YamlError:
+        return None
+    return document if isinstance(document, Mapping) and document.pairs else None
 
 
 def add_wiring(root: Root, units: list[str], program: str) -> list[Finding]:

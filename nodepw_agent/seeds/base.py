@@ -7,11 +7,13 @@ from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
+from nodepw_agent.host.text import read_argument
 from nodepw_agent.identity import Seal
 from nodepw_agent.sealing.base import SealError, Truncated
 from nodepw_agent.seeds.encoding import SEED_LIMIT, invalid_seed, parse_seed
 
 CREDENTIAL_NAME = "nodepw-agent.seed"
+_ARGUMENT_SECONDS = 60  # For unsealing a seed that is named on the command line.
 
 
 class SeedQuery(NamedTuple):
@@ -93,3 +95,8 @@ def read_secret(request: SeedQuery, path: str, kind: str) -> Secret:
 
 if not TYPE_CHECKING:
     __getattr__ = moved_names(__name__)
+
+
+def read_seed_argument(path: str, root: Root | None = None) -> bytes:
+    data = read_argument(path, SEED_LIMIT)
+    return open_secret(root or Root(), data, "file", path, Deadline(_ARGUMENT_SECONDS)).value

@@ -10,8 +10,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import write_argument
 from nodepw_agent.sealing import clevis, creds
 from nodepw_agent.sealing.base import Sealer, pcr_finding
-from nodepw_agent.seeds.argument import read_seed_argument
-from nodepw_agent.seeds.base import CREDENTIAL_NAME
+from nodepw_agent.seeds.base import CREDENTIAL_NAME, read_seed_argument
 from nodepw_agent.seeds.encoding import format_seed
 
 _SEAL_SECONDS = 120

@@ -6,10 +6,14 @@ from nodepw_agent.config import Section
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import HIGHEST_GENERATION, SeedKind, derive_node_seed
 from nodepw_agent.seeds.base import Secret, SeedQuery, Source, need_name
-from nodepw_agent.seeds.command import CommandSource
-from nodepw_agent.seeds.credential import CredentialSource
-from nodepw_agent.seeds.file import FLEET_KEY_FILE, SEED_FILE, FileSource
-from nodepw_agent.seeds.tpm import TpmSource
+from nodepw_agent.seeds.sources import (
+    FLEET_KEY_FILE,
+    SEED_FILE,
+    CommandSource,
+    CredentialSource,
+    FileSource,
+    TpmSource,
+)
 
 TYPES = ("auto", "file", "credential", "tpm", "command", "none")
 
@@ -32,6 +36,10 @@ class Seed(NamedTuple):
         if not source.in_hardware:
             return "provisioned"
         return "found-tpm" if self.type == "auto" else "tpm"
+
+    def can_be_copied(self, root: Root) -> bool:
+        """Whether a clone of this node would derive the same password."""
+        return self.kind(root) == "provisioned"
 
     def how_to_renew(self, root: Root) -> str:
         if self.scope == "fleet" or self.kind(root) in ("tpm", "found-tpm"):

@@ -53,6 +53,25 @@ class Store(Protocol):
         """None if it lasts through a reboot."""
 
 
+class Role(NamedTuple):
+    """Why a store is read, and what follows from that."""
+
+    name: str
+    is_written: bool
+    is_awaited: Literal["without end", "until the timeout", "never"]  # By a node with no password.
+    is_reported: Literal["always", "if no other firmware works", "never"]  # If it cannot be used.
+
+
+# Named under `stores`, or one of the default directories.
+CONFIGURED = Role("configured", True, "without end", "always")
+# This machine's firmware, under `keep-in-firmware`.
+FOUND = Role("found", True, "until the timeout", "if no other firmware works")
+# This machine's firmware, without that setting. An earlier image may have left a record there.
+UNASKED = Role("unasked", False, "until the timeout", "never")
+# A default directory that `stores` has replaced.
+FORMER = Role("former", False, "never", "never")
+
+
 class Reading(NamedTuple):
     store: Store
     state: Literal["ok", "empty", "damaged", "unavailable"]
@@ -62,8 +81,8 @@ class Reading(NamedTuple):
     fix: str = ""
     seal: Seal | None = None
     sealed_as_configured: bool = True
-    retired: bool = False  # Not configured: read as a last resort, and never written.
-    found: bool = False  # Hardware that no `stores` entry names, so it may be passed over.
+    retired: bool = False  # These two make up `role`.
+    found: bool = False
     is_hopeless: bool = False  # Unavailable, and waiting will not change that.
     own_aside: Record | None = None  # This machine's record, which another machine's displaced.
 
@@ -71,10 +90,23 @@ class Reading(NamedTuple):
         return f"Reading({self.store.shown!r}, {self.state!r})"
 
     @property
+    def role(self) -> Role:
+        return (CONFIGURED, FORMER, FOUND, UNASKED)[self.retired + 2 * self.found]
+
+    def having(self, role: Role) -> "Reading":
+        return self._replace(retired=not role.is_written, found=role in (FOUND, UNASKED))
+
+    @property
+    def is_late(self) -> bool:
+        """It may yet answer, and will be passed over if it does not."""
+        may_answer = self.state == "unavailable" and not self.is_hopeless
+        return may_answer and self.role.is_awaited == "until the timeout"
+
+    @property
     def is_writable(self) -> bool:
         """An empty store has a `cause` only when it can never take a record."""
         is_useless = self.state == "empty" and bool(self.cause)
-        return self.state != "unavailable" and not is_useless and not self.retired
+        return self.state != "unavailable" and not is_useless and self.role.is_written
 
     def holds(self, record: Record) -> bool:
         """Whether writing this record would change nothing that matters."""

@@ -18,9 +18,8 @@ _ORIGINS = {"": 0, "host-without-id": 2, "import": 4}
 
 def fit(record: Record) -> Record:
     """The current identity, and as much of the rest as there is room for, the most needed first."""
-    fitted = record._replace(
-        name="", standby="", earlier=(), made_under="", disowned=(), renamed_from="", displaced=()
-    )
+    fitted = Record(record.password, record.id, machine=record.machine, serial=record.serial)
+    fitted = fitted._replace(derived=record.derived, origin=record.origin)
 
     def add(larger: Record) -> Record:
         return larger if len(_body(larger)) <= _ROOM else fitted

@@ -19,7 +19,7 @@ RECORD_CREDENTIAL = "nodepw-agent.record"
 FORMAT, _VERSION = "nodepw-agent-record", 1
 _HIGHEST_SERIAL = 1 << 62
 # The first release neither writes nor reads these, and opens a record that has them.
-_OPTIONAL = ("renamed_from", "origin", "displaced")
+_OPTIONAL = ("renamed_from", "origin", "displaced", "stopgap")
 
 
 class Damaged(ValueError):
@@ -83,7 +83,7 @@ def validated(record: Record) -> Record:
             and all(usable(text) for text in secrets if text)
             and type(record.serial) is int
             and 0 <= record.serial < _HIGHEST_SERIAL
-            and type(record.derived) is bool
+            and type(record.derived) is type(record.stopgap) is bool
             and len(record.earlier) <= MOST_EARLIER
             and len(record.displaced) in (0, 4)
         )

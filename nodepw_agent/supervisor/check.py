@@ -6,7 +6,7 @@ from nodepw_agent.agent import names
 from nodepw_agent.agent.live import pin_file
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.boot.observe import observe_node
-from nodepw_agent.boot.store_findings import unavailable_finding
+from nodepw_agent.boot.wording import unavailable_finding
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root

@@ -14,7 +14,7 @@ from nodepw_agent.agent.settings import Agent
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files, yamltree
 from nodepw_agent.host.root import Root
-from nodepw_agent.host.yaml_nodes import Mapping, Node, Scalar, Sequence
+from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
 from nodepw_agent.supervisor import trust
 from nodepw_agent.supervisor.endpoint import lacks_agent, no_agent
 

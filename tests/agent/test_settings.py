@@ -4,7 +4,8 @@ import pytest
 
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.host.root import Root
-from tests.support.node import AGENT_CONFIG, ID, vectors
+from tests.support.node import AGENT_CONFIG, CERTIFICATE, ID, vectors
+from tests.support.pki import kubelet_certificate
 
 DIRECTORY = "/etc/rancher/rke2"
 UNITS = "/etc/systemd/system"
@@ -105,6 +106,7 @@ def test_drop_ins_in_any_case_dotfiles_and_symlinks_count(node):
 def test_an_empty_name_in_the_configuration_masks_the_environment_and_our_hold(joined):
     joined.write("/etc/default/rke2-agent", "RKE2_NODE_NAME=env")
     joined.write(AGENT_CONFIG, "node-name:")
+    joined.write(CERTIFICATE, kubelet_certificate("node-1").pem)
     joined.set_hostname("node-1.lan")
     result = joined.ensure()
     assert result.json["node_name"] == "node-1.lan"

@@ -381,7 +381,7 @@ def test_a_tpm_whose_owner_has_a_password_promises_nothing(node, tpm):
     assert not status.json["survives"]["reimage"]
 
 
-def test_a_kubelet_finds_its_name_in_firmware_with_no_configuration(node):
+def test_a_kubelet_finds_its_name_in_firmware_that_is_asked_for(node):
     node.path(EFI_DIRECTORY).mkdir(parents=True)
     node.ok("install", "--unit", "kubelet")
     node.ensure("--unit", "kubelet")
@@ -390,6 +390,9 @@ def test_a_kubelet_finds_its_name_in_firmware_with_no_configuration(node):
     node.follow(fix)
     node.wipe()
     node.set_hostname("localhost")
+    assert node.ensure("--unit", "kubelet").json["node_name"] == "localhost"
+    node.wipe()
+    node.configure(keep_in_firmware=True, timeout=1)
     assert node.ensure("--unit", "kubelet").json["node_name"] == "node-1"
 
 

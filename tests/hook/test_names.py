@@ -28,6 +28,10 @@ def register(node, name):
     node.write(CERTIFICATE, kubelet_certificate(name).pem)
 
 
+def whose_node(name):
+    return f"whose Node {name} is, and whether it can go: nodepw-agent cluster audit"
+
+
 def boot(node, hostname, *arguments):
     node.remove("/run")
     node.set_hostname(hostname)
@@ -135,7 +139,7 @@ def test_a_real_rename_is_accepted_and_reported(node, old, new):
     register(node, old)
     result = boot(node, new)
     assert result.json["node_name"] == new
-    assert result.finding("renamed")["fix"].endswith(f"kubectl delete node {old}")
+    assert result.finding("renamed")["fix"].endswith(whose_node(old))
     assert boot(node, new).codes == []
 
 
@@ -176,7 +180,7 @@ def test_installing_after_the_drift_holds_the_certificates_name(node):
 def test_forget_name_accepts_the_present_host_name(node):
     register(node, "app-1")
     boot(node, "app-1.lan")
-    assert "kubectl delete node app-1" in node.ok("forget", "--name").stderr
+    assert whose_node("app-1") in node.ok("forget", "--name").stderr
     result = boot(node, "app-1.lan")
     assert (result.json["node_name"], result.codes, node.password) == ("app-1.lan", [], "password")
     node.set_hostname("localhost")
@@ -331,7 +335,7 @@ def test_a_domain_drift_is_held_and_the_id_found_although_the_store_is_late(node
 def test_turning_on_the_id_is_a_rename(node):
     register(node, "w")
     node.write(AGENT_CONFIG, "with-node-id: true")
-    assert node.ensure().finding("renamed")["fix"].endswith("kubectl delete node w")
+    assert node.ensure().finding("renamed")["fix"].endswith(whose_node("w"))
     assert node.status().json["name"]["registered"] == "w"
 
 

@@ -167,7 +167,7 @@ def test_a_second_unit_leaves_the_first_ones_name_alone(joined):
 @pytest.fixture
 def renamed(joined):
     joined.ok("install")
-    for name in ("oops", "oops", "oops-2"):
+    for name in ("node-1", "oops", "oops", "oops-2"):
         joined.set_hostname(name)
         joined.ensure()
         joined.write(CERTIFICATE, kubelet_certificate(name).pem)
@@ -192,6 +192,7 @@ def test_the_way_back_comes_first_and_works(renamed):
 
 def test_a_server_is_never_told_to_delete_its_old_node(joined):
     joined.unit("rke2-server", "/usr/bin/rke2 server")
+    joined.write(CERTIFICATE, kubelet_certificate("node-1").pem)
     joined.set_hostname("oops")
     said = joined.ensure().stdout + joined.status().stdout + joined.ok("forget", "--name").stderr
     assert said.count("etcd member") == 3 and "kubectl delete" not in said

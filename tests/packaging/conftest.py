@@ -1,18 +1,16 @@
 import shutil
-import subprocess
 from functools import cache
 
 import pytest
 
 from tests.packaging.guest import Guest
 from tests.packaging.unpacked import Place, write_small_bundle
-from tests.support.dist import BUILDER, cache_directory
-from tests.support.parts import REPOSITORY, missing, need_programs, sh
+from tests.support.dist import BUILDER, cache_directory, source_of
+from tests.support.parts import REPOSITORY, need_programs, sh
 
 OLD_VERSION = "0.1.0"
 # In one process, so that only one waits for that release to be built.
 WITH_OLD_RELEASE = pytest.mark.xdist_group("old-release")
-OLD_COMMIT = "81718cddf4eebddfb7a4820bf9506df7a5446600"
 
 
 def copy_of_checkout(target):
@@ -39,17 +37,17 @@ def builder_of(checkout, cache=None):
 
 @pytest.fixture(scope="session")
 def old_release(tmp_path_factory):
-    """Gives a file of the first release, by its extension, as that release's builder makes it."""
+    """Gives a file of an earlier release, by its extension, as that release's builder makes it."""
     need_programs("git", "micromamba")
-    git = ("git", "-C", REPOSITORY)
-    if subprocess.run([*git, "cat-file", "-e", OLD_COMMIT], capture_output=True).returncode:
-        missing(f"commit {OLD_COMMIT}, which `git fetch --unshallow` brings")
-    checkout = tmp_path_factory.mktemp("old-release")
-    sh(*git, "archive", "--output", checkout / "source.tar", OLD_COMMIT)
-    sh("tar", "-xf", "source.tar", cwd=checkout)
-    # A cache of its own, as each builder clears out results that it does not know.
-    command = (*builder_of(checkout, cache_directory() / OLD_VERSION), "file", "x86_64")
-    return cache(lambda extension: sh(*command, extension, cwd=checkout, timeout=900).strip())
+    source = cache(lambda version: source_of(version, tmp_path_factory.mktemp(version)))
+
+    @cache
+    def build(extension, version=OLD_VERSION):
+        # A cache of its own, as each builder clears out results that it does not know.
+        command = builder_of(source(version), cache_directory() / version)
+        return sh(*command, "file", "x86_64", extension, cwd=source(version), timeout=900).strip()
+
+    return build
 
 
 @pytest.fixture

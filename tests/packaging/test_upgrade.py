@@ -1,4 +1,4 @@
-"""From the first release to this one and back. The node starts with its password at each step."""
+"""From each earlier release to this one and back. The node starts as itself at each step."""
 
 import pytest
 
@@ -59,6 +59,18 @@ def test_by_package(joined, old_release, kind):
         left = joined.inside("find /usr -name pydantic -o -path '*/licenses/nodepw-agent'").stdout
         is_old = version_line == OLD_VERSION_LINE
         assert ("pydantic" in left, "licenses/nodepw-agent" in left) == (is_old, not is_old)
+        assert_starts_after_losing_its_password(joined, version_line)
+
+
+@pytest.mark.parametrize("kind", ["deb", "run"])
+def test_from_the_second_release(joined, old_release, kind):
+    old = (old_release(kind, "0.2.0"), "nodepw-agent 0.2.0\n")
+    for step, (file, version_line) in enumerate([old, (release_file(kind), VERSION_LINE), old]):
+        joined.add(file, PROGRAM if kind == "run" else "/package")
+        if kind != "run":
+            joined.beside(PACKAGE_COMMANDS[kind]["install"])
+        elif step == 0:
+            joined.inside("nodepw-agent install")
         assert_starts_after_losing_its_password(joined, version_line)
 
 

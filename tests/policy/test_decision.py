@@ -6,15 +6,15 @@ from nodepw_agent.agent.live import Live, LiveFile
 from nodepw_agent.agent.profiles import PROFILES
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.agent.unit import Unit
-from nodepw_agent.config import Settings
+from nodepw_agent.config import Settings, parse_settings
 from nodepw_agent.findings import TRY_LATER, Problem, error
 from nodepw_agent.identity import Identity, Record, Seal
 from nodepw_agent.policy import events
-from nodepw_agent.policy.decision import AskSeed, SeedAnswer, Waited, decide
-from nodepw_agent.policy.observation import Observation, Setup
-from nodepw_agent.policy.ownership import owner_of, whose_disk
-from nodepw_agent.policy.records import stored_record, with_fallbacks
-from nodepw_agent.stores.base import Reading
+from nodepw_agent.policy.decision import SeedAnswer, Start, decide
+from nodepw_agent.policy.observation import Observation, Setup, Waited
+from nodepw_agent.policy.saving import next_serial, targets
+from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.stores.base import CONFIGURED, FOUND, UNASKED, Reading
 from nodepw_agent.stores.directory import DirectoryStore
 from nodepw_agent.stores.efi import EfiStore
 from nodepw_agent.stores.tpm_nv import NvStore
@@ -44,71 +44,124 @@ def live(password):
     return Live(LiveFile("password", password.encode()))
 
 
-def holding(record, store=DISK, **more):
-    return Reading(store, "ok", record, **more)
+def holding(record, store=DISK, role=CONFIGURED, **more):
+    return Reading(store, "ok", record, **more).having(role)
 
 
-def found(store, state, record=None, **more):
-    return (Reading(store, state, record, retired=True, found=True, **more),)
+def configured(text):
+    return Setup(parse_settings([("config.yaml", text.encode())]), (DISK,))
 
 
 def node(*readings, **fields):
     agent = Agent(Unit("rke2-agent.service"), PROFILES["rke2"], name_source="hostname")
-    readings = readings or (Reading(DISK, "empty"),)
+    readings += () if any(each.store is DISK for each in readings) else (Reading(DISK, "empty"),)
     seen = Observation(Setup(Settings(), (DISK,)), agent, "w1", MACHINE_A, Live(), readings)
-    return with_fallbacks(seen._replace(**fields))
+    return seen._replace(**fields)
+
+
+def seeded(*readings, **fields):
+    return node(*readings, seed_kind="provisioned", **fields)
+
+
+def start(seen, seed=None, waited=AT_TIMEOUT):
+    def ask(name):
+        assert seed, "The seed was asked for nothing."
+        return seed
+
+    return decide(seen._replace(waited=waited), Start(ask, SPARE))
 
 
 def described(outcome):
-    if isinstance(outcome, AskSeed):
-        return f"ask for {outcome.base_name}"
-    if reason := getattr(outcome, "reason", None):
-        bounded = " until timeout" * getattr(outcome, "is_bounded", False)
-        return f"{type(outcome).__name__} {reason.code}{bounded}"
-    codes = (finding.code for finding in outcome.plan.findings)
-    return " ".join([type(outcome).__name__, outcome.plan.record.password, *codes])
+    """The outcome, the name, the password if there is one, and the notes."""
+    notes = (*outcome.notes, *(outcome.naming.notes if outcome.record else ()))
+    password = [outcome.record.password] if outcome.record else []
+    words = [type(outcome).__name__, outcome.naming.chosen, *password]
+    return " ".join([*words, *(note.code for note in notes)])
 
 
 AWAY = Reading(DISK, "unavailable")
-IN_EFI, DEAD_TPM = found(EFI, "ok", OWN), found(TPM, "unavailable")
+ASKED_EFI, UNASKED_EFI = holding(OWN, EFI, FOUND), holding(OWN, EFI, UNASKED)
+DEAD_TPM = Reading(TPM, "unavailable").having(UNASKED)
+NO_TOOLS = DEAD_TPM._replace(is_hopeless=True)
+NO_MOUNT = error("not-mounted", "", "")
+COPIED_SEED = holding(THEIRS._replace(password="derived"))
+ALWAYS, FLEET = configured("name: always"), configured("seed: {type: file, scope: fleet}")
+IN_PROD = OWN._replace(name="w1.prod")
 TABLE = {
-    "a password": (node(live=live("live")), None, "Keep live"),
-    "whatever else is wrong": (node(AWAY, live=live("live"), setup=INVALID), None, "Keep live"),
-    "another stored": (node(holding(OWN), live=live("live")), None, "Keep live password-changed"),
-    "a record": (node(holding(OWN), seed_kind="provisioned"), None, "Restore stored"),
-    "one of two": (node(AWAY, holding(OWN)), None, "Restore stored"),
-    "a record and a typo": (node(holding(OWN), setup=INVALID), None, "Restore stored"),
-    "set aside": (node(holding(THEIRS, own_aside=OWN)), None, "Restore stored"),
-    "nothing": (node(), None, "Generate random"),
-    "another machine's": (node(holding(THEIRS)), None, "Generate random"),
-    "had joined": (node(certified_name="w1"), None, "Generate random password-lost"),
-    "a typo": (node(setup=INVALID), None, "Refuse config-invalid"),
-    "a late store": (node(AWAY), None, "Wait store-unavailable"),
-    "a late mount": (node(missing_mount=error("not-mounted", "", "")), None, "Wait not-mounted"),
-    "a seed": (node(seed_kind="provisioned"), None, "ask for w1"),
-    "its answer": (node(seed_kind="provisioned"), SEED, "Derive derived"),
-    "a late seed": (node(seed_kind="provisioned"), LATE, "Wait seed-unavailable"),
-    "a bad seed": (node(seed_kind="provisioned"), BAD, "Refuse seed-invalid"),
-    "a chosen TPM": (node(seed_kind="tpm"), LATE, "Wait seed-unavailable"),
-    "a hopeless TPM": (node(seed_kind="found-tpm"), HOPELESS, "Generate random tpm-skipped"),
-    "firmware": (node(fallbacks=IN_EFI), None, "Restore stored"),
-    "firmware beats the TPM": (node(fallbacks=IN_EFI, seed_kind="tpm"), None, "Restore stored"),
-    "a seed beats it": (node(fallbacks=IN_EFI, seed_kind="provisioned"), SEED, "Derive derived"),
-    "but not if configured": (
-        node(holding(OWN, EFI, found=True), seed_kind="provisioned"),
+    "a password": (node(live=live("live")), None, "Keep w1 live"),
+    "whatever else is wrong": (node(AWAY, live=live("live"), setup=INVALID), None, "Keep w1 live"),
+    "another stored": (node(holding(OWN), live=live("x")), None, "Keep w1 x password-changed"),
+    "a record": (seeded(holding(OWN)), None, "Restore w1 stored"),
+    "one of two": (node(AWAY, holding(OWN)), None, "Restore w1 stored"),
+    "a record and a typo": (node(holding(OWN), setup=INVALID), None, "Restore w1 stored"),
+    "set aside": (node(holding(THEIRS, own_aside=OWN)), None, "Restore w1 stored"),
+    "nothing": (node(), None, "Generate w1 random"),
+    "another machine's": (node(holding(THEIRS)), None, "Generate w1 random name-foreign"),
+    "had joined": (node(certified_name="w1"), None, "Generate w1 random password-lost"),
+    "a typo": (node(setup=INVALID), None, "Refuse w1 config-invalid"),
+    "a late store": (node(AWAY), None, "Wait w1 unavailable"),
+    "a late mount": (node(missing_mount=NO_MOUNT), None, "Wait w1 not-mounted"),
+    "it beats old firmware": (
+        node(UNASKED_EFI, missing_mount=NO_MOUNT),
         None,
-        "Restore stored",
+        "Wait w1 not-mounted",
     ),
-    "a copy of firmware": (node(fallbacks=found(EFI, "ok", THEIRS)), None, "Generate random"),
-    "a seed needs no TPM": (
-        node(fallbacks=DEAD_TPM, seed_kind="provisioned"),
-        SEED,
-        "Derive derived",
+    "a seed": (seeded(), SEED, "Derive w1 derived"),
+    "a late seed": (seeded(), LATE, "Wait w1 seed-unavailable"),
+    "a bad seed": (seeded(), BAD, "Refuse w1 seed-invalid"),
+    "a chosen TPM": (node(seed_kind="tpm"), LATE, "Wait w1 seed-unavailable"),
+    "a hopeless TPM": (node(seed_kind="found-tpm"), HOPELESS, "Generate w1 random tpm-skipped"),
+    "no tools to read it": (node(NO_TOOLS), None, "Generate w1 random passed-over"),
+    "firmware": (node(UNASKED_EFI), None, "Restore w1 stored"),
+    "firmware beats the TPM": (node(UNASKED_EFI, seed_kind="tpm"), None, "Restore w1 stored"),
+    "a seed beats it": (seeded(UNASKED_EFI), SEED, "Derive w1 derived"),
+    "but not if asked for": (seeded(ASKED_EFI), None, "Restore w1 stored"),
+    "unless it has another name": (seeded(ASKED_EFI, hostname="w9"), SEED, "Derive w9 derived"),
+    "another name, and no seed": (node(ASKED_EFI, hostname="w9"), None, "Restore w9 stored"),
+    "a copy of firmware": (
+        node(holding(THEIRS, EFI, UNASKED)),
+        None,
+        "Generate w1 random name-foreign",
     ),
-    "a copied seed": (
-        node(holding(THEIRS._replace(password="derived")), seed_kind="provisioned"),
+    "a seed needs no TPM": (seeded(DEAD_TPM), SEED, "Derive w1 derived"),
+    "a copied seed": (seeded(COPIED_SEED), SEED, "Generate w1 random name-foreign"),
+    "a fleet key is no copy": (
+        seeded(COPIED_SEED, setup=FLEET),
         SEED,
-        "Generate random",
+        "Derive w1 derived name-foreign",
+    ),
+    "the disk holds its name": (
+        node(holding(OWN), hostname="localhost"),
+        None,
+        "Restore w1 stored name-held",
+    ),
+    "but not a real new one": (node(holding(OWN), hostname="w2"), None, "Restore w2 stored"),
+    "which is news if it had joined": (
+        node(holding(OWN), hostname="w2", certified_name="w1"),
+        None,
+        "Restore w2 stored renamed",
+    ),
+    "firmware holds through a domain": (
+        node(holding(IN_PROD, EFI, FOUND), hostname="w1.staging"),
+        None,
+        "Restore w1.prod stored name-held",
+    ),
+    "only if asked for": (
+        node(holding(IN_PROD, EFI, UNASKED), hostname="w1.staging"),
+        None,
+        "Restore w1.staging stored",
+    ),
+    "even with `always`": (
+        node(UNASKED_EFI, hostname="db7", setup=ALWAYS),
+        None,
+        "Restore db7 stored",
+    ),
+    "the disk's name beats the board's": (
+        node(
+            holding(OWN), holding(Record("w7's", "", "w7", MACHINE_A, 9), EFI, FOUND), hostname=""
+        ),
+        None,
+        "Restore w1 stored name-held",
     ),
 }
 
@@ -117,33 +170,64 @@ TABLE = {
 @pytest.mark.parametrize("case", TABLE)
 def test_what_the_next_start_does(case, waited):
     observation, seed, expected = TABLE[case]
-    assert described(decide(observation, seed, SPARE, waited)) == expected
+    assert described(start(observation, seed, waited)) == expected
 
 
 @pytest.mark.parametrize(
     ("observation", "seed", "waits_for", "then"),
     [
-        (node(hostname="localhost"), None, "name-placeholder", ""),
-        (node(seed_kind="found-tpm"), LATE, "seed-unavailable", " tpm-skipped"),
-        (node(fallbacks=DEAD_TPM), None, "tpm-skipped", " tpm-skipped"),
-        (node(Reading(TPM, "unavailable", found=True)), None, "tpm-skipped", " tpm-skipped"),
         (
-            node(fallbacks=found(EFI, "unavailable")),
+            node(hostname="localhost"),
             None,
-            "store-unavailable",
-            " store-unavailable",
+            "localhost name-awaited",
+            "Generate localhost random name-placeholder",
         ),
+        (
+            seeded(ASKED_EFI, hostname="localhost"),
+            None,
+            "localhost name-awaited",
+            "Restore w1 stored name-held",
+        ),
+        (
+            node(seed_kind="found-tpm"),
+            LATE,
+            "w1 seed-unavailable",
+            "Generate w1 random tpm-skipped",
+        ),
+        (node(DEAD_TPM), None, "w1 unavailable", "Generate w1 random passed-over"),
+        (node(DEAD_TPM.having(FOUND)), None, "w1 unavailable", "Generate w1 random passed-over"),
     ],
 )
 def test_what_we_merely_found_is_waited_for_until_the_timeout(observation, seed, waits_for, then):
-    at_first, at_timeout = (decide(observation, seed, SPARE, w) for w in (AT_FIRST, AT_TIMEOUT))
-    assert described(at_first) == f"Wait {waits_for} until timeout"
-    assert described(at_timeout) == f"Generate random{then}"
+    assert described(start(observation, seed, AT_FIRST)) == f"BoundedWait {waits_for}"
+    assert described(start(observation, seed)) == then
 
 
 def test_a_record_that_a_seed_beats_becomes_an_earlier_one():
-    outcome = decide(node(fallbacks=IN_EFI, seed_kind="provisioned"), SEED, SPARE, AT_FIRST)
-    assert outcome.plan.record.earlier == (Identity("stored", "0a"),)
+    assert start(seeded(UNASKED_EFI), SEED).record.earlier == (Identity("stored", "0a"),)
+
+
+def test_a_life_under_another_name_gives_only_its_password_and_id():
+    earlier_life = OWN._replace(standby="next", renamed_from="w0", made_under="w1")
+    record = start(node(holding(earlier_life, EFI, FOUND), hostname="w9")).record
+    assert (record.password, record.id, record.name) == ("stored", "0a", "w9")
+    assert (record.standby, record.renamed_from, record.made_under) == ("", "", "w9")
+
+
+def test_a_stopgap_goes_into_no_firmware_and_gives_way_to_the_real_one():
+    without_tpm = node(DEAD_TPM.having(FOUND), Reading(EFI, "empty").having(FOUND))
+    stopgap = start(without_tpm).record
+    assert [each.store for each in targets(without_tpm, stopgap)] == [DISK]
+    later = start(node(holding(stopgap._replace(serial=99)), holding(OWN, TPM, FOUND)))
+    assert described(later) == "Restore w1 stored"
+    assert not later.record.stopgap and later.record.earlier == (SPARE,)
+
+
+def test_the_serial_outruns_whatever_late_firmware_may_hold():
+    changed, now = OWN._replace(password="new"), 1_700_000_000
+    assert next_serial(node(holding(OWN)), changed, now) == 2
+    assert next_serial(node(holding(OWN), DEAD_TPM.having(FOUND)), changed, now) == now
+    assert next_serial(node(holding(OWN), DEAD_TPM.having(FOUND)), OWN, now) == 1
 
 
 @pytest.mark.parametrize(
@@ -163,7 +247,7 @@ def test_a_record_that_a_seed_beats_becomes_an_earlier_one():
     ],
 )
 def test_whose_record_it_is(here, record, owner):
-    assert owner_of(node(machine=here), record) == owner
+    assert node(machine=here).owner_of(record) == owner
 
 
 @pytest.mark.parametrize(
@@ -179,7 +263,7 @@ def test_whose_record_it_is(here, record, owner):
     ],
 )
 def test_whose_disk_it_is(observation, owner):
-    assert whose_disk(observation, stored_record(observation)) == owner
+    assert hear_witnesses(observation).owner == owner
 
 
 HOST_SEALED = holding(OWN, seal=Seal("systemd-creds", uses_host_key=True))
@@ -188,13 +272,13 @@ HOST_SEALED = holding(OWN, seal=Seal("systemd-creds", uses_host_key=True))
 @pytest.mark.parametrize(
     ("reading", "remains", "expected"),
     [
-        (holding(OWN), events.Remains([], password_file=True), "Keep stored"),
-        (holding(OWN), events.Remains(["/state"]), "Restore stored"),
-        (holding(OWN), events.Remains([]), "Generate random"),
-        (HOST_SEALED, events.Remains(["/state"], host_key=True), "Restore stored"),
-        (HOST_SEALED, events.Remains(["/state"]), "Wait store-unavailable"),
+        (holding(OWN), events.Remains([], password_file=True), "Keep w1 stored"),
+        (holding(OWN), events.Remains(["/state"]), "Restore w1 stored"),
+        (holding(OWN), events.Remains([]), "Generate w1 random"),
+        (HOST_SEALED, events.Remains(["/state"], host_key=True), "Restore w1 stored"),
+        (HOST_SEALED, events.Remains(["/state"]), "Wait w1 unavailable"),
     ],
 )
 def test_what_a_start_after_an_event_does(reading, remains, expected):
     later = events.after(node(reading, live=live("stored")), remains)
-    assert described(decide(later, None, SPARE, AT_TIMEOUT)) == expected
+    assert described(start(later)) == expected

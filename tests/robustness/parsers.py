@@ -9,7 +9,7 @@ from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.cluster.secret_hash import parse_hash
 from nodepw_agent.config import parse_settings
 from nodepw_agent.findings import Problem
-from nodepw_agent.host import mounts, yaml_flat, yamltree
+from nodepw_agent.host import mounts, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, from_bytes
 from nodepw_agent.provision.cloud_init import render_capi, render_cloud_init
@@ -82,12 +82,6 @@ def configuration(data):
             go_values.as_argument(document)
 
 
-def flat_yaml(data):
-    text = from_bytes(data)
-    if flat := yaml_flat.flat_mapping(text):
-        assert repr([flat]) == repr(list(yamltree.parsed_documents(text)))
-
-
 def node_list(data):
     with suppress(Problem):
         parsed = inventory.parse_inventory(data, "file")
@@ -135,8 +129,6 @@ PARSERS = {
         b"- {type: tpm-nv, index: 0x1800100}\n"
         b"seed: {type: command, argv: [a], generation: 1}\ntimeout: 5\n",
         b"a: [0x1F, 1e3, 0123, .5, yes, !!str a, ~]",
-    ],
-    flat_yaml: [
         b"stores: [{type: efi}]\n",
         b"stores:\n  - type: dir\n    path: /a\n  - {type: efi}\nseed:\n  type: tpm\n",
         b'{"stores": [{"type": "efi"}], "heal": true}',

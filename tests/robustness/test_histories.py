@@ -1,7 +1,9 @@
 """Random histories of two machines against a model server, checked for the six principles."""
 
+import errno
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from nodepw_agent.boot.ensure import ensure
 from nodepw_agent.findings import Problem
-from nodepw_agent.host import durability
+from nodepw_agent.host import durability, efi
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import derive_identity
@@ -24,6 +26,7 @@ from tests.support.node import (
     CERTIFICATE,
     CONFIG,
     EFI_DIRECTORY,
+    MACHINE_A,
     MACHINE_B,
     NAME_FILE,
     PASSWORD,
@@ -39,6 +42,7 @@ HOOK = (
     "[Service]\nExecStartPre=x ensure --unit %n",
 )
 machines = st.integers(0, 1)
+names = st.sampled_from(["w1", "w2", "w3"])
 stores = st.sampled_from([0, 1])
 
 
@@ -235,6 +239,98 @@ class Histories(World):
         assert not [secret for secret in self.secrets if secret in "".join(self.said)], "6: no leak"
 
 
+class Lives(World):
+    """Two boards with UEFI variables, whose disks are re-imaged, swapped and renamed."""
+
+    @initialize(keeps=st.booleans(), is_seeded=st.booleans(), with_id=st.booleans())
+    def provision(self, keeps, is_seeded, with_id):
+        self.settings = {"keep_in_firmware": keeps, "timeout": 1}
+        self.is_seeded, self.with_id, self.running = is_seeded, with_id, {}
+        for name, uuid in (("w1", MACHINE_A), ("w2", MACHINE_B)):
+            self.nodes.append(node := Node(self.top / name, name, uuid))
+            node.path(EFI_DIRECTORY).mkdir(parents=True)
+            self.write_image(node, name)
+            node.configure(keep_in_firmware=True)  # An earlier life that did ask for firmware.
+            self.start(node)
+
+    def write_image(self, node, name):
+        node.wipe()
+        node.write(*HOOK)
+        node.write("/etc/hostname", name)
+        node.write(AGENT_CONFIG, "with-node-id: true" * self.with_id)
+        node.configure(**self.settings)
+        if self.is_seeded:
+            node.write(SEED, name.encode().hex().ljust(64, "0"))
+
+    def is_free(self, name, machine):
+        other = self.nodes[1 - machine]
+        return name not in (other.read("/etc/hostname"), self.running.get(other))
+
+    def start(self, node, is_name_late=False, is_firmware_silent=False):
+        hostname, live, root = node.read("/etc/hostname"), node.password, Root(str(node.root))
+        node.remove("/run")
+        node.set_hostname("localhost" if is_name_late else hostname)
+        self.running.pop(node, None)
+
+        def pause(*_):  # The name comes during the first pause. The firmware never does.
+            was_late = node.read("/proc/sys/kernel/hostname") != hostname
+            node.set_hostname(hostname)
+            return was_late
+
+        with ExitStack() as troubles:
+            troubles.enter_context(mock.patch("nodepw_agent.boot.ensure._NAME_SECONDS", 30))
+            troubles.enter_context(mock.patch.object(Deadline, "pause", pause))
+            if is_firmware_silent:
+                silent = mock.patch.object(efi, "read", side_effect=OSError(errno.EIO, "silent"))
+                troubles.enter_context(silent)
+            result = ensure(root, None, self.said.append)
+        assert result.status == 0 and live in (None, node.password), "1 and 2: it starts as it was"
+        name = result.node_name
+        if name.startswith("localhost"):
+            assert live, "a node with no password waits for its name"
+            return
+        assert name.startswith(hostname) or (live and is_name_late), "no earlier life names it"
+        if self.server.probe(name, node.password).status != 200:
+            check.check(root, None, heal=True)
+        if self.server.secrets[name] == node.password:
+            assert name not in self.running.values(), "1: two machines are never one Node"
+            self.running[node] = name
+            node.write(CERTIFICATE, kubelet_certificate(name).pem)
+
+    @rule(machine=machines, is_name_late=st.booleans(), is_silent=st.booleans())
+    def reboot(self, machine, is_name_late, is_silent):
+        self.start(self.nodes[machine], is_name_late, is_silent)
+
+    @rule(machine=machines, name=names, is_name_late=st.booleans(), is_silent=st.booleans())
+    def reimage(self, machine, name, is_name_late, is_silent):
+        node = self.nodes[machine]
+        if self.is_free(name, machine):
+            was, is_same_image = self.running.get(node), node.read("/etc/hostname") == name
+            node.set_hostname(node.read("/etc/hostname"))
+            status = assess(Root(str(node.root)), None)
+            self.write_image(node, name)
+            self.start(node, is_name_late, is_silent)
+            if status.survival.reimage and was == status.node_name and is_same_image:
+                assert is_silent or self.running.get(node) == was, '6: "survives" comes true'
+
+    @rule(machine=machines, name=names)
+    def rename(self, machine, name):
+        if self.is_free(name, machine):
+            self.nodes[machine].write("/etc/hostname", name)
+            self.start(self.nodes[machine])
+
+    @rule(is_name_late=st.booleans())
+    def swap_disks(self, is_name_late):
+        for top in ("/etc", "/var"):
+            one, other = (node.path(top) for node in self.nodes)
+            aside = one.rename(self.top / "in-transit")
+            other.rename(one)
+            aside.rename(other)
+        self.running.clear()
+        for node in self.nodes:
+            self.start(node, is_name_late)
+
+
 class Promises(World):
     """One machine with any mix of RAM, disks, firmware and seed, rebooted and re-imaged."""
 
@@ -321,4 +417,5 @@ class Promises(World):
 _PHASES = [Phase.generate]  # Shrinking a history takes minutes.
 Histories.TestCase.settings = settings(max_examples=40, stateful_step_count=40, phases=_PHASES)
 Promises.TestCase.settings = settings(max_examples=80, stateful_step_count=15, phases=_PHASES)
-TestHistories, TestPromises = Histories.TestCase, Promises.TestCase
+Lives.TestCase.settings = settings(max_examples=40, stateful_step_count=12, phases=_PHASES)
+TestHistories, TestLives, TestPromises = Histories.TestCase, Lives.TestCase, Promises.TestCase

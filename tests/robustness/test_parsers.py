@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodepw_agent.agent import unit_syntax
-from nodepw_agent.host import mounts, yaml_flat
+from nodepw_agent.host import mounts
 from nodepw_agent.identity import Identity, Record, from_bytes, usable
 from nodepw_agent.stores import nv_record, record
-from tests.robustness.parsers import PARSERS, flat_yaml
+from tests.robustness.parsers import PARSERS
 from tests.support.node import AGENT_CONFIG, CONFIG, RECORDS, SEED, run
 
 edits = st.lists(
@@ -16,13 +16,6 @@ edits = st.lists(
         st.binary(max_size=3) | st.text("'\"\\$%{}[]:,#&*!-\n 0", max_size=3).map(str.encode),
     ),
     max_size=4,
-)
-flat_lines = st.builds(
-    lambda *parts: "".join(parts),
-    st.sampled_from(["", "", " ", "  ", "    "]),
-    st.sampled_from(["a: ", "a:", "b+: x", "- ", "- x", "- a: x", "- a:", "- '", "#", ""]),
-    st.sampled_from(["", "", "", "{a: x}", "{a: x, b: 'y'}", "[{a: x}, {b: y}]"]),
-    st.just("") | st.text("ax1 :#-'\"/,[{}&", max_size=3),
 )
 secrets = st.binary(min_size=1, max_size=40).map(from_bytes).filter(usable)
 records = st.builds(
@@ -76,16 +69,6 @@ def test_quoted_words_and_values_come_back(words):
     assert unit_syntax.split_words(" ".join(map(quoted, words))) == words
     text = "".join(f"V{number}={quoted(word)}\n" for number, word in enumerate(words))
     assert list(unit_syntax.parse_environment(text).values()) == words
-
-
-@settings(max_examples=1000)
-@given(st.lists(flat_lines, max_size=5))
-def test_the_shortcut_for_flat_yaml_agrees_with_the_library(lines):
-    flat_yaml("\n".join(lines).encode())
-
-
-def test_the_shortcut_is_taken_for_the_usual_files():
-    assert all(yaml_flat.flat_mapping(sample.decode()) for sample in PARSERS[flat_yaml])
 
 
 def test_a_covered_mount_does_not_count():

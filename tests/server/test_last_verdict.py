@@ -7,7 +7,7 @@ import pytest
 
 from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import IN_RAM, last_verdict, refusal_findings
+from nodepw_agent.node.last_verdict import VERDICT_FILE, last_verdict, refusal_findings
 from tests.server.commands import check, run_json
 from tests.server.test_heal import MISMATCH, overwrite
 from tests.support.node import AGENT_CONFIG, MACHINE_B, PASSWORD, STORES
@@ -107,7 +107,7 @@ def test_healing_records_how_it_ended(joined, supervisor):
         ([MISMATCH, (503, "runtime core not ready")], "unknown"),
         ([MISMATCH, (200, b""), MISMATCH], "rejected"),
     ]:
-        joined.remove(IN_RAM, ON_DISK)
+        joined.remove(VERDICT_FILE, ON_DISK)
         supervisor.script = script
         check(joined, word, "--heal")
         assert not remembered(joined).accepted
@@ -137,14 +137,14 @@ def test_the_file_is_the_same_whatever_the_password_and_whatever_the_server_said
 
 
 def test_a_damaged_file_is_no_verdict(refused):
-    sound = json.loads(refused.read(IN_RAM))
+    sound = json.loads(refused.read(VERDICT_FILE))
     refused.remove(ON_DISK)
     wrong = [json.dumps({**sound, key: [1]}) for key in sound if key != "node_name"]
     for damaged in ("", "\0" * 99, "[" * 9999, "[]", json.dumps(sound)[:-9], *wrong):
-        refused.write(IN_RAM, damaged)
+        refused.write(VERDICT_FILE, damaged)
         assert remembered(refused) is None, damaged
 
 
 def test_a_verdict_that_cannot_be_kept_is_still_given(joined, supervisor):
-    joined.write(IN_RAM.rpartition("/")[0], "a file in the directory's place")
+    joined.write(VERDICT_FILE.rpartition("/")[0], "a file in the directory's place")
     assert "cannot be saved" in check(joined, "accepted").finding("io-error")["message"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import IN_RAM
+from nodepw_agent.node.last_verdict import VERDICT_FILE
 from nodepw_agent.supervisor.own_node import OwnNode
 from nodepw_agent.supervisor.report_format import (
     ANNOTATION,
@@ -124,7 +124,9 @@ def age_report(cluster, **span):
 
 
 def age_verdict(node, **span):
-    node.write(IN_RAM, json.dumps(json.loads(node.read(IN_RAM)) | {"time": ago(**span)}))
+    node.write(
+        VERDICT_FILE, json.dumps(json.loads(node.read(VERDICT_FILE)) | {"time": ago(**span)})
+    )
 
 
 def test_a_report_sets_three_conditions_and_one_annotation(joined, cluster):

@@ -6,12 +6,13 @@ They lie in the builder's cache, which tests and checkouts share: copy one befor
 import atexit
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from tests.support.parts import REPOSITORY, need_programs, part, sh
+from tests.support.parts import REPOSITORY, missing, need_programs, part, sh
 
 BUILDER = (sys.executable, "-m", "builder")
 BUILDER_ENV = {**os.environ, "PYTHONPATH": str(REPOSITORY / "packaging")}
@@ -71,3 +72,18 @@ def release_directory() -> Path:
 
 def cache_directory() -> Path:
     return bundle().parents[1]
+
+
+RELEASES = {
+    "0.1.0": "81718cddf4eebddfb7a4820bf9506df7a5446600",
+    "0.2.0": "398352e034e8b40617a421226c81297ca6341a06",
+}
+
+
+def source_of(version, directory):
+    git, commit = ("git", "-C", REPOSITORY), RELEASES[version]
+    if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
+        missing(f"commit {commit}, which `git fetch --unshallow` brings")
+    sh(*git, "archive", "--output", directory / "source.tar", commit)
+    sh("tar", "-xf", "source.tar", cwd=directory)
+    return directory

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,6 +29,11 @@ EFI_DIRECTORY = "/sys/firmware/efi/efivars"
 VARIABLE = f"{EFI_DIRECTORY}/NodepwAgent-7c1f3a52-9b0e-4d6a-8f21-5e0c6b9d4a17"
 MACHINE_B = "11111111-2222-4333-8444-555555555555"
 
+
+# A command of ours that a fix ends a line with, and that acts on the node.
+_NODE_COMMAND = re.compile(
+    r": nodepw-agent (?:ensure|status|install|uninstall|forget|import|export|rotate|check)\b.*"
+)
 
 SEED_TEXT = bytes(range(32)).hex()
 SEED_PASSWORD = "efceeccfd6d29e7c59e5c556a51e3d65"
@@ -147,7 +153,10 @@ class Node:
 
     def run(self, *arguments, env=None, through=(), **options):
         env, through = {**self.env, **(env or {})}, (*self.through, *through)
-        return run(*arguments, "--root", self.root, env=env, through=through, **options)
+        result = run(*arguments, "--root", self.root, env=env, through=through, **options)
+        for command in _NODE_COMMAND.findall(result.stdout + result.stderr):
+            assert "--root" in command, f"As printed, this would act on the build host: {command}"
+        return result
 
     def ok(self, *arguments, **options):
         result = self.run(*arguments, **options)

@@ -1,0 +1,259 @@
+"""Every history of a few steps, under each kind of configuration, against a model server.
+
+NODEPW_HISTORY_STEPS sets their length. With `-s`, each test prints how many states it reached.
+"""
+
+import os
+from functools import cache
+
+import pytest
+
+from nodepw_agent.node import rotation
+from nodepw_agent.policy import events
+from nodepw_agent.policy.decision import current_plan
+from nodepw_agent.policy.outcomes import Wait
+from tests.policy.world import NO_NAME, Disk, Kind, Machine, World
+
+STEPS = int(os.environ.get("NODEPW_HISTORY_STEPS", "3"))
+FIRMWARE, BOTH = "keep-in-firmware: true\n", ("tpm", "efi")
+FLEET = "seed: {type: file, scope: fleet}\n"
+KINDS = {
+    "no firmware": Kind(),
+    "a TPM that is merely there": Kind("", "found-tpm", BOTH),
+    "firmware": Kind(FIRMWARE, "found-tpm", BOTH),
+    "UEFI, diskless": Kind(FIRMWARE, "none", ("efi",), diskless=True),
+    "firmware, name always": Kind(FIRMWARE + "name: always", "none", ("efi",)),
+    "firmware, name never": Kind(FIRMWARE + "name: never", "none", ("efi",)),
+    "firmware and a seed": Kind(FIRMWARE, "node", BOTH),
+    "firmware and a fleet key": Kind(FIRMWARE + FLEET, "fleet", BOTH),
+    "a seed, diskless": Kind("", "node", BOTH, diskless=True),
+    "firmware and an id": Kind(FIRMWARE, "found-tpm", BOTH, with_id=True),
+    "firmware and an id, diskless": Kind(FIRMWARE, "found-tpm", BOTH, diskless=True, with_id=True),
+}
+
+
+def boot(kind, world, index, trouble=""):
+    """`trouble` is "late name", "no name" or "silent TPM". None for a history that is a limit."""
+    disk = world.boards[index].disk
+    world = world.with_board(index, disk=disk.emptied() if kind.diskless else disk, node="")
+    after, outcome, seen = run_hook(kind, world.alone(index), index, trouble)
+    if isinstance(outcome, Wait):
+        return world
+    machine = Machine(kind, world.joined_by(after, index), index, trouble == "silent TPM")
+    return join(machine, outcome, seen, trouble)
+
+
+@cache  # The hook sees one machine alone, so most starts recur in many histories.
+def run_hook(kind, world, index, trouble):
+    machine = Machine(kind, world, index, trouble == "silent TPM")
+    disk, hostname = machine.disk, NO_NAME if trouble.endswith("name") else None
+    seen = machine.observe(hostname, has_waited=False)
+    if isinstance(outcome := machine.decide(seen), Wait):
+        seen = machine.observe(hostname if trouble == "no name" else None)
+        outcome = machine.decide(seen)
+    if outcome.record is None:
+        assert not disk.password and (kind.seed, trouble) == ("fleet", "no name"), "it starts"
+        return world, outcome, seen
+    assert disk.password in ("", outcome.record.password), "a usable password stays"
+    before = known_passwords(machine, seen)
+    machine.take(seen, outcome.record)
+    assert before <= known_passwords(machine, machine.observe()), "no password is destroyed"
+    check_second_start(machine, seen.hostname)
+    return machine.left(), outcome, seen
+
+
+def known_passwords(machine, seen):
+    records = seen.own_records(list(seen.readings))
+    records += [each for store in (machine.directory, *machine.firmware) for each in store.kept]
+    return {each.password for record in records for each in record.identities()}
+
+
+def check_second_start(machine, hostname):
+    again = Machine(machine.kind, machine.left(), machine.index, machine.is_silent)
+    seen = again.observe(hostname)
+    again.take(seen, again.decide(seen).record)
+    assert not any(store.writes for store in again.firmware), "firmware is written only on change"
+
+
+def join(machine, outcome, seen, trouble):
+    kind, index, world = machine.kind, machine.index, machine.world
+    name = kind.agent.full_name(outcome.naming.chosen, outcome.node_id)
+    if outcome.naming.chosen == NO_NAME:  # All such hosts are one Node with a stock agent too.
+        own_name = kind.agent.full_name(machine.disk.hostname, outcome.node_id)
+        is_refused = not world.accepts(own_name, machine.disk.password)
+        return world.with_board(index, refused_as=own_name) if is_refused else world
+    if holds_name_of_moved_disk(world.boards[1 - index].disk, name, seen, outcome):
+        return None
+    if not world.accepts(name, machine.disk.password):
+        heal(machine, name, outcome.naming.chosen, seen.hostname)
+    if not world.accepts(name, machine.disk.password):
+        stock_name = kind.agent.full_name(seen.hostname, seen.live.id or "new")
+        is_stock_in = seen.hostname != NO_NAME and world.accepts(stock_name, seen.live.password)
+        # A limit in docs/limits.md: an identity that was refused is kept like any other.
+        holds_refused_name = name in refused_before(world) and name != stock_name
+        assert holds_refused_name or not is_stock_in, "it is refused, and a stock agent is not"
+        return machine.left().with_board(index, refused_as=name)
+    assert name != world.boards[1 - index].node, "two machines are one Node"
+    machine.disk = machine.disk._replace(certificate=name)
+    world = machine.left().with_secret(name, machine.disk.password).with_board(index, node=name)
+    return world if trouble else world.with_board(index, home=name)
+
+
+def refused_before(world):
+    return {board.refused_as for board in world.boards}
+
+
+def holds_name_of_moved_disk(other_disk, name, seen, outcome):
+    """The limit in docs/limits.md: a board cannot know that its old disk runs in another."""
+    is_blank = not seen.live.password and not seen.readings[0].record
+    has_moved = other_disk and other_disk.certificate == name
+    return is_blank and has_moved and outcome.naming.chosen != outcome.naming.present
+
+
+def heal(machine, name, base_name, hostname):
+    seen = machine.observe(hostname)
+    record = current_plan(seen).record
+
+    def ask_seed(root, seen, name, *_):
+        return machine.ask_seed(name)._replace(failure=None)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rotation, "ask_seed", ask_seed)
+        patch.setattr(rotation, "read_machine", lambda *_, **__: seen.machine)
+        candidates, _ = rotation.known_passwords(None, seen, record, base_name)
+    for candidate in candidates:
+        if machine.world.accepts(name, candidate.password):
+            machine.take(seen, record.switched_to(candidate.password, record.id))
+
+
+def foretold(kind, world, index, is_reimage):
+    """The node's naming, if `status` would say that it survives as what the server accepted."""
+    now = survivor(kind, world.alone(index), index, is_reimage)
+    name = now and kind.agent.full_name(now.naming.chosen, now.node_id)
+    return now.naming if name == world.boards[index].node else None
+
+
+@cache
+def survivor(kind, world, index, is_reimage):
+    machine = Machine(kind, world, index)
+    seen, keeps_disk = machine.observe(), not (is_reimage or kind.diskless)
+    remains = events.Remains([*kind.firmware, *["dir"] * keeps_disk], keeps_disk, keeps_disk)
+    later = (events.after_reimage if is_reimage else events.after)(seen, remains)
+    now = machine.decide(seen)
+    machine.made += 1
+    is_same = events.is_same_node(seen, now, machine.decide(later))
+    return now if is_same and events.has_standby(now.record, later, "") else None
+
+
+def reboot(kind, world, index, trouble):
+    board = world.boards[index]
+    later = boot(kind, world, index, trouble)
+    promise = foretold(kind, world, index, is_reimage=False)
+    if later and promise and (not trouble or (trouble == "late name" and promise.to_pin)):
+        assert later.boards[index].node == board.node, '"reboot: yes" comes true'
+    if later and not trouble and board.home and kind.settings.keep_in_firmware:
+        assert later.boards[index].node == board.home, "it goes back to what it was"
+    return later
+
+
+def reimage(kind, world, index, name, trouble):
+    board = world.boards[index]
+    later = world.with_board(index, disk=Disk(name, name), home="")
+    later = boot(kind, later if board.disk else later._replace(spare=None), index, trouble)
+    is_same_image = board.disk and board.disk[:2] == (name, name)
+    if (
+        later
+        and is_same_image
+        and trouble in ("", "late name")
+        and foretold(kind, world, index, True)
+    ):
+        assert later.boards[index].node == board.node, '"re-image: yes" comes true'
+    return later
+
+
+def rename(kind, world, index, name):
+    disk = world.boards[index].disk._replace(hostname=name)
+    return boot(kind, world.with_board(index, disk=disk, home=""), index)
+
+
+def move(kind, world, index, trouble):
+    """The other board's disk, or else the spare one, takes the place of this board's."""
+    disk = world.boards[1 - index].disk
+    if disk:
+        world = world._replace(spare=world.boards[index].disk or world.spare)
+        world = world.with_board(1 - index, disk=None, node="", home="")
+    else:
+        disk, world = world.spare, world._replace(spare=world.boards[index].disk)
+    return boot(kind, world.with_board(index, disk=disk, home=""), index, trouble)
+
+
+def put_back(kind, world, index):
+    disk, world = world.spare, world._replace(spare=None)
+    return boot(kind, world.with_board(index, disk=disk, home=""), index)
+
+
+def clone(kind, world, index, name, trouble):
+    disk = world.boards[1 - index].disk._replace(hostname=name, id="")
+    return boot(
+        kind, world._replace(spare=None).with_board(index, disk=disk, home=""), index, trouble
+    )
+
+
+def rotate(kind, world, index):
+    """The standby is staged and the Secret replaced. The node has yet to heal."""
+    machine = Machine(kind, world, index)
+    seen, standby = machine.observe(), f"random-{world.made + 1}"
+    machine.take(seen, current_plan(seen).record._replace(standby=standby))
+    return machine.left().with_secret(world.boards[index].node, standby)
+
+
+def steps(kind, world, names):
+    troubles = ("", "late name", "no name", *["silent TPM"] * ("tpm" in kind.firmware))
+    for index, board in enumerate(world.boards):
+        other = world.boards[1 - index]
+        # An operator who gives two running machines one name has made them one Node.
+        taken = (other.disk.hostname, other.node, other.home) if other.disk else ()
+        free = [name for name in names if name not in taken]
+        yield from ((reimage, index, name, trouble) for name in free for trouble in troubles)
+        if other.disk:
+            yield from ((move, index, trouble) for trouble in troubles[:2])
+            yield from ((clone, index, name, trouble) for name in free for trouble in troubles[:2])
+        if world.spare and not board.disk and world.spare.hostname in free:
+            yield (put_back, index)
+        if board.disk:
+            yield from ((reboot, index, trouble) for trouble in troubles)
+            yield from ((rename, index, name) for name in free if name != board.disk.hostname)
+        is_settled = board.node and board.node == board.home and not board.disk.record.standby
+        if is_settled and (kind.settings.keep_in_firmware or not kind.diskless):
+            yield (rotate, index)
+
+
+def explore(kind, names):
+    world = reimage(kind, reimage(kind, World(), 0, names[0], ""), 1, names[1], "")
+    histories = {world: ()}
+    newest = [world]
+    for _ in range(STEPS):
+        frontier, newest = newest, []
+        for world in frontier:
+            for event, *arguments in steps(kind, world, names):
+                history = (*histories[world], (event.__name__, *arguments))
+                try:
+                    later = event(kind, world, *arguments)
+                except AssertionError as broken:
+                    yield str(broken).partition("\n")[0], history
+                    continue
+                if later and histories.setdefault(later, history) is history:
+                    newest.append(later)
+    print(f"{len(histories)} states")
+    run_hook.cache_clear()
+    survivor.cache_clear()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "third_name"),
+    [*((kind, "w1.lan") for kind in KINDS), ("firmware", "w3"), ("firmware and a seed", "w3")],
+)
+def test_no_history_breaks_a_principle(kind, third_name, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1000)
+    assert next(explore(KINDS[kind], ("w1", "w2", third_name)), None) is None
