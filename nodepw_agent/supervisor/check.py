@@ -16,8 +16,7 @@ from nodepw_agent.node.rotation import known_passwords, promote
 from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.supervisor import advice
-from nodepw_agent.supervisor.client import Supervisor
-from nodepw_agent.supervisor.verdict import Verdict, interpret, is_ready
+from nodepw_agent.supervisor.client import Supervisor, Verdict, interpret, is_ready
 
 
 def check(root: Root, unit: str | None, heal: bool, only_as: str | None = None) -> Verdict:

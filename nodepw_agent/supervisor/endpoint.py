@@ -1,18 +1,21 @@
 """Where the agent finds its supervisors, and the token that it logs in with."""
 
+import base64
 import json
 import re
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
-from nodepw_agent.identity import from_bytes, trim
+from nodepw_agent.identity import from_bytes, to_bytes, trim
 from nodepw_agent.supervisor import advice
-from nodepw_agent.supervisor.token import Token, parse_token
 
 _TOKEN_LIMIT = 64 << 10
+_TOKEN_PREFIX = "K10"
+_BOOTSTRAP = re.compile(r"[a-z0-9]{6}\.[a-z0-9]{16}")
 _HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}")
 _MOST_ADDRESSES = 16
 
@@ -77,6 +80,40 @@ def saved_urls(root: Root, agent: Agent) -> list[str]:
     except (ValueError, TypeError, KeyError, RecursionError):
         return []
     return [f"https://{a}" for a in addresses if _HOST_AND_PORT.fullmatch(a)][:_MOST_ADDRESSES]
+
+
+class Token(NamedTuple):
+    ca_hash: str  # Empty when the token pins no CA.
+    secret: str
+    is_bootstrap: bool
+
+    def __repr__(self) -> str:
+        return "Token()"
+
+    @property
+    def authorization(self) -> bytes:
+        if self.is_bootstrap:
+            return b"Bearer " + self.secret.encode()
+        # Whichever user the token names, the agent logs in as `node`.
+        return b"Basic " + base64.b64encode(b"node:" + to_bytes(self.secret))
+
+
+def parse_token(text: str) -> Token:
+    """Raises ValueError with a cause that does not quote the token."""
+    if not text:
+        raise ValueError("it is empty")
+    if not text.startswith(_TOKEN_PREFIX):
+        return Token("", text, bool(_BOOTSTRAP.fullmatch(text)))
+    ca_hash, separator, rest = text.removeprefix(_TOKEN_PREFIX).partition("::")
+    if not separator:
+        ca_hash, rest = "", ca_hash
+    if len(ca_hash) not in (0, 64):
+        raise ValueError("its CA hash is not 64 digits long")
+    if _BOOTSTRAP.fullmatch(rest):
+        return Token(ca_hash, rest, True)
+    if not (password := rest.partition(":")[2]):
+        raise ValueError("it starts with K10 but does not end in user:password")
+    return Token(ca_hash, password, False)
 
 
 def join_token(root: Root, agent: Agent) -> Token:

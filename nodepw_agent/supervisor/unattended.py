@@ -19,7 +19,7 @@ from nodepw_agent.node.rotation import knows_several
 from nodepw_agent.policy.decision import current_plan
 
 if TYPE_CHECKING:
-    from nodepw_agent.supervisor.verdict import Verdict
+    from nodepw_agent.supervisor.client import Verdict
 
 _HOOK_IS_OVER = ("start", "start-post", "running", "reload", "exited")
 # With one of these, a refusal is not final: the right password may yet come within reach.

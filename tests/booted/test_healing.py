@@ -3,7 +3,16 @@ import json
 import pytest
 
 from tests.support.guest import Guest
-from tests.support.node import PASSWORD, SEED, SEED_PASSWORD, SEED_TEXT
+from tests.support.node import (
+    AGENT_CONFIG,
+    CERTIFICATE,
+    PASSWORD,
+    SEED,
+    SEED_PASSWORD,
+    SEED_TEXT,
+    Node,
+)
+from tests.support.pki import kubelet_certificate
 from tests.support.proxy import Proxy
 from tests.support.supervisor import Supervisor
 
@@ -59,6 +68,18 @@ def test_a_second_machine_with_a_taken_name_stays_refused(server, tmp_path):
     assert set(boot.tries) == {("refused", "node-1", "its-own")}
     assert "password-mismatch" in boot.journal
     assert server.secrets == {"node-1": "the-first-machines"}
+
+
+def test_an_agent_that_ignores_with_node_id_gets_no_stray_name_registered(server, tmp_path):
+    server.secrets["node-1"] = "the-lost-password"
+    guest = machine(server, tmp_path, "node")
+    old = "[Service]\nEnvironment=AGENT_BEFORE_1_27_2=1\n"
+    guest.image.write("/etc/systemd/system/rke2-agent.service.d/old.conf", old, 0o644)
+    guest.image.write(AGENT_CONFIG, "with-node-id: true\n")
+    Node(guest.top).write(CERTIFICATE, kubelet_certificate("node-1").pem)  # Into its /var.
+    boot = guest.boot(f"await logged name-unknown; {ENDED}; ! nodepw-agent check --json")
+    assert {each[:2] for each in boot.tries} == {("refused", "node-1")}
+    assert "before v1.27.2" in boot.stdout and list(server.secrets) == ["node-1"]
 
 
 def test_the_probe_registers_only_what_the_agent_sends_and_stops_with_it(server, tmp_path):

@@ -22,6 +22,8 @@ nodepw-agent install --report >&2
 await logged 'report written'
 await logged 'nothing new to write'
 systemctl stop nodepw-agent-report.timer $REPORT
+rm /run/nodepw-agent-verdict/verdict.json
+systemctl start $REPORT
 test -s /run/nodepw-agent-verdict/verdict.json
 nodepw-agent status --json || true
 
@@ -32,6 +34,13 @@ systemctl start $REPORT
 if systemctl start $REPORT; then exit 1; fi
 joined
 test $(systemctl show -P MainPID rke2-agent) = $agent
+
+# This kubeconfig works without the agent, as with K3s's disable-apiserver-lb.
+mv /run/kubeconfig {KUBECONFIG}
+systemctl stop rke2-agent
+before=$(stat -c %y /run/nodepw-agent-verdict/verdict.json)
+nodepw-agent report --check 2>&1 | grep -q agent-stopped
+test "$(stat -c %y /run/nodepw-agent-verdict/verdict.json)" = "$before"
 """
 _SOON = "[Timer]\nOnActiveSec=1\nOnUnitInactiveSec=1\nRandomizedDelaySec=0\n"
 _OFTEN_AND_READ_ONLY = (

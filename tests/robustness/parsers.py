@@ -17,7 +17,7 @@ from nodepw_agent.provision.ignition import render_butane, render_ignition
 from nodepw_agent.provision.payload import Payload
 from nodepw_agent.seeds.encoding import format_seed, parse_seed
 from nodepw_agent.stores import nv_record, record
-from nodepw_agent.supervisor.token import parse_token
+from nodepw_agent.supervisor.endpoint import parse_token
 from tests.support.node import SEED_TEXT, vectors
 from tests.support.pki import kubelet_certificate
 

@@ -7,8 +7,8 @@ import pytest
 from nodepw_agent.findings import error, warning
 from nodepw_agent.host.root import Root
 from nodepw_agent.supervisor import unattended
+from nodepw_agent.supervisor.client import Verdict
 from nodepw_agent.supervisor.unattended import heal_until_verdict
-from nodepw_agent.supervisor.verdict import Verdict
 from tests.server.commands import check, run_json
 from tests.support.node import (
     AGENT_CONFIG,
