@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import yaml
+
 from nodepw_agent import moved_names
 from nodepw_agent.agent import names
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.text import decode
+from nodepw_agent.host.yamltree import YamlError, parsed_documents
 
 INVENTORY_LIMIT = 16 << 20
 
@@ -29,6 +32,7 @@ _LIKE_A_HEADING = re.compile(
 _LIKE_A_LOWER_CASE_HEADING = re.compile(
     r"[a-z ._-]+[ ._-]name|(server|machine|vm)name|(computer|instance|system|device)(s|name)?"
 )
+_TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?(totals?|sum)(\W*|\W* .*)", re.I)
 _KUBECTL_ROW = re.compile(r"(\S+)\s+(Ready|NotReady|Unknown)\b")
 _ANSIBLE_COUNT = re.compile(r"hosts \((\d{1,9})\):")
 _ONE_TO_A_LINE = "Put one name on each line"
@@ -122,18 +126,18 @@ def _ansible_hosts(lines: _Lines, where: str) -> _Lines:
 
 def _node_objects(text: str, where: str) -> _Lines:
     """`kubectl get nodes -o json` or `-o yaml`. An entry's place stands in for its line."""
-    import yaml
-
-    from nodepw_agent.host.yamltree import parsed_documents
-
+    is_json = text.lstrip().startswith("{")
+    try:
+        if not is_json:
+            list(parsed_documents(text))  # It refuses what is too large or deep to load.
+    except YamlError as failure:
+        fix = "Use `kubectl get nodes -o name`, or `-o json`."
+        raise _invalid(f"{where} cannot be read as YAML: {failure}.", fix) from None
     with suppress(
         yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, RecursionError
     ):
-        if text.lstrip().startswith("{"):
-            listing = json.loads(text)
-        else:
-            list(parsed_documents(text))  # It refuses what is too large or deep to load.
-            listing = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+        listing = json.loads(text) if is_json else yaml.load(text, loader)
         items = listing.get("items", [listing])
         found = [item["metadata"]["name"] for item in items if item.get("kind", "Node") == "Node"]
         if len(found) == len(items) and all(isinstance(name, str) for name in found):
@@ -153,11 +157,17 @@ def _name_column(text: str, where: str) -> _Lines | None:
         below = [each for each in lines[index + 1 :] if each[1].strip() != header.strip()]
         is_title = is_table and below and _is_title(header.strip(), below[0][1])
         if columns and not is_title and (is_table or not index):
-            cells = ((n, _cells(line, delimiter), f"{where}, line {n}") for n, line in below)
+            cells = [(n, _cells(line, delimiter), f"{where}, line {n}") for n, line in below]
+            cells = [each for each in cells if not (is_table and _is_total(each[1]))]
             return [(n, _name_in(each, columns, headings, place)) for n, each, place in cells]
         if not is_table and names.is_valid(header.strip()):
             break  # A plain list has begun.
     return None
+
+
+def _is_total(cells: list[str]) -> bool:
+    """A row that sums the others up starts with such a word, in whichever column."""
+    return bool(_TOTAL.fullmatch(next(filter(None, cells), "")))
 
 
 def _is_title(line: str, following: str) -> bool:

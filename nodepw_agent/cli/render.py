@@ -1,5 +1,7 @@
 """The `render` command, and the reading of the files that it names."""
 
+import sys
+from contextlib import suppress
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,11 +17,10 @@ if TYPE_CHECKING:
 
 BUNDLE_LIMIT = 256 << 20
 EXAMPLES = examples(
-    "nodepw-agent render butane --bundle dist/B.run --bundle-url https://boot.example/B.run",
+    "nodepw-agent render butane --bundle B.run --bundle-url https://boot.example/B.run",
     "nodepw-agent render cloud-init --base user-data.sh --keep-in-firmware",
-    "nodepw-agent render cloud-init --base yours.yaml --node worker-1 --fleet-key fleet.key",
-    "nodepw-agent render ignition --fleet-key fleet.key --inventory nodes.txt --out configs",
     "nodepw-agent render capi --base cluster.yaml",
+    "nodepw-agent render ignition --fleet-key fleet.key --inventory nodes.txt --out configs",
 )
 
 
@@ -101,10 +102,20 @@ def render(
             help="Also keep the password in the TPM or a UEFI variable, which outlast a re-image.",
         ),
     ] = False,
+    report: Annotated[
+        bool, typer.Option("--report", help="Have the node report, for `cluster status`.")
+    ] = False,
+    bundle_sha256: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HEX", help="The hash of the file at --bundle-url, in place of --bundle."
+        ),
+    ] = None,
 ) -> None:
     """Print provisioning for a node, or write it for an inventory.
 
-    Without --bundle, the program is taken to be installed on the node.
+    Run from a bundle, --bundle-url pins that bundle. With neither --bundle-url nor --bundle, the
+    program is taken to be installed on the node.
     """
     from nodepw_agent.provision import render as provision
     from nodepw_agent.provision.request import RenderOptions
@@ -113,7 +124,7 @@ def render(
         options = RenderOptions(
             format=format_.value,
             variant=variant.value,
-            bundle=bundle,
+            bundle=_own_bundle() if bundle_url and bundle is bundle_sha256 is None else bundle,
             bundle_url=bundle_url,
             program=program,
             units=tuple(unit or ()),
@@ -127,6 +138,8 @@ def render(
             inventory=inventory,
             out=out,
             keep_in_firmware=keep_in_firmware,
+            bundle_sha256=bundle_sha256,
+            report=report,
         )
         rendered = provision.render(options, read_inputs(options))
         if not inventory:
@@ -137,6 +150,15 @@ def render(
         return Report(f"Wrote {len(nodes)} files to {out}.", findings=rendered.findings)
 
     finish(command)
+
+
+def _own_bundle() -> str | None:
+    """The file that the user ran, if it is a bundle."""
+    from nodepw_agent.provision.bundle import HEADER_SIZE, build_in
+
+    with suppress(OSError), open(sys.argv[0], "rb") as program:
+        return sys.argv[0] if build_in(program.read(HEADER_SIZE)) else None
+    return None
 
 
 def read_inputs(options: "RenderOptions") -> "Inputs":

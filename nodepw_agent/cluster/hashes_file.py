@@ -10,9 +10,10 @@ from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_given_h
 from nodepw_agent.findings import Problem
 
 _FORMAT = "On each line put a node's name, a space, and what `nodepw-agent hash` prints there."
-# The separators of CSV, YAML and `pdsh` output do as well as a blank. The rest of the line always
-# matches, so the pattern never goes back over a long run of separators.
-_NAME_AND_REST = re.compile(r"""(["']?)([\w.-]+)\1[\s,;:=]+(.*)""", re.ASCII)
+# The separators of CSV, YAML and `pdsh` output do as well as a blank.
+_SEPARATORS = re.compile(r"""[\s,;:=|"']+""")
+_HASH = re.compile(r"""\$[^\s,;|"']*|[A-Za-z0-9+/]{80,}=*""")  # Or in base64, as a Secret has it.
+_NAME_HEADINGS = ("node", "nodename", "name", "hostname", "host")
 
 
 def parse_whole_hash(text: str) -> SecretHash:
@@ -30,17 +31,20 @@ def parse_whole_hash(text: str) -> SecretHash:
 def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     """No message quotes a line, in case a file of passwords was named by mistake."""
     hashes: dict[str, SecretHash] = {}
+    headings: list[str] = []
     for number, line in numbered_lines(data, where):
         place = f"{where}, line {number}"
-        row = line.rstrip(",; \t")  # A spreadsheet pads its rows with empty cells.
-        match = _NAME_AND_REST.match(row)
-        is_header = not hashes and match and match[3].strip("\"'").lower() == "hash"
-        if not row or is_header:
+        found = _HASH.search(line)
+        if not found and not hashes and "hash" in line.lower():
+            headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in _cells(line)]
             continue
-        if not match or not match[3] or not names.is_valid(name := match[2].lower()):
+        if not _SEPARATORS.sub("", line):  # A spreadsheet's empty row.
+            continue
+        name, text = _name_and_hash(line, found, headings)
+        if not (text and names.is_valid(name)):
             raise Problem("hashes-invalid", f"{place}: expected a name and a hash.", _FORMAT)
         try:
-            secret_hash = parse_whole_hash(_unquoted(match[3]))
+            secret_hash = parse_whole_hash(text)
         except Problem as problem:
             raise Problem("corrupt-hash", f"{place}: {problem}", _FORMAT) from None
         if hashes.setdefault(name, secret_hash) != secret_hash:
@@ -52,8 +56,20 @@ def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     return hashes
 
 
-def _unquoted(text: str) -> str:
-    return text[1:-1] if text[0] == text[-1] and text[0] in "\"'" else text
+def _name_and_hash(line: str, found: re.Match[str] | None, headings: list[str]) -> tuple[str, str]:
+    """Of several columns beside the hash, a heading must name the node's."""
+    others = _SEPARATORS.sub(" ", _HASH.sub(" ", line, count=1)).lower().split()
+    if not found:  # What follows the name is then said to be no hash.
+        return (others[0], others[1]) if len(others) > 1 else ("", "")
+    columns = [headings.index(each) for each in _NAME_HEADINGS if each in headings]
+    if len(others) > 1 and columns and len(cells := _cells(line)) == len(headings):
+        others = [cells[columns[0]].lower()]
+    return others[0] if len(others) == 1 else "", found[0]
+
+
+def _cells(line: str) -> list[str]:
+    cells = re.split(r"[,;|\t]", line) if re.search(r"[,;|\t]", line) else line.split()
+    return [cell.strip(" \"'") for cell in cells]
 
 
 if not TYPE_CHECKING:

@@ -109,4 +109,5 @@ class _Composer:
         if depth > DEEPEST:
             raise YamlError(f"line {line}: {_TOO_DEEP}")
         if self._nodes > _MOST_NODES or self._text > _MOST_TEXT:
-            raise YamlError(f"line {line}: it is too large once its aliases are expanded")
+            how = " once its aliases are expanded" if self._anchors else ""
+            raise YamlError(f"line {line}: it is too large{how}")

@@ -8,8 +8,8 @@ from nodepw_agent.findings import Problem
 from nodepw_agent.host import yamltree
 from nodepw_agent.host.text import decode
 from nodepw_agent.host.yamltree import DEEPEST, Mapping, Node, Scalar, Sequence
-from nodepw_agent.provision import templates
-from nodepw_agent.provision.document import build, to_yaml
+from nodepw_agent.provision import splice, templates
+from nodepw_agent.provision.document import build, plain, to_yaml, walk
 
 _CORRECT_IT = "Correct the file given to --base."
 _EARLIER_OUTPUT = (
@@ -43,11 +43,18 @@ def refusing_templates(theirs: bytes | None, fix: str) -> Iterator[None]:
 
 
 def parse_yaml(data: bytes) -> list[Node]:
+    return [each for each in _all_documents(data) if not _is_empty(each)]
+
+
+def _all_documents(data: bytes) -> list[Node]:
     try:
-        found = list(yamltree.documents(data))
+        return [_unshared(each) for each in yamltree.documents(data)]
     except yamltree.YamlError as failure:
         raise Unmergeable(str(failure)) from None
-    return [_unshared(each) for each in found if not (isinstance(each, Scalar) and each.is_null)]
+
+
+def _is_empty(node: Node) -> bool:
+    return isinstance(node, Scalar) and node.is_null
 
 
 def parse_json(data: bytes) -> list[Node]:
@@ -64,29 +71,25 @@ def parse_json(data: bytes) -> list[Node]:
 def print_yaml(
     documents: list[Node], theirs: bytes | None, openers: tuple[str, ...] = ("",)
 ) -> str:
-    """Refuses if a template's tag, of those that start with an opener, would expand differently."""
-    source = decode(theirs or b"")
-    text = to_yaml(documents, source)
-    wrapped = _wrapped_lines(documents, source.split("\n"))
-    if line := templates.first_changed_line(source, text, openers, wrapped):
+    """Their text, with the changes that `documents` have had since they were parsed from it.
+
+    Refuses if a template's tag, of those that start with an opener, would expand differently.
+    """
+    before, original = _all_documents(theirs or b""), decode(theirs or b"")
+    source = splice.YamlText(original)
+    if all(map(_is_empty, before)):
+        text = "".join(f"{each}\n" for each in source.comments.values()) + to_yaml(documents)
+    else:
+        changed = iter(documents)
+        text = source.changed(before, [None if _is_empty(old) else next(changed) for old in before])
+    if any(templates.has_directive(each, openers) for each in source.comments.values()):
+        raise Unmergeable("a comment has a directive, which might leave our part out")
+    if line := templates.first_changed_line(original, text, openers):
         raise Unmergeable(f"merging would change what line {line} expands to")
+    if plain(Sequence(parse_yaml(text.encode()))) != plain(Sequence(documents)):
+        cause = "our part cannot be added without changing one of its values"
+        raise Unmergeable(cause, "End the file with a line break.")
     return text
-
-
-def _wrapped_lines(documents: list[Node], lines: list[str]) -> set[int]:
-    """The numbers of the lines that only carry on a text, and that YAML joins with blanks."""
-    wrapped = set()
-    for node in walk(Sequence(documents)):
-        if not isinstance(node, Scalar) or node.style == "|" or not node.line:
-            continue
-        if not (templates.kind_of(node.text) and templates.has_own_text(node.text)):
-            continue
-        position = 0
-        for index in range(node.line, len(lines)):
-            if (position := node.text.find(lines[index].strip().strip("'\""), position)) < 0:
-                break
-            wrapped.add(index + 1)
-    return wrapped
 
 
 def only_mapping(documents: list[Node]) -> Mapping:
@@ -111,14 +114,6 @@ def items_at(node: Node | None, key: str) -> list[Node]:
     return value.items if isinstance(value, Sequence) else []
 
 
-def walk(node: Node) -> Iterator[Node]:
-    """The node, and every value below it."""
-    yield node
-    if not isinstance(node, Scalar):
-        for child in node.items if isinstance(node, Sequence) else (v for _, v in node.pairs):
-            yield from walk(child)
-
-
 def texts(node: Node) -> Iterator[str]:
     return (each.text for each in walk(node) if isinstance(each, Scalar))
 
@@ -130,7 +125,7 @@ def merge(theirs: Mapping, ours: Mapping) -> None:
         existing = get(theirs, key.text)
         if existing is None and get(theirs, "<<") is not None:
             raise Unmergeable(f"`{key.text}` may be behind a `<<`", "Write those keys out.")
-        if existing is None or (isinstance(existing, Scalar) and existing.is_null):
+        if existing is None or _is_empty(existing):
             theirs.pairs[:] = [pair for pair in theirs.pairs if pair[1] is not existing]
             theirs.pairs.append((key, value))
         elif isinstance(existing, Mapping) and isinstance(value, Mapping):
@@ -146,14 +141,14 @@ def merge(theirs: Mapping, ours: Mapping) -> None:
 
 def prepend(theirs: Sequence, ours: Sequence) -> None:
     # Rendering into an earlier result adds nothing.
-    if _plain(Sequence(theirs.items[: len(ours.items)])) != _plain(ours):
+    if plain(Sequence(theirs.items[: len(ours.items)])) != plain(ours):
         theirs.items[:0] = [item for item in ours.items if not _joined(theirs, item)]
 
 
 def _joined(theirs: Sequence, item: Node) -> bool:
     """Whether their list has this entry already, now with our part in it."""
     for existing in theirs.items if isinstance(item, Mapping) else []:
-        if _plain(existing) == _plain(item):
+        if plain(existing) == plain(item):
             return True
         if get(item, "op"):
             continue  # A JSON patch, whose `path` is no file.
@@ -179,9 +174,3 @@ def _unshared(node: Node) -> Node:
     if not all(isinstance(key, Scalar) for key, _ in node.pairs):
         raise Unmergeable(f"line {node.line}: a value starts with {{{{", "Put it in quotes.")
     return node._replace(pairs=[(key, _unshared(value)) for key, value in node.pairs])
-
-
-def _plain(node: Node) -> object:
-    if isinstance(node, Mapping):
-        return {_plain(key): _plain(value) for key, value in node.pairs}
-    return node.text if isinstance(node, Scalar) else [_plain(item) for item in node.items]

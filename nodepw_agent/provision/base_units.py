@@ -2,6 +2,7 @@
 
 import base64
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -43,7 +44,7 @@ def units_to_hook(theirs: bytes, chosen: tuple[str, ...]) -> tuple[tuple[str, ..
     texts = [each for part in parts for each in _in_part(part)]
     found = [each.unit for each in texts if _runs_agent(each.text or "")]
     for part in parts:
-        code = re.sub(r"(?m)^[ \t]*#.*", "", part.decode(errors="replace"))
+        code = without_comments(part.decode(errors="replace"))
         found += [f"k3s-{name}.service" for name in _INSTALLER_NAME.findall(code)]
     wanted = chosen or (*AGENT_UNITS, *filter(_PLAIN_NAME.fullmatch, found))
     hooked_before = [each.unit for each in texts if each.drop_in == DROP_IN]
@@ -63,11 +64,17 @@ def units_to_hook(theirs: bytes, chosen: tuple[str, ...]) -> tuple[tuple[str, ..
         warning(
             "unit-not-hooked",
             f"The base has {unit}, which may run the agent, and the output does not hook it.",
-            "If it does, render again with --unit and the name that the unit has on the node.",
+            # Naming one unit leaves the usual ones out, so those are named too.
+            "If it does, render again with these, its name as it is on the node: "
+            + shlex.join(word for each in (unit, *hooked) for word in ("--unit", each)),
         )
         for unit in dict.fromkeys(doubtful)
         if unit not in hooked
     ]
+
+
+def without_comments(text: str) -> str:
+    return re.sub(r"(?m)(^|[ \t])#.*", "", text)
 
 
 def in_document(node: Node) -> Iterator[UnitText]:
@@ -120,9 +127,10 @@ def _runs_agent(text: str) -> bool:
 
 
 def _may_run_agent(unit: UnitText) -> bool:
-    """Such as through a wrapper script. Installers and backups are oneshot units."""
+    """Such as through a wrapper script. Installers and backups run once, and end."""
     settings = list(service_settings(unit.text or ""))
     commands = " ".join(value for key, value in settings if key == "ExecStart")
     is_named_so = distro_by_name(unit.unit) or re.search("k3s|rke2", commands)
     is_service = unit.unit.endswith(".service")
-    return is_service and bool(is_named_so) and ("Type", "oneshot") not in settings
+    ends = {("Type", "oneshot"), ("RemainAfterExit", "yes"), ("RemainAfterExit", "true")}
+    return is_service and bool(is_named_so) and ends.isdisjoint(settings)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nodepw_agent.findings import Problem
+from nodepw_agent.agent.profiles import AGENT_UNITS
+from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host.yamltree import Mapping, Node, Sequence
 from nodepw_agent.provision import base, document, earlier, shell
 from nodepw_agent.provision.cloud_init import file_entries
@@ -14,18 +15,21 @@ from nodepw_agent.provision.payload import CHART, Payload
 class _Kind(NamedTuple):
     spec: tuple[str, ...]  # The keys that lead to `files` and the commands.
     commands: str
+    units: tuple[str, ...]  # Those that its machines may run.
 
 
 _SPEC, _TEMPLATE_SPEC = ("spec",), ("spec", "template", "spec")
+_RKE2_AGENT, _K3S_AGENT, _RKE2_SERVER, _K3S_SERVER = AGENT_UNITS
+_RKE2, _K3S, _K3S_SPEC = "preRKE2Commands", "preK3sCommands", "kthreesConfigSpec"
 _KINDS = {
-    "RKE2ConfigTemplate": _Kind(_TEMPLATE_SPEC, "preRKE2Commands"),
-    "RKE2ControlPlaneTemplate": _Kind(_TEMPLATE_SPEC, "preRKE2Commands"),
-    "RKE2Config": _Kind(_SPEC, "preRKE2Commands"),
-    "RKE2ControlPlane": _Kind(_SPEC, "preRKE2Commands"),
-    "KThreesConfigTemplate": _Kind(_TEMPLATE_SPEC, "preK3sCommands"),
-    "KThreesControlPlaneTemplate": _Kind((*_TEMPLATE_SPEC, "kthreesConfigSpec"), "preK3sCommands"),
-    "KThreesConfig": _Kind(_SPEC, "preK3sCommands"),
-    "KThreesControlPlane": _Kind((*_SPEC, "kthreesConfigSpec"), "preK3sCommands"),
+    "RKE2ConfigTemplate": _Kind(_TEMPLATE_SPEC, _RKE2, (_RKE2_AGENT,)),
+    "RKE2ControlPlaneTemplate": _Kind(_TEMPLATE_SPEC, _RKE2, (_RKE2_SERVER,)),
+    "RKE2Config": _Kind(_SPEC, _RKE2, (_RKE2_AGENT, _RKE2_SERVER)),
+    "RKE2ControlPlane": _Kind(_SPEC, _RKE2, (_RKE2_SERVER,)),
+    "KThreesConfigTemplate": _Kind(_TEMPLATE_SPEC, _K3S, (_K3S_AGENT,)),
+    "KThreesControlPlaneTemplate": _Kind((*_TEMPLATE_SPEC, _K3S_SPEC), _K3S, (_K3S_SERVER,)),
+    "KThreesConfig": _Kind(_SPEC, _K3S, (_K3S_AGENT, _K3S_SERVER)),
+    "KThreesControlPlane": _Kind((*_SPEC, _K3S_SPEC), _K3S, (_K3S_SERVER,)),
 }
 _BLANK: dict[str, object] = {
     "apiVersion": "bootstrap.cluster.x-k8s.io/v1beta1",
@@ -33,12 +37,23 @@ _BLANK: dict[str, object] = {
     "metadata": {"name": "nodepw-agent"},
 }
 _FLATCAR = re.compile(r"""variant:\s*["']?flatcar""")
-_TEMPLATE_FIX = "Fill it in first, as with `helm template`, and give the result to --base."
+_PASTE = (
+    "Put the output's `files` and `preRKE2Commands` first in the values that the chart copies to "
+    "those keys. For a control plane, render with `--unit rke2-server`; for K3s, whose key is "
+    "`preK3sCommands`, with `--unit k3s-agent` or `--unit k3s`."
+)
+_TEMPLATE_FIX = (
+    "Fill it in first, as with `helm template`, and give the result to --base.\n"
+    f"Or, to keep using a Helm chart, render without --base. {_PASTE}"
+)
 
 
 def render_capi(payload: Payload, theirs: bytes | None) -> str:
     with base.refusing_templates(theirs, _TEMPLATE_FIX):
-        documents = base.parse_yaml(theirs or b"") or [document.mapping(_BLANK)]
+        given = base.parse_yaml(theirs or b"")
+        documents = given or [document.mapping(_BLANK)]
+        # Without a base, the lists may be pasted into any kind. `install` would hook that unit too.
+        is_narrowed = bool(given or payload.bundle)
         resources = list(_resources(documents))
         targets = [each for each in resources if base.text_at(each, "kind") in _KINDS]
         if not targets:
@@ -47,17 +62,46 @@ def render_capi(payload: Payload, theirs: bytes | None) -> str:
         for resource in targets:
             kind = base.text_at(resource, "kind")
             patched = [each for _, each in patches if _selected_kind(each) == kind]
-            lists = _our_lists(_for_host(payload, [resource, *patched]), _KINDS[kind])
-            earlier.merge(resource, _nested(_KINDS[kind].spec, lists))
+            ours = _for_host(payload, [resource, *patched])
+            lists = _our_lists(ours, _KINDS[kind], is_narrowed)
+            earlier.merge(resource, _nested(_KINDS[kind].spec, lists), ours)
         for name, definition in patches:
             kind = _selected_kind(definition)
             hosts: list[Node] = [each for each in targets if base.text_at(each, "kind") == kind]
             hosts += [each for _, each in patches if _selected_kind(each) == kind]
-            lists = _our_lists(_for_host(payload, hosts), _KINDS[kind])
-            earlier.renew(definition, _nested((), lists))
+            ours = _for_host(payload, hosts)
+            lists = _our_lists(ours, _KINDS[kind], is_narrowed)
+            earlier.renew(definition, _nested((), lists), ours)
             _outlast(name, base.items_at(definition, "jsonPatches"), _KINDS[kind].spec, lists)
         # Only clusterctl expands the file itself. A `{{` in it is a string's own business.
         return base.print_yaml(documents, theirs, openers=("${",))
+
+
+def how_to_apply(theirs: bytes | None) -> list[Finding]:
+    """Whether applying the output replaces machines; without a base, where to paste it."""
+    kinds = {base.text_at(each, "kind") for each in _resources(base.parse_yaml(theirs or b""))}
+    if not kinds:
+        message = "Without --base, this is a template for RKE2 workers, or text for a Helm chart."
+        fix = f"{_PASTE} Changing a control plane's values starts a roll-out of its machines."
+        return [info("capi-paste", message, fix)]
+    if "ClusterClass" in kinds or any(kind.endswith("ControlPlaneTemplate") for kind in kinds):
+        message = "Applying this starts a roll-out in every cluster of its ClusterClass."
+    elif any(kind.endswith("ControlPlane") for kind in kinds):
+        message = "Applying this to a running cluster starts a roll-out of its control plane."
+    else:
+        message = (
+            "Applying this starts no roll-out, unless a ClusterClass uses it or you rename it: "
+            "only machines that are made later get the hook."
+        )
+    return [info("capi-rollout", message, "The Helm chart hooks running machines in place.")]
+
+
+def largest_user_data(output: str) -> str:
+    """Of any one kind of machine, without what the provider adds, and with aliases expanded."""
+    resources = list(_resources(base.parse_yaml(output.encode())))
+    parts = [base.get(each, "spec") for each in resources if base.text_at(each, "kind") in _KINDS]
+    parts += [definition for _, definition in _patch_definitions(resources)]
+    return max((document.to_yaml([each]) for each in parts if each), key=len)
 
 
 def _resources(documents: list[Node]) -> Iterator[Mapping]:
@@ -83,15 +127,16 @@ def _for_host(payload: Payload, descriptions: list[Node]) -> Payload:
     return payload.for_flatcar() if is_flatcar else payload
 
 
-def _our_lists(payload: Payload, kind: _Kind) -> dict[str, list[object]]:
+def _our_lists(payload: Payload, kind: _Kind, is_narrowed: bool) -> dict[str, list[object]]:
     """Under Ignition the provider's script has `set -e`, so neither a command of ours nor its own
     start of the agent may fail. That start waits for the download, as it does for the server.
     """
-    files, commands = payload.node_files, list[object]()
+    carried = payload.for_running(kind.units) if is_narrowed else payload
+    files, commands = carried.node_files, list[object]()
     if payload.bundle:
-        files |= shell.fetch_retry_files(payload, waits=True)
-        commands.append(shell.fetch_command(payload.bundle, payload.program, 5, "true"))
-    commands += [shell.RELOAD, f"{shell.save_command(payload)} || true"]
+        files |= shell.fetch_retry_files(payload, carried.agents, waits=True)
+        commands.append(f"sh {shell.FETCH_SCRIPT} || true")
+    commands += [shell.RELOAD, f"{shell.install_command(payload)} || true"]
     return {"files": file_entries(files), kind.commands: commands}
 
 

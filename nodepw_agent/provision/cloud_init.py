@@ -5,12 +5,12 @@ import re
 from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
+from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.findings import usage
 from nodepw_agent.host.yamltree import Mapping
 from nodepw_agent.provision import base, document, earlier, multipart, shell, templates, units
 from nodepw_agent.provision.payload import Payload
 
-_HEADER, _JINJA_HEADER = "#cloud-config\n", "## template: jinja\n"
 _JINJA = re.compile(r"\s*##\s*template:\s*jinja.*\n?", re.IGNORECASE)
 # The first lines by which cloud-init tells a cloud-config, and its other kinds of user data.
 _CLOUD_CONFIG = re.compile(r"\s*#cloud-config", re.IGNORECASE)
@@ -67,18 +67,18 @@ def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
         if re.search(pattern, text, re.MULTILINE):
             raise base.base_invalid(f"it is {what}", fix)
     says_its_kind = _CLOUD_CONFIG.match(body) or templates.starts_with_tag(body)
-    header = (_JINJA_HEADER if jinja else "") + _HEADER
     if payload.bundle and not payload.bundle.url:
         # cloud-init's YAML reader is far too slow for a file of the bundle's size.
         if not says_its_kind:
-            data = (header + base.print_yaml([_cloud_config(data)], data)).encode()
+            _cloud_config(data)
+            data = _with_header(text).encode()
         return _after_boothook(payload, data)
     try:
         config = _cloud_config(data)
         if says_its_kind and _leaves_out_a_module(config):
             return _after_boothook(payload, data)
-        earlier.merge(config, document.mapping(_our_config(payload)))
-        return header + base.print_yaml([config], data)
+        earlier.merge(config, document.mapping(_our_config(payload)), payload)
+        return _with_header(base.print_yaml([config], data))
     except base.Unmergeable as refusal:
         if not says_its_kind:
             fix = "Start it with `#cloud-config` or `#!`, by which cloud-init tells what it is."
@@ -102,7 +102,8 @@ def file_entries(files: dict[str, str]) -> list[object]:
         if templates.would_be_expanded(path):
             raise usage(f"{path} looks like a template.", "Use another path.")
         mode = shell.file_mode(path)
-        entry = {"path": path, "owner": "root:root", "permissions": mode, "content": text}
+        entry: dict[str, object] = {"path": path, "owner": "root:root", "permissions": mode}
+        entry["content"] = document.shared(text) if path.startswith(LOCAL_UNITS) else text
         # Cluster API pastes a file's text into a YAML block, which a leading blank would shift.
         if templates.would_be_expanded(text) or not text.isascii() or text[:1].isspace():
             entry |= {"content": base64.b64encode(text.encode()).decode(), "encoding": "base64"}
@@ -119,7 +120,7 @@ def _after_boothook(payload: Payload, theirs: bytes) -> str:
             "its first or last tag strips white space, and would join it to our MIME lines",
             "Remove the `-` or `~` that opens the first tag, or that closes the last.",
         )
-    earlier.check_boothook_is_superseded(theirs, boothook)
+    earlier.check_boothook_is_superseded(theirs, boothook, payload)
     return multipart.with_boothook(boothook, theirs)
 
 
@@ -129,6 +130,12 @@ def _leaves_out_a_module(config: Mapping) -> bool:
         for key, needed in _MODULES.items()
         if (listed := base.get(config, key))
     )
+
+
+def _with_header(text: str) -> str:
+    start = jinja.end() if (jinja := _JINJA.match(text)) else 0
+    has_it = _CLOUD_CONFIG.match(text, start)
+    return text if has_it else f"{text[:start]}#cloud-config\n{text[start:]}"
 
 
 def _cloud_config(data: bytes) -> Mapping:
@@ -149,7 +156,7 @@ def _our_config(payload: Payload) -> dict[str, object]:
         close = f"for d in {gates}; do {write}; done; {shell.RELOAD}"
         ours["bootcmd"] = [["cloud-init-per", "instance", shell.GATE_NAME, "sh", "-c", close]]
         commands.append(f'for d in {gates}; do rm -f "$d/{shell.GATE_FILE}"; done')
-    commands += [shell.RELOAD, shell.save_command(payload)]
+    commands += [shell.RELOAD, shell.install_command(payload)]
     return {**ours, "write_files": file_entries(payload.node_files), "runcmd": commands}
 
 

@@ -1,17 +1,19 @@
-"""Building and printing YAML and JSON. A scalar that a user typed is printed as it was typed."""
+"""Building and printing YAML and JSON. A scalar that a user typed keeps its quotes."""
 
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import count
 from typing import Any
 
 import yaml
 
 from nodepw_agent.host.yamltree import DEEPEST, Mapping, Node, Scalar, Sequence
-from nodepw_agent.provision.templates import kind_of
 
-_TEXT = "text"  # The tag of a string that we made, which is not printed.
+# The tags of strings that we made, which are not printed.
+_TEXT, _SHARED = "text", "shared"
 _NOT_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 
 
@@ -19,33 +21,60 @@ class _Emitter(yaml.emitter.Emitter):
     """The Python one, so that the bytes do not depend on which libyaml is installed."""
 
     def choose_scalar_style(self) -> str:
-        # For a tab or a trailing blank it would quote a block, and the backslashes break Jinja.
         event: Any = self.event
-        is_block = event.style in ("|", ">") and not self.simple_key_context
-        first, flat = event.value.lstrip("\n")[:1], re.sub("[\t\n]", "", event.value)
-        if is_block and first.strip() and flat.isprintable():
-            return "|"
+        # A block that keeps its empty lines would also take those that follow it in the base.
+        if event.value.endswith("\n\n") or not re.sub("[\t\n]", "", event.value).isprintable():
+            return '"'
+        # For a tab or a trailing blank it would quote a block, and the backslashes break Jinja.
+        if event.style in ("|", ">") and not self.simple_key_context:
+            return "|" if event.value.strip() else '"'
         return str(super().choose_scalar_style())
 
-    def determine_block_hints(self, text: str) -> str:
-        # It would state its own indentation for a leading empty line, and we may use another.
-        return str(super().determine_block_hints(text.lstrip("\n") or text))
 
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        outer = self.indent or 0
-        super().increase_indent(flow, indentless)
-        if not flow and (column := getattr(self.event, "column", 0)) > outer:
-            self.indent = column
+class Printer:
+    """Prints the pieces of one document, in their order."""
 
-    def write_literal(self, text: str) -> None:
-        self.indent = max(self.indent or 0, getattr(self.event, "column", 0))
-        super().write_literal(text)
+    def __init__(self, whole: Node, taken_anchors: Collection[str | None] = ()) -> None:
+        scalars = (each for each in walk(whole) if isinstance(each, Scalar))
+        self._uses = Counter(each.text for each in scalars if each.tag == _SHARED)
+        names = (f"nodepw-agent-{number}" for number in count(1))
+        self._free_anchors = (name for name in names if name not in taken_anchors)
+        self._anchors: dict[str, str] = {}
 
-    def write_plain(self, text: str, split: bool = True) -> None:
-        if (column := getattr(self.event, "column", 0)) >= (self.indent or 1):
-            self.indent = column
-            self.write_indent()
-        super().write_plain(text, split)
+    def text(self, node: Node) -> str:
+        stream = io.StringIO()
+        emitter = _Emitter(stream, allow_unicode=True, width=1 << 30)
+        start, end = yaml.StreamStartEvent(), yaml.DocumentEndEvent()
+        for event in [start, yaml.DocumentStartEvent(), *self._events(node), end]:
+            emitter.emit(event)
+        return stream.getvalue()
+
+    def _events(self, node: Node) -> Iterator[yaml.Event]:
+        if isinstance(node, Scalar):
+            yield self._scalar(node)
+        elif isinstance(node, Sequence):
+            yield yaml.SequenceStartEvent(None, node.tag, node.tag is None)
+            for item in node.items:
+                yield from self._events(item)
+            yield yaml.SequenceEndEvent()
+        else:
+            yield yaml.MappingStartEvent(None, node.tag, node.tag is None)
+            for key, value in node.pairs:
+                yield from self._events(key)
+                yield from self._events(value)
+            yield yaml.MappingEndEvent()
+
+    def _scalar(self, node: Scalar) -> yaml.Event:
+        anchor = None
+        if node.tag == _SHARED and self._uses[node.text] > 1:
+            if node.text in self._anchors:
+                return yaml.AliasEvent(self._anchors[node.text])
+            anchor = self._anchors[node.text] = next(self._free_anchors)
+        tag = None if node.tag in (_TEXT, _SHARED) else node.tag
+        implicit = (tag is None and not node.style, tag is None)
+        # An empty plain scalar is a null, which the emitter might otherwise put in quotes.
+        text = node.text or ("null" if node.is_null else "")
+        return yaml.ScalarEvent(anchor, tag, implicit, text, style=node.style or None)
 
 
 def build(value: object, depth: int = 0) -> Node:
@@ -66,19 +95,30 @@ def build(value: object, depth: int = 0) -> Node:
     return Scalar(value, style="" if is_word else "|" if "\n" in value else "'", tag=_TEXT)
 
 
-def to_yaml(documents: list[Node], source: str = "") -> str:
-    """`source` is what they were parsed from. If that is a template, its indentation is kept,
-    since any tag may expand to several lines that are indented to fit it.
-    """
-    lines = source.split("\n") if kind_of(source) else []
-    events: list[yaml.Event] = [yaml.StreamStartEvent()]
-    for document in documents:
-        events += [yaml.DocumentStartEvent(), *_events(document, lines), yaml.DocumentEndEvent()]
-    stream = io.StringIO()
-    emitter = _Emitter(stream, allow_unicode=True, width=1 << 30)
-    for event in [*events, yaml.StreamEndEvent()]:
-        emitter.emit(event)
-    return stream.getvalue()
+def shared(text: str) -> Scalar:
+    """A text that a document prints once, and refers to by an alias wherever else it has it."""
+    return Scalar(text, style="|", tag=_SHARED)
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The node, and every value below it."""
+    yield node
+    if not isinstance(node, Scalar):
+        for child in node.items if isinstance(node, Sequence) else (v for _, v in node.pairs):
+            yield from walk(child)
+
+
+def plain(node: Node) -> object:
+    """What it says, for comparing, without how it is written."""
+    if isinstance(node, Mapping):
+        return {plain(key): plain(value) for key, value in node.pairs}
+    if isinstance(node, Sequence):
+        return [plain(item) for item in node.items]
+    return None if node.is_null else node.text
+
+
+def to_yaml(documents: list[Node]) -> str:
+    return "---\n".join(Printer(each).text(each) for each in documents)
 
 
 def to_json(node: Node) -> str:
@@ -87,53 +127,6 @@ def to_json(node: Node) -> str:
 
 def mapping(value: dict[str, object]) -> Mapping:
     return Mapping([(build(key), build(item)) for key, item in value.items()])
-
-
-def _events(node: Node, source: list[str]) -> Iterator[yaml.Event]:
-    if isinstance(node, Scalar):
-        tag = None if node.tag == _TEXT else node.tag
-        implicit = (tag is None and not node.style, tag is None)
-        # An empty plain scalar is a null, which the emitter might otherwise put in quotes.
-        text = node.text or ("null" if node.is_null else "")
-        event = yaml.ScalarEvent(None, tag, implicit, text, style=node.style or None)
-        yield _at(_text_column(node, source), event)
-    elif isinstance(node, Sequence):
-        column = _width(" *(?=- )", node.items, source)
-        yield _at(column, yaml.SequenceStartEvent(None, node.tag, node.tag is None))
-        for item in node.items:
-            yield from _events(item, source)
-        yield yaml.SequenceEndEvent()
-    else:
-        column = _width(" *(- +)*", [key for key, _ in node.pairs], source)
-        yield _at(column, yaml.MappingStartEvent(None, node.tag, node.tag is None))
-        for key, value in node.pairs:
-            yield from _events(key, source)
-            yield from _events(value, source)
-        yield yaml.MappingEndEvent()
-
-
-def _at(column: int, event: yaml.Event) -> yaml.Event:
-    """The emitter takes this column if it fits there. 0 leaves it the choice."""
-    vars(event)["column"] = column
-    return event
-
-
-def _width(pattern: str, entries: list[Node], source: list[str]) -> int:
-    """Of what the pattern matches on the line of the first entry that is from the source."""
-    line = next((source[each.line - 1] for each in entries if 0 < each.line <= len(source)), "")
-    found = re.match(pattern, line)
-    return found.end() if found else 0
-
-
-def _text_column(scalar: Scalar, source: list[str]) -> int:
-    """For a block, or a value on a line of its own, that a template may expand to several lines."""
-    is_block, lines = scalar.style == "|", scalar.text.split("\n")
-    empty = len(scalar.text) - len(scalar.text.lstrip("\n"))
-    index, lines = scalar.line + empty if is_block else scalar.line - 1, lines[empty:]
-    if not (scalar.line and index < len(source) and kind_of(scalar.text)):
-        return 0
-    column = len(source[index]) - len(source[index].lstrip(" "))
-    return column if lines[0] and source[index][column:].rstrip() == lines[0].rstrip() else 0
 
 
 def _python(node: Node) -> object:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import quote
 
-from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.yamltree import Mapping, Scalar
 from nodepw_agent.provision import base, base_units, document, earlier, templates
-from nodepw_agent.provision.payload import CHART, Bundle, Payload
+from nodepw_agent.provision.bundle import Bundle
+from nodepw_agent.provision.payload import CHART, Payload
 
 # The newest that Cluster API's RKE2 provider and Debian's Ignition take.
 _IGNITION_VERSION = "3.3.0"
@@ -86,8 +86,7 @@ def _for_openshift(payload: Payload) -> Payload:
     if payload.bundle:
         cause = "the `openshift` variant makes a MachineConfig, which cannot carry the bundle"
         raise base.base_invalid(cause, CHART)
-    is_default = set(AGENT_UNITS) <= set(payload.units)
-    units = dict.fromkeys([*payload.units, *(["kubelet.service"] if is_default else [])])
+    units = dict.fromkeys([*payload.units, *([] if payload.chosen_units else ["kubelet.service"])])
     return payload._replace(units=tuple(units))
 
 
@@ -98,6 +97,13 @@ def _add_ours(config: Mapping, payload: Payload, spelling: _Spelling) -> None:
             "it has `ignition.config.replace`, so Ignition would drop all the rest, and the hook",
             "Render into the config that it points to, and update its hash here if it has one.",
         )
+    version = base.text_at(base.get(config, "ignition"), "version") or base.text_at(
+        config, "version"
+    )
+    is_oldest = (base.text_at(config, "variant"), version) in (("", "3.0.0"), ("fcos", "1.0.0"))
+    if is_oldest and payload.bundle and payload.bundle.sha256:
+        fix = "Raise its version, or give the file itself with --bundle."
+        raise base.base_invalid(f"its version, {version}, cannot check a SHA-256 hash", fix)
     is_template = any(map(templates.kind_of, base.texts(config)))
 
     def needs_hiding(text: str) -> bool:
@@ -127,7 +133,7 @@ def _add_ours(config: Mapping, payload: Payload, spelling: _Spelling) -> None:
         directory = {"path": _real_place(config, CONFIG_DIRECTORY), "mode": spelling.mode(0o700)}
         storage = {"directories": [directory], **storage}
     ours = {**({"storage": storage} if files else {}), "systemd": {"units": units}}
-    earlier.merge(config, document.mapping(ours))
+    earlier.merge(config, document.mapping(ours), payload)
 
 
 def _real_place(config: Mapping, path: str) -> str:
@@ -171,7 +177,7 @@ def _mounted_after_ignition(config: Mapping) -> list[str]:
 
 def _source(bundle: Bundle) -> object:
     url = bundle.url or _stand_in_url(bundle)
-    return {"source": url, "verification": {"hash": f"sha512-{bundle.sha512}"}}
+    return {"source": url, "verification": {"hash": f"{bundle.algorithm}-{bundle.digest}"}}
 
 
 def _stand_in_url(bundle: Bundle) -> str:

@@ -1,23 +1,20 @@
 """What a node is to be given, whatever the format that takes it there."""
 
+import re
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
-from nodepw_agent.agent.profiles import distro_by_name
+from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.findings import usage
-from nodepw_agent.provision.units import unit_files
+from nodepw_agent.provision.bundle import Bundle
+from nodepw_agent.provision.units import HEAL_UNIT, report_files, unit_files
 
 # The next step wherever provisioning cannot carry the hook.
 CHART = "Install the Helm chart in that cluster, which hooks every node: see docs/fleet.md."
 # Flatcar's /usr is read-only; on Fedora CoreOS, SELinux lets systemd run nothing from /opt.
 _BUNDLE_PATHS = {"fcos": "/usr/local/bin/nodepw-agent", "flatcar": "/opt/bin/nodepw-agent"}
-
-
-class Bundle(NamedTuple):
-    url: str  # Empty when the output carries the bundle itself.
-    sha512: str
-    data: bytes = b""
 
 
 class Payload(NamedTuple):
@@ -26,6 +23,7 @@ class Payload(NamedTuple):
     bundle: Bundle | None = None
     variant: str = "fcos"
     program_path: str | None = None
+    report: bool = False
 
     def __repr__(self) -> str:
         return f"Payload({list(self.files)})"
@@ -41,20 +39,45 @@ class Payload(NamedTuple):
         return [unit for unit in self.units if distro_by_name(unit) != "kubelet"]
 
     @property
+    def chosen_units(self) -> tuple[str, ...]:
+        """Empty when the usual ones are all among them."""
+        return () if set(AGENT_UNITS) <= set(self.units) else self.units
+
+    @property
     def unit_files(self) -> dict[str, str]:
-        return unit_files(self.program, self.units)
+        unit = self.units[0] if len(self.units) == 1 else None
+        reporting = report_files(self.program, unit) if self.report else {}
+        return unit_files(self.program, self.units) | reporting
 
     @property
     def node_files(self) -> dict[str, str]:
-        """All but the bundle, by path. The units come last, so the hook never lacks its seed."""
-        units = {f"{LOCAL_UNITS}/{path}": text for path, text in self.unit_files.items()}
-        return {**self.files, **units}
+        """By path, what must be on the node before our commands run.
+
+        With a bundle, those run `install`, which writes the units that need the program. The hook
+        and the unit that hides the UEFI variable do their part even if the download fails.
+        """
+        texts = self.unit_files
+        if self.bundle:
+            texts = unit_files(self.program, self.units)
+            texts.pop(HEAL_UNIT, None)
+        # The units come last, so the hook never lacks its seed.
+        return self.files | {f"{LOCAL_UNITS}/{path}": _short(text) for path, text in texts.items()}
+
+    def for_running(self, running: Collection[str]) -> "Payload":
+        """Without those of the usual units that this kind of node never runs."""
+        kept = (unit for unit in self.units if unit in running or unit not in AGENT_UNITS)
+        return self if self.chosen_units else self._replace(units=tuple(kept))
 
     def for_flatcar(self) -> "Payload":
         if self.bundle and (self.program_path or "").startswith("/usr/"):
             message = f"The bundle cannot go to {self.program_path}: Flatcar's /usr is read-only."
             raise usage(message, "Leave --program out, and it goes to /opt/bin.")
         return self._replace(variant="flatcar")
+
+
+def _short(unit_text: str) -> str:
+    """User data is short of room, so only the first line of comment stays."""
+    return re.sub(r"\n(#.*)?(?=\n)", "", unit_text)
 
 
 if not TYPE_CHECKING:

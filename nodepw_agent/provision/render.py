@@ -1,17 +1,17 @@
 """Provisioning for one node, or a file for each node of an inventory."""
 
-import gzip
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodepw_agent import moved_names
 from nodepw_agent.agent import names
-from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import files
 from nodepw_agent.identity import SEED_SIZE, derive_node_seed
+from nodepw_agent.provision import earlier, pitfalls
 from nodepw_agent.provision.base_units import units_to_hook
-from nodepw_agent.provision.capi import render_capi
+from nodepw_agent.provision.capi import how_to_apply, render_capi
 from nodepw_agent.provision.cloud_init import render_boothook, render_cloud_init
 from nodepw_agent.provision.ignition import render_butane, render_ignition
 from nodepw_agent.provision.request import Inputs, RenderOptions, prepared_from, unprotected_hosts
@@ -24,7 +24,6 @@ _FORMATS = {
     "capi": (render_capi, ".yaml"),
 }
 _PROGRESS_STEP = 1000
-_USER_DATA_LIMIT = 16 << 10
 
 
 class Rendered(NamedTuple):
@@ -36,14 +35,16 @@ def render(options: RenderOptions, inputs: Inputs) -> Rendered:
     """Renders once: nodes differ only in their seed, whose digits every format keeps intact."""
     prepared = prepared_from(options, inputs)
     payload = prepared.payload
+    pitfalls.refuse_combustion(inputs.base or b"")
     units, findings = units_to_hook(inputs.base or b"", payload.units if options.units else ())
     marker = os.urandom(SEED_SIZE).hex()
     own_seed = {prepared.seed_path: f"{marker}\n"} if options.is_per_node else {}
-    payload = payload._replace(files={**payload.files, **own_seed}, units=units)
+    report = payload.report or earlier.has_reporting(inputs.base or b"")
+    payload = payload._replace(files=payload.files | own_seed, units=units, report=report)
     text = _FORMATS[options.format][0](payload, inputs.base)
-    findings += unprotected_hosts(options, inputs)
-    if options.format in ("cloud-init", "boothook"):
-        findings += _size_findings(text.encode())
+    findings += pitfalls.warnings(options, inputs, text) + unprotected_hosts(options, inputs)
+    if options.format == "capi":
+        findings += how_to_apply(inputs.base)
     if not options.is_per_node:
         return Rendered(lambda _name: text, findings)
     before, after = text.split(marker)
@@ -75,20 +76,6 @@ def write_for_nodes(
     except OSError as failure:
         message = f"Cannot write to {options.out}: {files.reason(failure)}."
         raise Problem("file-unwritable", message, "Name a writable directory with room.") from None
-
-
-def _size_findings(data: bytes) -> list[Finding]:
-    if len(data) <= _USER_DATA_LIMIT:
-        return []
-    # No text of a megabyte that is worth booting from packs into the limit.
-    if len(data) < 1 << 20 and len(gzip.compress(data, 6)) <= _USER_DATA_LIMIT:
-        fix = "Pipe it through gzip, which makes it fit; in Terraform, use base64gzip()."
-    else:
-        fix = "Put it on a NoCloud disk, or serve it and make the user data `#include` and its URL."
-    message = (
-        f"The output has {len(data)} bytes, over the 16 KiB of user data that many clouds take."
-    )
-    return [warning("user-data-large", message, fix)]
 
 
 if not TYPE_CHECKING:

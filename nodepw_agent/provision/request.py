@@ -1,21 +1,20 @@
 """`render`'s options, checked against each other and turned into a payload."""
 
-import hashlib
 import json
 import os
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import urlsplit
 
 from nodepw_agent import moved_names, sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.config import CONFIG_FILE, FIRMWARE_FILE, parse_settings
-from nodepw_agent.findings import Finding, Problem, info, usage
+from nodepw_agent.findings import Finding, info, usage
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import decode
 from nodepw_agent.policy.observation import Setup
-from nodepw_agent.provision.payload import Bundle, Payload
+from nodepw_agent.provision.bundle import Bundle, bundle_by_hash, checked_bundle
+from nodepw_agent.provision.payload import Payload
 from nodepw_agent.provision.units import checked_program
 from nodepw_agent.seeds.base import CREDENTIAL_NAME
 from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
@@ -23,7 +22,6 @@ from nodepw_agent.seeds.seed import Seed, seed_from
 from nodepw_agent.seeds.sources import FLEET_KEY_FILE, SEED_FILE, FileSource
 
 _WEB = ("https", "http")
-_NOT_BUNDLES = (".deb", ".rpm", ".raw", ".tar", ".tar.gz", ".tgz", ".whl", ".tsv")  # Also in dist/.
 _SEED_SETTING_FILE = f"{CONFIG_FILE}.d/50-seed.yaml"
 
 
@@ -44,6 +42,8 @@ class RenderOptions(NamedTuple):
     inventory: str | None = None
     out: str | None = None
     keep_in_firmware: bool = False
+    bundle_sha256: str | None = None
+    report: bool = False
 
     @property
     def is_per_node(self) -> bool:
@@ -96,8 +96,11 @@ def check_options(options: RenderOptions) -> None:
         )
     if options.generation is not None and not (options.fleet_key or options.format == "capi"):
         raise usage("--generation has no effect without a fleet key.", "Add --fleet-key FILE.")
-    if options.bundle_url and not options.bundle:
-        raise usage("--bundle-url needs the file too, to pin its hash.", "Add --bundle FILE.")
+    if options.bundle_url and not (options.bundle or options.bundle_sha256):
+        fix = "Add --bundle FILE or --bundle-sha256 HEX, or run this command from the bundle."
+        raise usage("--bundle-url needs the bundle's hash, so that nodes can check it.", fix)
+    if options.bundle_sha256 and not options.bundle_url:
+        raise usage("--bundle-sha256 pins a download.", "Add --bundle-url URL.")
     if options.bundle and not options.bundle_url and options.format == "capi":
         message = "Cluster API keeps a machine's data in a Secret, which the bundle does not fit."
         raise usage(message, "Add --bundle-url, or put the package in the image.")
@@ -123,12 +126,10 @@ def prepared_from(options: RenderOptions, inputs: Inputs) -> Prepared:
         files[FIRMWARE_FILE] = "keep-in-firmware: true\n"
     if options.embedded_file:
         files[path] = _embeddable(inputs.embedded, options.embedded_file)
-    bundle = None
-    if options.bundle:
-        schemes = (*_WEB, "s3", "gs", "tftp") if options.format in ("butane", "ignition") else _WEB
-        bundle = checked_bundle(inputs.bundle, options.bundle, options.bundle_url, schemes)
+    bundle = _bundle(options, inputs)
     units = tuple(dict.fromkeys(unit_name(Root(), unit) for unit in options.units)) or AGENT_UNITS
-    payload = Payload(files, units, bundle, program_path=checked_program(options.program))
+    program = checked_program(options.program)
+    payload = Payload(files, units, bundle, program_path=program, report=options.report)
     payload = payload.for_flatcar() if options.variant == "flatcar" else payload
     return Prepared(payload, path, generation)
 
@@ -154,24 +155,14 @@ def _setup(options: RenderOptions, inputs: Inputs) -> Setup:
     return setup_from(Root(), parse_settings(sources))
 
 
-def checked_bundle(data: bytes, path: str, url: str | None, schemes: tuple[str, ...]) -> Bundle:
-    if url is not None and not _is_fetchable(url, schemes):
-        fix = f"Give one line that starts with {' or '.join(f'{each}://' for each in schemes)}."
-        raise usage("--bundle-url is not a URL that the node could fetch.", fix)
-    if path.endswith(_NOT_BUNDLES):
-        raise usage(f"A node could not run {path}.", "Name the .run file.")
-    if not data:
-        raise Problem("file-unreadable", f"{path} is empty.", "Build the bundle: make dist")
-    return Bundle(url or "", hashlib.sha512(data).hexdigest(), b"" if url else data)
-
-
-def _is_fetchable(url: str, schemes: tuple[str, ...]) -> bool:
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        return False
-    is_one_line = url.isprintable() and url == url.strip()
-    return parts.scheme in schemes and bool(parts.hostname) and is_one_line
+def _bundle(options: RenderOptions, inputs: Inputs) -> Bundle | None:
+    schemes = (*_WEB, "s3", "gs", "tftp") if options.format in ("butane", "ignition") else _WEB
+    if options.bundle_sha256 and options.bundle_url:
+        data = inputs.bundle if options.bundle else None
+        return bundle_by_hash(options.bundle_sha256, options.bundle_url, schemes, data)
+    if options.bundle:
+        return checked_bundle(inputs.bundle, options.bundle, options.bundle_url, schemes)
+    return None
 
 
 def _seed_path(options: RenderOptions, seed: Seed | None) -> str:

@@ -10,7 +10,9 @@ from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.durability import BOOTHOOK_MARK
 from nodepw_agent.provision import templates
-from nodepw_agent.provision.payload import Bundle, Payload
+from nodepw_agent.provision.bundle import Bundle
+from nodepw_agent.provision.payload import Payload
+from nodepw_agent.provision.units import REPORT_TIMER
 
 GATE_NAME, GATE_FILE = "nodepw-agent-gate", "10-nodepw-agent-gate.conf"
 RELOAD = "systemctl daemon-reload"
@@ -42,22 +44,32 @@ def fetch_command(bundle: Bundle, program: str, retries: int, on_failure: str) -
     return _checked_install(bundle, program, f"({curl} || wget -q -O {part} {url})", on_failure)
 
 
-def save_command(payload: Payload) -> str:
-    unit = f" --unit {word(payload.units[0])}" if len(payload.units) == 1 else ""
-    return f"{word(payload.program)} install --save-only{unit}"
+def install_command(payload: Payload) -> str:
+    """Saves a password that is there already, and completes what `payload.node_files` began."""
+    install, units = f"{word(payload.program)} install", payload.chosen_units
+    if not payload.bundle:
+        start = f"systemctl start --no-block {REPORT_TIMER} && " if payload.report else ""
+        unit = f" --unit {word(units[0])}" if len(units) == 1 else ""
+        return f"{start}{install} --save-only{unit}"
+    install += " --report" if payload.report else ""
+    # Of several units, only the node can tell which one to report on.
+    if not units or (payload.report and len(units) > 1):
+        return install
+    return " && ".join(f"{install} --unit {word(unit)}" for unit in units)
 
 
-def fetch_retry_files(payload: Payload, *, waits: bool) -> dict[str, str]:
-    """A script that fetches the bundle, and the drop-ins that run it before the hook.
+def fetch_retry_files(payload: Payload, units: list[str], *, waits: bool) -> dict[str, str]:
+    """A script that fetches the bundle, and these units' drop-ins that run it before the hook.
 
     With `waits`, the agent's start lasts until the bundle is there, and so does not fail.
     """
     assert payload.bundle
     script = (
         f'test "$1" = --if-missing && test -x {word(payload.program)} && exit\n'
-        f"{fetch_command(payload.bundle, payload.program, 2, 'false')}\n"
+        f"{fetch_command(payload.bundle, payload.program, 2, 'false')} || exit\n"
+        f'test -z "$1" || {{ {install_command(payload)}; }} || true\n'
     )
-    drop_ins = (f"{LOCAL_UNITS}/{unit}.d/10-nodepw-agent-fetch.conf" for unit in payload.agents)
+    drop_ins = (f"{LOCAL_UNITS}/{unit}.d/10-nodepw-agent-fetch.conf" for unit in units)
     drop_in = _FETCH_DROP_IN.format(after_failure="sleep 10" if waits else "break")
     return {FETCH_SCRIPT: script, **dict.fromkeys(drop_ins, drop_in)}
 
@@ -69,12 +81,14 @@ def boothook(payload: Payload) -> str:
         f'grep -qsxF "id $INSTANCE_ID" {BOOTHOOK_MARK} && exit',
         "set -e",
         "umask 022",
+        # The file has its mode before it has its text.
+        'put() { install -D -m "$1" /dev/null "$2"; cat >"$2"; }',
         *_write_commands(payload.node_files),
         RELOAD,  # Before the download, so that no agent starts during it.
         *_bundle_commands(payload),
-        "# A later part may be a cloud-config of ours. Its gate is not needed, and must not close.",
+        # A later part may be a cloud-config of ours. Its gate is not needed, and must not close.
         f"cloud-init-per instance {GATE_NAME} true || true",
-        f"{save_command(payload)} || true",
+        f"{install_command(payload)} || true",
         "sync",
         f'echo "id $INSTANCE_ID" >{BOOTHOOK_MARK}',
     ]
@@ -89,11 +103,11 @@ def _bundle_commands(payload: Payload) -> list[str]:
         command = _checked_install(bundle, payload.program, unpack, "true")
         return [command, base64.encodebytes(bundle.data).decode() + _END]
     # An enabled agent that waited would hold back the scripts that may set up the proxy or CA.
-    drop_ins = fetch_retry_files(payload, waits=False)
+    drop_ins = fetch_retry_files(payload, payload.agents, waits=False)
     script = {FETCH_SCRIPT: drop_ins.pop(FETCH_SCRIPT)}
     return [
         *_write_commands(script),
-        "# This early, the network, its proxy or its CA may not be set up yet.",
+        # This early, the network, its proxy or its CA may not be set up yet.
         f"if timeout 60 sh {FETCH_SCRIPT}; then rm {FETCH_SCRIPT}; else",
         "echo 'nodepw-agent: the download will be tried again when the agent starts' >&2",
         *_write_commands(drop_ins),
@@ -108,7 +122,7 @@ def _checked_install(bundle: Bundle, program: str, obtain: str, on_failure: str)
         f"mkdir -p {word(os.path.dirname(program))}",
         f"rm -f {part}",
         obtain,
-        f'test "$(sha512sum <{part} | cut -c1-128)" = {bundle.sha512}',
+        f'test "$({bundle.algorithm}sum <{part} | cut -c1-{len(bundle.digest)})" = {bundle.digest}',
         f"chmod 755 {part}",
         "sync",
         f"mv -f {part} {word(program)}",
@@ -126,17 +140,14 @@ def _write_commands(files: dict[str, str]) -> list[str]:
     commands: list[str] = []
     first_paths: dict[str, str] = {}
     for path, text in files.items():
-        install = f"install -D -m {file_mode(path)}"
+        put = f"put {file_mode(path)} {word(path)}"
         if (first := first_paths.setdefault(text, path)) != path:
-            commands.append(f"{install} {word(first)} {word(path)}")
-            continue
-        # The file has its mode before it has its text.
-        create = f"{install} /dev/null {word(path)}"
-        if _is_plain(text):
-            commands += [create, f"cat >{word(path)} <<'{_END}'\n{text}{_END}"]
+            commands.append(f"{put} <{word(first)}")
+        elif _is_plain(text):
+            commands.append(f"{put} <<'{_END}'\n{text}{_END}")
         else:
             encoded = base64.encodebytes(text.encode()).decode()
-            commands += [create, f"base64 -d >{word(path)} <<'{_END}'\n{encoded}{_END}"]
+            commands.append(f"base64 -d <<'{_END}' | {put}\n{encoded}{_END}")
     return commands
 
 

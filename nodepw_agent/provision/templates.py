@@ -34,36 +34,19 @@ def kind_of(text: str) -> str:
     return "Jinja or Go" if tag[0].startswith("{") else "Terraform or clusterctl"
 
 
-def _depends_on_its_column(line: str) -> bool:
-    """Whether it may expand to several lines, which fit only at the present indentation."""
-    tags = _TAG.findall(line)
-    return bool(tags) and (not has_own_text(line) or any(map(_MAKES_LINES.search, tags)))
+def has_directive(text: str, openers: tuple[str, ...]) -> bool:
+    """Such as `if` or `for`, in a tag that starts with one of the openers."""
+    return any(_DIRECTIVE.match(tag) and tag.startswith(openers) for tag in _TAG.findall(text))
 
 
-def has_own_text(text: str) -> bool:
-    return bool(_TAG.sub("", text).strip())
-
-
-def first_changed_line(
-    before: str, after: str, openers: tuple[str, ...], wrapped: set[int]
-) -> int | None:
-    """The first line of `before` with a tag that `after` has lost, reworded or moved.
-
-    A variable on one of the `wrapped` lines is a word of a longer text, and may move.
-    """
+def first_changed_line(before: str, after: str, openers: tuple[str, ...]) -> int | None:
+    """The first line of `before` with a tag that `after` has lost, reworded or moved."""
     kept = {line.rstrip() for line in after.split("\n")}
-    kept_tags = set(_TAG.findall(after))
     for number, line in enumerate(before.split("\n"), 1):
-        comment = re.search(r"(^|\s)#", _TAG.sub(lambda tag: "x" * len(tag[0]), line))
-        code = line[: comment.start()] if comment else line
-        # Comments are dropped, which matters only if there is a directive in one.
-        tags = _TAG.findall(code) + list(filter(_DIRECTIVE.match, _TAG.findall(line[len(code) :])))
-        tags = [tag for tag in tags if tag.startswith(openers)]
+        tags = [tag for tag in _TAG.findall(line) if tag.startswith(openers)]
         if tags and line.rstrip() not in kept:
-            is_lost = any(tag not in kept_tags and tag not in after for tag in tags)
-            is_word = number in wrapped and not (
-                _DIRECTIVE.search(code) or _MAKES_LINES.search(code)
-            )
-            if is_lost or (_depends_on_its_column(code) and not is_word):
+            # One that expands to several lines fits only at the indentation that it has.
+            makes_lines = not _TAG.sub("", line).strip() or any(map(_MAKES_LINES.search, tags))
+            if makes_lines or any(tag not in after for tag in tags):
                 return number
     return None

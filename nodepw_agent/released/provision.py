@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from nodepw_agent.cli.render import BUNDLE_LIMIT, read_inputs, read_inventory
 from nodepw_agent.host.text import read_argument
+from nodepw_agent.provision.bundle import Bundle, checked_bundle
 from nodepw_agent.provision.capi import render_capi
-from nodepw_agent.provision.payload import Bundle
 from nodepw_agent.provision.render import render, single_text, write_for_nodes
-from nodepw_agent.provision.request import Prepared, RenderOptions, checked_bundle, prepared_from
+from nodepw_agent.provision.request import Prepared, RenderOptions, prepared_from
 
 __all__ = [
     "pinned_bundle",

@@ -91,3 +91,15 @@ def test_a_hashes_file_may_come_from_a_spreadsheet():
 def test_a_hashes_file_may_have_base64_too():
     line = b"worker: " + base64.b64encode(NEW.encode())
     assert str(parse_hashes(line, "f")["worker"]) == NEW
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{NEW} a",
+        f"hash,node\n{NEW},a",
+        f'Rack;Password hash;Node name;Notes\nr1;"{NEW}";a;was re-imaged',
+    ],
+)
+def test_a_hashes_file_may_have_its_columns_in_any_order(text):
+    assert parse_hashes(text.encode(), "file") == {"a": parse_whole_hash(NEW)}

@@ -40,21 +40,22 @@ def test_only_the_flatcar_template_uses_opt():
 
 
 @pytest.mark.parametrize(
-    ("kind", "keys"),
+    ("kind", "keys", "units"),
     [
-        ("KThreesConfigTemplate", "spec template spec"),
-        ("KThreesConfig", "spec"),
-        ("KThreesControlPlane", "spec kthreesConfigSpec"),
-        ("KThreesControlPlaneTemplate", "spec template spec kthreesConfigSpec"),
+        ("KThreesConfigTemplate", "spec template spec", "k3s-agent"),
+        ("KThreesConfig", "spec", "k3s-agent k3s"),
+        ("KThreesControlPlane", "spec kthreesConfigSpec", "k3s"),
+        ("KThreesControlPlaneTemplate", "spec template spec kthreesConfigSpec", "k3s"),
     ],
 )
-def test_the_k3s_provider_also_inside_a_list(kind, keys):
+def test_the_k3s_provider_also_inside_a_list(kind, keys, units):
     (listing,) = resources(f"kind: List\nitems:\n- kind: {kind}\n")
     (spec,) = listing["items"]
     for key in keys.split():
         spec = spec[key]
     assert list(spec) == ["files", "preK3sCommands"]
-    assert HOOK.replace("rke2-agent", "k3s-agent") in written(spec["files"])
+    hooked = re.findall(r"system/(\S+)\.service\.d/90", " ".join(written(spec["files"])))
+    assert hooked == units.split()
 
 
 def test_a_failed_download_does_not_end_the_providers_script_and_is_tried_again(tmp_path):
@@ -162,7 +163,8 @@ TEMPLATE = "{{- if .a }}\n- a\n{{- end }}\n- theirs"
     ids=["a list", "an entry", "the spec", "from a variable", "from a template"],
 )
 def test_the_hook_outlasts_a_patch(base, value, added):
-    text, ours = rendered("capi", base, **FETCHED), spec_of(*resources(None, **FETCHED))
+    text = rendered("capi", base, **FETCHED)
+    ours = spec_of(*resources("kind: RKE2ControlPlaneTemplate\n", **FETCHED))
     spec = patched(text, value)
     assert {key: spec[key] for key in ours} == {k: v + added.get(k, []) for k, v in ours.items()}
     assert rendered("capi", text, **FETCHED) == text
@@ -172,7 +174,9 @@ def test_a_patch_may_change_the_entry_that_it_has_just_put_first():
     added = {"op": "add", "path": f"{SPEC}/files/0", "value": MOTD}
     base = with_patch(added, op="add", path=f"{SPEC}/files/0/content", value="new")
     first, *others = patched(rendered("capi", base), None)["files"]
-    assert first == MOTD | {"content": "new"} and HOOK in written(others)
+    assert first == MOTD | {"content": "new"} and HOOK.replace("-agent.s", "-server.s") in written(
+        others
+    )
 
 
 def test_flatcar_is_seen_in_a_patch():

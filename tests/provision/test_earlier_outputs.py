@@ -1,11 +1,11 @@
-"""An output of `render` as the base. Release 0.1.0 wrote those in cases/release-0.1.0."""
+"""An output of `render` as the base. Earlier releases wrote those in cases/release-*."""
 
 import json
 
 import pytest
 import yaml
 
-from tests.provision.rendering import CASES, FETCHED, OWN_SEED, case, refusal, rendered
+from tests.provision.rendering import CASES, FETCHED, OWN_SEED, case, parts, refusal, rendered
 
 K3S = {**FETCHED, "units": ("k3s-agent",)}
 RELEASED = {
@@ -39,6 +39,18 @@ def test_an_output_of_the_first_release_becomes_todays(name, bundle):
     text = rendered(format_, released(name), **options)
     assert meaning(yaml.safe_load(text)) == meaning(yaml.safe_load(rendered(format_, **options)))
     assert rendered(format_, text, **options) == text
+
+
+@pytest.mark.parametrize("name", ["cloud-init.yaml", "capi.yaml", "cloud-init.mime"])
+def test_an_output_of_the_second_release_becomes_todays(name):
+    format_, options = name.partition(".")[0], {**FETCHED, "keep_in_firmware": True}
+    base = {"capi.yaml": "kind: RKE2ConfigTemplate\n", "cloud-init.mime": "#!/bin/sh\n"}.get(name)
+    text = rendered(format_, (CASES / "release-0.2.0" / name).read_text(), **options)
+    if name.endswith(".mime"):  # Only the first boothook acts.
+        assert parts(text)[0] == parts(rendered(format_, base, **options))[0]
+    else:
+        today = rendered(format_, base, **options)
+        assert meaning(yaml.safe_load(text)) == meaning(yaml.safe_load(today))
 
 
 def test_what_the_user_added_to_it_stays():

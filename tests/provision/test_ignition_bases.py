@@ -178,7 +178,7 @@ MOUNTED = LINKS % "/var/state/rancher" + f"systemd: {{units: [{json.dumps(MOUNT)
         ("butane", LINKS % "/run/rancher", "mount on /run"),
         ("butane", LINKS % "'${data}/rancher'", "starts with a template's tag"),
         ("butane", MOUNTED, "mount on /var/state"),
-        ("butane", HEAD + "a: {b: '${indent(6, c)}'}\n", "what line 3 expands to"),
+        ("butane", HEAD + "systemd: {b: '${indent(6, c)}'}\n", "what line 3 expands to"),
         ("butane", HEAD + "a: {{ .b }}\n", "Jinja or Go template"),
         ("ignition", '{"ignition": ${jsonencode(a)}}', "Terraform"),
         ("ignition", case("k3s-node.bu"), "render butane"),

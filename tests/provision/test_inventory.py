@@ -115,3 +115,22 @@ def test_the_command_given_for_an_ansible_inventory_converts_it(tmp_path):
     listing = sh(tools / "python", tools / program, *arguments, env=env, input="")
     assert run(*command, "-", stdin=listing, cwd=tmp_path).status == 0
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["w1.sh", "w2.sh"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "name,cores\nw1,4\nw2,4\nTotal,8\n",
+        "rack,node,cores\na,w1,4\nb,w2,4\nGrand total,,8\n",
+        "NAME   CORES\nw1     4\nw2     4\nTOTAL: 8\n",
+        "| Node | Cores |\n|---|---|\n| w1 | 4 |\n| w2 | 4 |\n| **Total** | 8 |\n",
+    ],
+)
+def test_a_tables_total_is_no_node(table):
+    assert parse_inventory(table.encode(), "file") == ["w1", "w2"]
+
+
+def test_a_yaml_inventory_that_is_too_large_says_so():
+    nodes = "".join(f"- metadata: {{name: w{n}}}\n" for n in range(50_000))
+    with pytest.raises(Problem, match="too large"):
+        parse_inventory(f"apiVersion: v1\nitems:\n{nodes}".encode(), "file")

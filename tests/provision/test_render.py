@@ -136,7 +136,8 @@ def test_awkward_text_stays_text_in_the_shell_and_for_jinja(format_, inputs):
     )
     (inputs / "curl").write_text('#!/bin/sh\nprintf %s "$7" >url; printf bundle >"$6"\n')
     (inputs / "curl").chmod(0o755)
-    fetch = (spec.get("preRKE2Commands") or spec["runcmd"])[0]
+    script = "/etc/rancher/nodepw-agent/fetch-bundle.sh"
+    fetch = written(spec["files"])[script] if format_ == "capi" else spec["runcmd"][0]
     sh("sh", "-c", fetch.replace("&& sync ", ""), env={"PATH": f"{inputs}:/usr/bin:/bin"})
     assert unquote((inputs / "url").read_text()) == AWKWARD
     assert os.access(program, os.X_OK) and not (inputs / "hit").exists()

@@ -63,6 +63,6 @@ def test_the_hosts_that_are_left_unprotected_are_named(options, said):
 
 
 def test_that_is_one_line_on_stderr():
-    result = run("render", "capi")
+    result = run("render", "cloud-init")
     (line,) = result.stderr.splitlines()
     assert result.status == 0 and "--keep-in-firmware" in line and "seed" not in line

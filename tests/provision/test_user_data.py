@@ -225,7 +225,7 @@ def test_the_boothook_writes_what_a_cloud_config_does_once_for_each_instance(hos
     options = {"config": AWKWARD_CONFIG, "program": "/opt/it's %{a}", **OWN_SEED}
     script = rendered("boothook", bundle="b.run", **options)
     run_boothook(host, script, "first")
-    for entry in yaml.safe_load(rendered("cloud-init", **options))["write_files"]:
+    for entry in yaml.safe_load(rendered("cloud-init", **FETCHED, **options))["write_files"]:
         target = host.path(entry["path"])
         assert target.read_text() == written([entry])[entry["path"]]
         assert target.stat().st_mode & 0o777 == int(entry["permissions"], 8)

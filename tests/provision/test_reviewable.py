@@ -1,0 +1,170 @@
+"""Output that a person can review, and no silence about output that cannot work."""
+
+import hashlib
+import json
+import shlex
+
+import pytest
+import yaml
+
+from tests.provision.rendering import (
+    FETCHED,
+    HOOK,
+    case,
+    refusal,
+    rendered,
+    with_findings,
+    written,
+)
+from tests.support.dist import bundle
+from tests.support.node import run
+from tests.support.parts import sh
+
+URL = "https://boot.example/nodepw-agent.run"
+X86 = {"bundle": "nodepw-agent-0.3.0-x86_64.run", "bundle_url": URL}
+SHA256 = "ab" * 32
+
+
+@pytest.mark.parametrize(
+    ("format_", "base"),
+    [
+        ("cloud-init", None),
+        ("cloud-init", "#!/bin/sh\n"),
+        ("capi", None),
+        ("capi", "kind: RKE2ControlPlane\n"),
+        ("capi", "kind: RKE2Config\n"),
+        ("capi", "kind: KThreesConfigTemplate\n"),
+    ],
+)
+def test_we_add_under_5000_bytes(format_, base):
+    assert len(rendered(format_, base, keep_in_firmware=True, report=True, **X86)) < 5000
+
+
+@pytest.mark.parametrize("format_", ["butane", "ignition", "cloud-init", "boothook", "capi"])
+def test_every_format_warns_of_its_size(format_):
+    assert "user-data-large" not in with_findings(format_, **X86)[1]
+    assert "user-data-large" in with_findings(format_, config="#" * 20_000 + "\n", **X86)[1]
+
+
+@pytest.mark.parametrize(
+    ("format_", "theirs"),
+    [
+        (
+            "capi",
+            "# Workers\nkind: RKE2ConfigTemplate\nspec:\n  template:\n    spec:\n"
+            '      version: v1.30.1 # {"$imagepolicy": "flux-system:rke2:tag"}\n'
+            "      preRKE2Commands:\n        # Ours.\n        - >-\n          echo\n          a\n",
+        ),
+        ("cloud-init", "#cloud-config\n# Why.\nruncmd:\n    - 'a'  # So.\n\n\npackages: [b]\n"),
+        ("butane", "variant: fcos  # Not flatcar.\nversion: 1.4.0\n# The end.\n"),
+    ],
+)
+def test_every_line_of_the_base_stays_as_it_was_typed(format_, theirs):
+    output = iter(rendered(format_, theirs, **FETCHED).splitlines())
+    assert all(line in output for line in theirs.splitlines())
+
+
+def test_a_templates_folded_block_stays_folded():
+    def last_command(template):
+        filled = template.replace('${join("\\n    ", install_words)}', "echo\n    a\n    b")
+        return yaml.safe_load(filled)["runcmd"][-1]
+
+    theirs = case("folded.yaml.tftpl")
+    output = rendered("cloud-init", theirs, **FETCHED)
+    assert last_command(output) == last_command(theirs) == "echo a b"
+
+
+@pytest.mark.parametrize(
+    ("kind", "says"),
+    [("RKE2ConfigTemplate", "starts no roll-out"), ("RKE2ControlPlane", "starts a roll-out")],
+)
+def test_it_says_whether_applying_the_output_replaces_machines(kind, says):
+    assert says in with_findings("capi", f"kind: {kind}\n")[1]["capi-rollout"].message
+    assert "values" in with_findings("capi")[1]["capi-paste"].fix
+
+
+def test_combustion_is_refused_with_a_way_that_works():
+    assert "render ignition" in refusal("cloud-init", case("combustion.sh"), **X86)
+
+
+@pytest.mark.parametrize(
+    ("format_", "name", "options", "code", "says"),
+    [
+        ("cloud-init", "openrc.yaml", {}, "no-systemd", "OpenRC"),
+        ("butane", "installer.bu", {}, "base-is-installer", "installer's RAM"),
+        (
+            "butane",
+            "other-architecture.bu",
+            {},
+            "bundle-architecture",
+            "x86_64, but the base seems to be for aarch64",
+        ),
+        (
+            "cloud-init",
+            "fixed-hostname.yaml",
+            {"inventory": "nodes", "out": "out", "fleet_key": "key"},
+            "one-name-for-all",
+            "one name",
+        ),
+        ("cloud-init", "openrc.yaml", {"seed_file": "seed"}, "seed-shared", "same password"),
+    ],
+)
+def test_output_that_cannot_work_has_a_warning(format_, name, options, code, says):
+    finding = with_findings(format_, case(name), **X86, **options)[1][code]
+    assert finding.severity == "warning" and says in finding.message
+
+
+def test_a_unit_that_only_installs_gets_no_warning():
+    assert list(with_findings("butane", case("installer-unit.bu"), **X86)[1]) == [
+        "hosts-unprotected"
+    ]
+
+
+def test_the_advice_for_an_unknown_unit_keeps_the_usual_ones_hooked():
+    unit = {"name": "run-k3s.service", "contents": "[Service]\nExecStart=/opt/start-k3s.sh\n"}
+    theirs = json.dumps({"ignition": {"version": "3.3.0"}, "systemd": {"units": [unit]}})
+    fix = with_findings("ignition", theirs)[1]["unit-not-hooked"].fix
+    output = run(
+        "render", "ignition", "--base", "-", *shlex.split(fix.partition(": ")[2]), stdin=theirs
+    )
+    hooked = {each["name"] for each in output.json["systemd"]["units"] if "dropins" in each}
+    assert {"run-k3s.service", "k3s-agent.service"} <= hooked and "warning" not in output.stderr
+
+
+def test_a_hash_pins_the_download_with_no_file_at_hand():
+    output = run("render", "ignition", "--bundle-url", URL, "--bundle-sha256", SHA256.upper())
+    (file,) = output.json["storage"]["files"]
+    assert file["contents"] == {"source": URL, "verification": {"hash": f"sha256-{SHA256}"}}
+    for options, says in (((), "needs the bundle's hash"), (("--bundle-sha256", "ab"), "64 hex")):
+        refused = run("render", "ignition", "--bundle-url", URL, *options)
+        assert refused.status == 2 and says in refused.stderr
+
+
+@pytest.mark.parametrize("served", ["right", "wrong"])
+def test_a_node_checks_that_hash(tmp_path, served):
+    program = tmp_path / "bin/nodepw-agent"
+    (tmp_path / "curl").write_text(f'#!/bin/sh\nprintf {served} >"$6"\n')
+    (tmp_path / "curl").chmod(0o755)
+    pinned = {"bundle_url": URL, "bundle_sha256": hashlib.sha256(b"right").hexdigest()}
+    config = yaml.safe_load(rendered("cloud-init", program=str(program), **pinned))
+    fetch = config["runcmd"][0].replace("&& sync ", "")
+    sh("sh", "-c", f"{fetch} || true", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
+    assert program.exists() == (served == "right")
+    assert str(program) in written(config["write_files"])[HOOK], "the hook is there all the same"
+
+
+@pytest.mark.slow
+def test_a_bundle_pins_itself(tmp_path):
+    env = {"NODEPW_AGENT_UNPACK_DIR": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    output = sh(bundle(), "render", "ignition", "--bundle-url", URL, env=env)
+    assert f"sha512-{hashlib.sha512(bundle().read_bytes()).hexdigest()}" in output
+
+
+@pytest.mark.parametrize("format_", ["butane", "ignition", "cloud-init", "boothook", "capi"])
+@pytest.mark.parametrize("bundle_options", [{}, FETCHED])
+def test_with_report_the_node_reports(format_, bundle_options):
+    def reports(**options):
+        text = rendered(format_, **bundle_options, **options)
+        return "install --report" in text or "Wants=nodepw-agent-report.timer" in text
+
+    assert reports(report=True) and not reports()
