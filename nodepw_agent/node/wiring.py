@@ -13,6 +13,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.node.other_hosts import cannot_hook, limits_of_own_line
 
 FIRMWARE_UNIT = "nodepw-agent-firmware.service"
+EXTENSION_MARK = "/usr/lib/extension-release.d/extension-release.nodepw-agent"
 _OWN_UNITS = (FIRMWARE_UNIT, "nodepw-agent-heal@.service", "nodepw-agent-report.service")
 INTO_IMAGE = (
     "Put the hook in the OS image: install the nodepw-agent package there, or run "
@@ -42,13 +43,13 @@ def examine_wiring(root: Root, agent: Agent) -> Wiring:
     if broken and is_lost_for_good:
         broken = broken._replace(fix=f"{how_to_keep(root)}\nUntil the next boot: {broken.fix}")
     findings = [broken] if broken else [*_outdated(root, unit), *limits_of_own_line(agent)]
+    findings += _limits_of_extension(root, unit)
     if is_late:
         message = (
             f"{root.shown(unit.hook_file)} is in /var, which is mounted after systemd has read its "
             "units, so at a boot the agent starts without the hook."
         )
-        fix = how_to_keep(root) if lost else root.command("install")
-        findings.append(warning("wiring-not-durable", message, fix))
+        findings.append(warning("wiring-not-durable", message, _in_time(root)))
     elif lost and not broken:
         findings.append(_lost_at_boot(root, lost, is_lost_for_good))
     runs_after_boot = not (broken or is_late or is_lost_for_good)
@@ -98,6 +99,23 @@ def _is_read_too_late(root: Root, unit: Unit) -> bool:
     if not (unit.hook and unit.found and durability.is_mounted_late(root, unit.hook_file)):
         return False
     return not durability.is_mounted_late(root, unit_file(root, unit.name))
+
+
+def _limits_of_extension(root: Root, unit: Unit) -> list[Finding]:
+    if not (unit.hook and unit.hook_file.startswith("/usr/lib/") and root.exists(EXTENSION_MARK)):
+        return []
+    message = (
+        "The hook comes only from a system extension, which is merged after systemd has read its "
+        "units. At a boot it runs only if systemd then reloads them, as 255 and later do. Even so, "
+        "nothing heals a refused password or hides a UEFI variable early in the boot."
+    )
+    return [info("hook-limited", message, _in_time(root))]
+
+
+def _in_time(root: Root) -> str:
+    """The fix for a hook that lasts, but that systemd reads too late."""
+    is_lost = durability.why_path_volatile(root, LOCAL_UNITS)
+    return how_to_keep(root) if is_lost else root.command("install")
 
 
 def _lost_at_boot(root: Root, path: str, for_good: bool) -> Finding:

@@ -20,11 +20,10 @@ from nodepw_agent.host import durability, efi, files, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.wiring import INTO_IMAGE, how_to_keep
+from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep
 from nodepw_agent.provision import units as texts
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
-_EXTENSION_MARK = "/usr/lib/extension-release.d/extension-release.nodepw-agent"
 _PROGRAM = "nodepw-agent"
 _USUAL_PLACES = ("/usr/local/bin", "/usr/bin", "/opt/bin")
 
@@ -161,7 +160,7 @@ def _write(root: Root, wanted: Mapping[str, str]) -> Change:
         local = f"{LOCAL_UNITS}/{name}"
         # A copy of the package's own file would hide that file's later versions.
         # An extension's files come too late: at boot, units are read before it is merged.
-        needs_local = root.has_entry(local) or root.exists(_EXTENSION_MARK)
+        needs_local = root.has_entry(local) or root.exists(EXTENSION_MARK)
         in_force = local if needs_local else f"{_PACKAGED_UNITS}/{name}"
         if is_masked(root, local):
             message = f"{root.shown(local)} is masked, and was left so."

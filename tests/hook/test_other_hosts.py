@@ -161,6 +161,16 @@ def test_under_ostree_a_drop_in_below_usr_local_comes_too_late(joined, agent_in)
     assert status.status == 0 and "wiring-not-durable" not in status.codes
 
 
+def test_a_hook_that_only_an_extension_supplies_is_limited_until_install(joined):
+    joined.ok("install")
+    joined.write(f"/usr/lib/systemd/system/{DROP_IN}", joined.read(f"{UNITS}/{DROP_IN}"))
+    joined.remove(UNITS)
+    assert "hook-limited" not in joined.status().codes
+    joined.write("/usr/lib/extension-release.d/extension-release.nodepw-agent", "ID=_any")
+    joined.follow(joined.status().finding("hook-limited")["fix"])
+    assert "hook-limited" not in joined.status().codes
+
+
 @pytest.mark.parametrize(("path", "severity"), [("/usr/bin", "info"), ("/opt/bin", "warning")])
 def test_an_earlier_drop_in_is_a_warning_only_where_it_fails(joined, path, severity):
     joined.unit("rke2-agent", "/usr/local/bin/rke2 agent", f"Environment=PATH={path}")
