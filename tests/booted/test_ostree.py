@@ -84,21 +84,26 @@ def test_a_node_keeps_its_identity_through_an_upgrade_and_a_rollback(tmp_path, s
     with machine.running(hostname="node-1.lan") as shell:
         assert shell.ok("cat /usr/lib/version") == "without-chattr"
         assert shell.tries() == [joined]
-        said = status(shell)
-        assert (said.status, said.json["survives"]) == (1, YES)
-        assert sorted(said.codes) == ["firmware-readable", "name-held"]
-        failure = said.finding("firmware-readable")
-        assert f"{FIRMWARE_UNIT} failed" in failure["message"] and "chattr" in failure["fix"]
+        failure = status(shell).finding("firmware-readable")
+        assert f"{FIRMWARE_UNIT} failed" in failure["message"]
+        assert failure["fix"].startswith("Install chattr")
+        shell.ok(
+            "install $(ls /ostree/deploy/*/deploy/*/usr/bin/chattr | head -n 1) /usr/local/bin"
+        )
+        shell.ok("\n".join(line.rpartition(": ")[2] for line in failure["fix"].splitlines()))
 
         shell.ok(f"echo overwritten >{PASSWORD}; systemctl restart rke2-agent")
         tries = shell.tries()
         assert (tries[1], tries[-1]) == (("refused", "node-1", "overwritten"), joined)
+        said = status(shell)
+        assert (said.status, said.codes, said.json["survives"]) == (0, ["name-held"], YES)
 
     with machine.running(entry=1) as shell:
         assert shell.ok("cat /usr/lib/version") == "old"
         assert shell.tries() == [joined]
         assert "Restored" in hook_said(shell)
-        assert shell.ok(f"systemctl show -P Result {FIRMWARE_UNIT}") == "success"
+        shown = shell.ok(f"systemctl show -p ConditionResult,Result {FIRMWARE_UNIT}")
+        assert set(shown.split()) == {"ConditionResult=yes", "Result=success"}
 
         # With nothing left but the variable, as after a re-image.
         shell.ok(f"rm -r /etc/rancher/node {' '.join(STORES)}; systemctl restart rke2-agent")

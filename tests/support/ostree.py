@@ -103,7 +103,7 @@ class OstreeMachine:
             mv tree/usr/etc tree/etc""")
 
     def make_disk(self, *versions):
-        """With a deployment of each version. The last is the default."""
+        """With a deployment of each version. The last is the default. It uses up the image."""
         contexts = "$PWD/tree/etc/selinux/default/contexts/files/file_contexts"
         for version in versions:
             self._sh(
@@ -115,7 +115,8 @@ class OstreeMachine:
             for root in $PWD/sysroot/{_STATEROOT}/deploy/*.0; do
                 setfiles -r $root {contexts} $root/etc
             done
-            mkfs.ext4 -q -d sysroot disk 2G""")
+            mkfs.ext4 -q -d sysroot disk 2G
+            rm -r tree sysroot""")
 
     @contextmanager
     def running(self, entry=0, ignition=None, hostname="node-1"):
