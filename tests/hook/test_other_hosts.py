@@ -1,12 +1,11 @@
 """Hosts where a drop-in would not run, would not last, or is from an earlier release."""
 
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
 from tests.support.node import EFI_DIRECTORY, PASSWORD, PROGRAM, VARIABLE
+from tests.support.parts import sh
 
 UNITS = "/etc/systemd/system"
 DROP_IN = "rke2-agent.service.d/90-nodepw-agent.conf"
@@ -57,6 +56,8 @@ HOSTS = {
 def make(node, host):
     for path, text in HOSTS[host][0].items():
         node.write(path, text)
+    program = f'#!/bin/sh\nexec {PROGRAM} "$@" --root {node.root}\n'
+    node.write("/usr/local/bin/nodepw-agent", program, 0o755)
     node.write(PASSWORD, "joined")
 
 
@@ -72,7 +73,7 @@ def test_nothing_is_called_hooked_where_nothing_runs_the_hook(node, host):
     assert name in finding["message"] and way in finding["fix"]
 
 
-def test_the_advised_line_restores_the_password_and_counts_as_the_hook(node, tmp_path):
+def test_the_advised_line_restores_the_password_and_counts_as_the_hook(node):
     make(node, "openrc")
     node.run("install")
     line = node.status().finding("cannot-hook")["fix"].rpartition(": ")[2]
@@ -81,10 +82,7 @@ def test_the_advised_line_restores_the_password_and_counts_as_the_hook(node, tmp
     assert (status.status, status.json["installed"]) == (0, True)
 
     node.remove(PASSWORD)
-    program = Path(tmp_path, "nodepw-agent")
-    program.write_text(f'#!/bin/sh\nexec {PROGRAM} "$@" --root {node.root}\n')
-    program.chmod(0o755)
-    subprocess.run(["/bin/sh", "-c", line], env={"PATH": str(tmp_path)}, check=True)
+    sh("sh", "-c", f"{node.root}{line}")
     assert node.password == "joined"
 
 
