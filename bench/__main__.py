@@ -1,4 +1,4 @@
-"""Print the figures of docs/performance.md and docs/fleet.md.
+"""Print the figures of docs/reference/performance.md.
 
 Name any of the tables to have only those: python -m bench cluster report
 """

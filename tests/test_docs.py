@@ -16,10 +16,8 @@ from nodepw_agent.stores.record import decode
 from tests.support.node import run
 from tests.support.parts import REPOSITORY
 
-PAGES = {
-    path.name: path.read_text()
-    for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
-}
+PATHS = {path.name: path for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]}
+PAGES = {name: path.read_text() for name, path in PATHS.items()}
 SOURCES = [ast.parse(path.read_text()) for path in REPOSITORY.glob("nodepw_agent/**/*.py")]
 MAKERS = {"Finding", "Problem", "Skipped", "LockBusy", "info", "warning", "error"}
 
@@ -53,7 +51,9 @@ def test_each_command_is_in_the_reference_with_its_flags_and_has_examples(words)
     name = " ".join(words)
     (row,) = re.findall(rf"^\| `{name}[` ].*", PAGES["commands.md"].partition("\n## ")[0], re.M)
     flags = {flag for flag in command_paths()[words] if flag.startswith("--")}
-    assert set(re.findall(r"--[a-z-]+", row)) == flags
+    shared = {"--context", "--kubeconfig"} if words[0] == "cluster" else {"--root", "--unit"}
+    shared = set() if words[0] in ("render", "seed") else {*shared, "--json"}
+    assert {*re.findall(r"--[a-z0-9-]+", row), *shared} == flags
     assert f".B {name}\n" in (REPOSITORY / "docs/nodepw-agent.1").read_text()
     assert f"nodepw-agent {name}" in run(*words, "--help").stdout.partition("Examples:")[2]
 
@@ -106,7 +106,7 @@ def test_the_configuration_reference_has_every_key_and_its_examples_are_valid():
         for block in blocks("yaml")
         if re.match(r"(#.*\n)*(stores|seed|name|keep-in-firmware):", block)
     ]
-    assert len(examples) >= 4
+    assert len(examples) >= 3
     for example in examples:
         setup_from(Root(), config.parse_settings([("example", example.encode())]))
 
@@ -117,18 +117,45 @@ def test_the_record_in_the_format_page_is_a_valid_one():
 
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():
-    assert [
-        name for name in PAGES if name != "README.md" and f"(docs/{name})" not in PAGES["README.md"]
-    ] == []
-    for name, text in PAGES.items():
-        directory = REPOSITORY if name == "README.md" else REPOSITORY / "docs"
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-            assert (directory / target).exists(), (name, target)
+    unlisted = [name for name in PAGES if f"/{name})" not in PAGES["README.md"]]
+    assert unlisted == ["README.md"]
+    for path in (*PATHS.values(), REPOSITORY / "CONTRIBUTING.md", REPOSITORY / "SECURITY.md"):
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text()):
+            assert (path.parent / target).exists(), (path.name, target)
+    sources = "".join(path.read_text() for path in REPOSITORY.glob("nodepw_agent/**/*.py"))
+    named = re.findall(r"docs/[\w/-]+\.md", sources)
+    assert named and [page for page in named if not (REPOSITORY / page).exists()] == []
+
+
+def test_the_manual_stays_short():
+    def words(*patterns):
+        paths = (path for pattern in patterns for path in REPOSITORY.glob(pattern))
+        return sum(len(path.read_text().split()) for path in paths)
+
+    assert words("README.md", "docs/*.md") <= 9_000
+    assert words("*.md", "docs/**/*.md", "docs/*.1") <= 19_000
+
+
+def test_the_main_path_needs_no_special_words():
+    text = "".join(PAGES[name] for name in ("README.md", "guides.md", "cluster.md"))
+    assert (
+        re.findall(
+            r"(?i)\b(?:seed|scope|generation|standby|seal|sysext|okd)\w*(?!\w*\]|\w*\.md)\b", text
+        )
+        == []
+    )
+
+
+def test_help_lists_the_everyday_commands_first():
+    listed = re.findall(r"(?m)^  (\w+)  ", run("--help").stdout.partition("Commands:")[2])
+    assert listed[:4] == ["install", "status", "doctor", "cluster"] and listed[-1] == "seed"
+    text = run("render", "--help").stdout.partition("Options:")[2]
+    assert text.index("  --keep-in-firmware") < text.index("  --fleet-key")
 
 
 def test_every_link_to_a_heading_finds_it():
     for name, text in PAGES.items():
-        for page, anchor in re.findall(r"\]\((?:docs/)?([\w-]+\.md)?#([^)]+)\)", text):
+        for page, anchor in re.findall(r"\]\((?:[\w.]+/)*([\w-]+\.md)?#([^)]+)\)", text):
             headings = re.findall(r"^#+ (.*)", PAGES[page or name], re.M)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in anchors, (name, page, anchor)

@@ -6,12 +6,13 @@ import typer
 
 from nodepw_agent import __version__
 from nodepw_agent.cli import commands
-from nodepw_agent.cli.options import examples
+from nodepw_agent.cli.options import EverydayFirst, examples
 from nodepw_agent.cli.output import Report, conclude
 from nodepw_agent.findings import USAGE, error
 
 app = typer.Typer(
     name="nodepw-agent",
+    cls=EverydayFirst,
     help="Keep an RKE2 or K3s node's password, id and name the same through reboots and "
     "re-imaging.\n\nExit status: 0 fine, 1 needs a person, 2 usage, 75 try again later.",
     epilog=examples("sudo nodepw-agent install", "sudo nodepw-agent status"),

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import typer
 
 from nodepw_agent.cli import cluster, doctor, identity, node, render, report, seed, server
-from nodepw_agent.cli.options import examples
+from nodepw_agent.cli.options import SeedsLast, examples
 
 _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "install": (
         node.install,
-        ["", "--keep-in-firmware", "--unit kubelet.service", "--root /mnt/image"],
+        ["", "--keep-in-firmware", "--report", "--root /mnt/image"],
     ),
     "status": (node.status, ["", "--json", "--prometheus > nodepw.prom"]),
     "ensure": (node.ensure, ["", "--unit k3s-agent.service --json"]),
@@ -29,7 +29,7 @@ def register(app: typer.Typer) -> None:
     for name, (command, uses) in _COMMANDS.items():
         lines = (f"sudo nodepw-agent {name} {use}".rstrip() for use in uses)
         app.command(name, epilog=examples(*lines))(command)
-    app.command(epilog=render.EXAMPLES)(render.render)
+    app.command(epilog=render.EXAMPLES, cls=SeedsLast)(render.render)
     app.command(epilog=doctor.EXAMPLES)(doctor.doctor)
     app.add_typer(seed.app, name="seed")
     app.add_typer(cluster.app, name="cluster")

@@ -1,11 +1,15 @@
 """What the typer commands share."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from nodepw_agent.cli.output import Report, conclude
+
+_EVERYDAY = ("install", "status", "doctor", "cluster", "render", "check", "uninstall", "forget")
+_FOR_SEEDS = ("node", "fleet_key", "share_fleet_key", "generation", "seed_file", "inventory", "out")
 
 RootOption = Annotated[
     str | None,
@@ -35,6 +39,18 @@ SelectorOption = Annotated[
         "--selector", "-l", metavar="LABELS", help="Only Nodes with these labels, as in kubectl."
     ),
 ]
+
+
+class EverydayFirst(TyperGroup):
+    """`--help` lists what most people need first, whatever order things are declared in."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted(self.commands, key=lambda name: (*_EVERYDAY, name).index(name))
+
+
+class SeedsLast(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return sorted(super().get_params(ctx), key=lambda each: each.name in _FOR_SEEDS)
 
 
 def examples(*lines: str) -> str:

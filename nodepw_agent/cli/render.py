@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 BUNDLE_LIMIT = 256 << 20
 EXAMPLES = examples(
-    "nodepw-agent render butane --bundle B.run --bundle-url https://boot.example/B.run",
+    "nodepw-agent render butane --base node.bu --bundle-url https://boot.example/nodepw-agent.run",
     "nodepw-agent render cloud-init --base user-data.sh --keep-in-firmware",
     "nodepw-agent render capi --base cluster.yaml",
     "nodepw-agent render ignition --fleet-key fleet.key --inventory nodes.txt --out configs",
@@ -112,7 +112,7 @@ def render(
         ),
     ] = None,
 ) -> None:
-    """Print provisioning for a node, or write it for an inventory.
+    """Add the hook to Butane, Ignition, cloud-init or Cluster API.
 
     Run from a bundle, --bundle-url pins that bundle. With neither --bundle-url nor --bundle, the
     program is taken to be installed on the node.

@@ -30,7 +30,7 @@ class KubectlFailed(Problem):
         if reason == "Forbidden":
             fix = (
                 "Use a context that has the right which the message names. "
-                "docs/cluster.md has a role for each command."
+                "docs/reference/cluster-commands.md has a role for each command."
             )
         super().__init__("kubectl-failed", f"kubectl failed: {said}.", fix)
         self.said, self.reason = said, reason

@@ -9,7 +9,7 @@ from nodepw_agent.findings import Finding, Problem, info
 from nodepw_agent.host.yamltree import Mapping, Node, Sequence
 from nodepw_agent.provision import base, document, earlier, shell
 from nodepw_agent.provision.cloud_init import file_entries
-from nodepw_agent.provision.payload import CHART, Payload
+from nodepw_agent.provision.payload import Payload
 
 
 class _Kind(NamedTuple):
@@ -116,7 +116,13 @@ def _nothing_to_hook(resources: list[Mapping]) -> Problem:
     groups = {base.text_at(each, "apiVersion").partition("/")[0] for each in resources}
     if groups & {"provisioning.cattle.io", "rke.cattle.io"}:
         cause = "it is a Rancher provisioning.cattle.io Cluster, whose machines Rancher sets up"
-        return base.base_invalid(cause, CHART)
+        fix = (
+            "A machine pool gives each new machine a new name, so replacing one needs nothing.\n"
+            "If hosts lose their password on a reboot, use `render cloud-init` on the pool's "
+            "cloud-config. For custom nodes that return under their old names, install the Helm "
+            "chart in that cluster with autoRepair.enabled: see docs/choosing.md."
+        )
+        return base.base_invalid(cause, fix)
     fix = "Give the file that has the RKE2 or K3s templates, with their ClusterClass if any."
     return base.base_invalid(f"it has none of {', '.join(_KINDS)}", fix)
 

@@ -82,7 +82,7 @@ def check_options(options: RenderOptions) -> None:
         raise usage("Only one file can come from standard input.", "Name the others.")
     seeds = (options.node, options.inventory, options.seed_file, options.share_fleet_key or None)
     if options.format == "capi" and (options.is_per_node or options.seed_file is not None):
-        fix = "Use --keep-in-firmware, or see docs/guides.md for a seed on each Metal3 host."
+        fix = "Use --keep-in-firmware, or for a seed on each Metal3 host: docs/reference/seeds.md"
         raise usage("A capi template serves many machines, so it embeds no node seed.", fix)
     if sum(option is not None for option in seeds) > 1:
         fix = "Use one of --node, --inventory, --seed-file and --share-fleet-key."

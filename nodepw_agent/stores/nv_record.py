@@ -1,4 +1,4 @@
-"""The record as it is kept in an NV index or a UEFI variable. docs/formats.md specifies it."""
+"""The record in an NV index or a UEFI variable. docs/reference/formats.md specifies it."""
 
 import binascii
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The record as it is kept in a directory and exported. docs/formats.md specifies it."""
+"""The record as it is kept in a directory and exported. docs/reference/formats.md specifies it."""
 
 import binascii
 import json

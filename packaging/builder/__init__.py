@@ -1,1 +1,1 @@
-"""Builds the files of a release. See docs/releases.md."""
+"""Builds the files of a release. See docs/reference/releases.md."""

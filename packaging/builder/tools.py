@@ -24,7 +24,9 @@ class BuildError(Exception):
 def run(*argv: str | Path, cwd: Path | None = None, stdin: bytes = b"", **env: str) -> str:
     program = shutil.which(argv[0]) or shutil.which(argv[0], path=_PARTS / "fleet/bin")
     if not program:
-        raise BuildError(f"{argv[0]} is not installed. docs/releases.md lists the build's tools.")
+        raise BuildError(
+            f"{argv[0]} is not installed. docs/reference/releases.md lists the build's tools."
+        )
     done = subprocess.run(
         [program, *argv[1:]],
         cwd=cwd,

@@ -24,7 +24,9 @@ def test_a_node_that_took_no_seed_keeps_its_secret(cluster):
     node.write(SEED, run("seed", "derive", "--fleet-key", "fleet.key", "up").stdout)
     node.ok("rotate")
     Path("seeded.txt").write_text("up\n")
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/guides.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```sh\n(.*?)```", (REPOSITORY / "docs/reference/seeds.md").read_text(), re.S
+    )
     [guide] = [block for block in blocks if "seeded.txt" in block]
     env = {**clean_environment(), **cluster.environment()}
     env["PATH"] = f"{os.path.dirname(PROGRAM)}:{env['PATH']}"

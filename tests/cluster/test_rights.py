@@ -1,4 +1,4 @@
-"""The roles in docs/cluster.md are enough for their commands, and have no right to spare."""
+"""The manual's roles are enough for their commands, and have no right to spare."""
 
 import copy
 import re
@@ -14,7 +14,9 @@ from tests.support.kubernetes import RBAC
 from tests.support.parts import REPOSITORY, wait_until
 
 pytestmark = ON_KUBERNETES
-[BLOCK] = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/cluster.md").read_text(), re.S)
+[BLOCK] = re.findall(
+    r"```yaml\n(.*?)```", (REPOSITORY / "docs/reference/cluster-commands.md").read_text(), re.S
+)
 ROLES = {
     role["metadata"]["name"].removeprefix("nodepw-"): role for role in yaml.safe_load_all(BLOCK)
 }

@@ -1,28 +1,26 @@
-"""The manual's samples of the cluster commands are what they print."""
+"""The manual's commands for refused nodes, run as they are written."""
 
-from tests.cluster.samples import ON_KUBERNETES, join, report
-from tests.support.manual import output_of, wording
+import os
+import subprocess
+import textwrap
+
+from tests.cluster.samples import ON_KUBERNETES, join
+from tests.support.manual import sample
+from tests.support.node import PROGRAM, clean_environment
 
 pytestmark = ON_KUBERNETES
+_REFUSAL = "rke2[7]: unable to verify password for node {}: hash does not match"
 
 
-def test_the_two_commands_for_a_refused_node(cluster):
-    join(cluster, "worker-1")
-    for arguments in ("audit worker-1", "repair worker-1 --yes"):
-        result = cluster.run(*arguments.split())
-        printed = {wording(line) for line in (result.stdout + result.stderr).splitlines()}
-        shown = output_of("docs/cluster.md", f"nodepw-agent cluster {arguments}")
-        assert printed == {wording(line) for line in shown.splitlines()}
-
-
-def test_status(cluster):
-    cluster.add_node("worker-1", True, annotations=report())
-    cluster.add_node("worker-2", True, annotations=report(accepted=False))
-    lost = report(survives_reboot=False, survives_reimage=False)
-    cluster.add_node("worker-3", True, annotations=lost)
-    command = "nodepw-agent cluster status"
-    assert wording(cluster.run("status").stdout).startswith(
-        wording(output_of("README.md", command))
-    )
-    cluster.add_node("cp-1", True, annotations=report())
-    assert wording(cluster.run("status").stdout) == wording(output_of("docs/cluster.md", command))
+def test_the_runbook_for_an_etcd_restore_frees_only_the_refused_names(cluster):
+    for name in ("replaced-1", "replaced-2", "switched-off"):
+        join(cluster, name)
+    log = "\n".join(map(_REFUSAL.format, ("replaced-1", "replaced-2")))
+    steps = [sample("docs/cluster.md", text) for text in ("> refused.json", "refused.json --yes")]
+    env = {**clean_environment(), **cluster.environment(), "LOG": log}
+    env["PATH"] = f"{os.path.dirname(PROGRAM)}:{env['PATH']}"
+    script = 'journalctl() { echo "$LOG"; }\n' + "".join(map(textwrap.dedent, steps))
+    done = subprocess.run(["sh", "-c", script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kept = [name for name in ("replaced-1", "replaced-2", "switched-off") if cluster.hash_of(name)]
+    assert kept == ["switched-off"]

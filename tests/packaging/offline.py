@@ -10,7 +10,9 @@ NO_NETWORK = ("unshare", "--net")
 
 def documented(command):
     """The block of the manual that has this command."""
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/releases.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```sh\n(.*?)```", (REPOSITORY / "docs/reference/releases.md").read_text(), re.S
+    )
     (block,) = (block for block in blocks if f"{command} " in block)
     return block
 

@@ -124,7 +124,9 @@ def test_it_says_what_is_wrong_with_each_place(guest):
     for line, place, cause in zip(lines[1:-1], PLACES, causes, strict=True):
         assert line.startswith(f"  {place}: ")
         assert cause in line
-    sample = re.search(r"```text\n(.*?)```", (REPOSITORY / "docs/packaging.md").read_text(), re.S)
+    sample = re.search(
+        r"```text\n(.*?)```", (REPOSITORY / "docs/reference/packaging.md").read_text(), re.S
+    )
     assert re.sub(r"\d+ MiB", "", sample[1]) == re.sub(r"\d+ MiB", "", "\n".join([*lines, ""]))
 
 

@@ -114,6 +114,13 @@ def test_output_that_cannot_work_has_a_warning(format_, name, options, code, say
     assert finding.severity == "warning" and says in finding.message
 
 
+def test_an_address_that_names_another_bundle_than_the_pinned_one_has_a_warning():
+    header = b"#!/bin/sh\nnodepw_tree=nodepw-agent-0.3.0-abc\nnodepw_architecture=x86_64\n"
+    options = {"bundle": "b.run", "bundle_url": "http://a/nodepw-agent-0.3.0-aarch64.run"}
+    finding = with_findings("ignition", bundle_data=header, **options)[1]["bundle-differs"]
+    assert "Nodes would refuse the download" in finding.message
+
+
 def test_a_unit_that_only_installs_gets_no_warning():
     assert list(with_findings("butane", case("installer-unit.bu"), **X86)[1]) == [
         "hosts-unprotected"

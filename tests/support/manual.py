@@ -7,16 +7,10 @@ from tests.support.parts import REPOSITORY
 
 def sample(page, containing):
     """The first block on the page that has this text."""
-    blocks = re.findall(r"^```\w+\n(.*?)^```", (REPOSITORY / page).read_text(), re.S | re.M)
+    blocks = re.findall(r"^ *```\w+\n(.*?)^ *```", (REPOSITORY / page).read_text(), re.S | re.M)
     return next(block for block in blocks if containing in block)
 
 
 def output_of(page, command):
     """What a console block shows after `$ command`."""
     return sample(page, f"$ {command}\n").partition(f"$ {command}\n")[2].partition("\n$ ")[0]
-
-
-def wording(text):
-    """Without what differs between runs: line breaks, times, ages and saved files."""
-    text = re.sub(r"\d{4}-[\d-]+T[\d:]+Z( \([^)]* ago\))?|\d+ \w+ ago|/\S+\.json", "X", text)
-    return " ".join(text.split())
