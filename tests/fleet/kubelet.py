@@ -21,6 +21,7 @@ from tests.support.node import AGENT_CONFIG, MACHINE_A, Node
 from tests.support.parts import background, free_port, need_programs, part, sh, wait_until
 from tests.support.qemu import KERNEL_OPTIONS, QEMU, Machine
 from tests.support.supervisor import Supervisor
+from tests.support.tpm import Swtpm
 
 NODE = "node-1"
 IMAGE = f"localhost/nodepw-agent:{__version__}"  # It sleeps, so it serves as the sandbox too.
@@ -49,9 +50,10 @@ Delegate=yes
 KillMode=process
 """,
     # As on OKD, the name comes from a variable, and an empty one means the host name.
+    # As with RKE2, it does not start while the agent is refused.
     "kubelet.service": """\
 [Unit]
-After=network.service containerd.service
+After=network.service containerd.service rke2-agent.service
 [Service]
 TimeoutStartSec=0
 ExecStart=/usr/bin/kubelet --config=/etc/kubelet.yaml --kubeconfig=/var/lib/kubelet/kubeconfig \\
@@ -77,9 +79,25 @@ _KUBELET = {
 
 
 class Fleet:
-    def __init__(self, kubernetes, qemu, shell_port, console):
-        self._qemu = qemu
-        self.kubernetes, self._shell_port, self._console = kubernetes, shell_port, console
+    def __init__(self, kubernetes, supervisor, guest, console):
+        self.kubernetes, self.supervisor = kubernetes, supervisor
+        self._guest, self._console, self._power = guest, console, ExitStack()
+
+    def boot_new_machine(self, uuid):
+        """From the image, with a new TPM and a new disk. Returns at the agent's first try."""
+        self.power_off()
+        self._shell_port, tries = free_port(), len(self.supervisor.probes)
+        tpm = self._power.enter_context(Swtpm())
+        tpm.start_for_qemu()
+        argv = self._guest.command(self.kubernetes, self.supervisor, self._shell_port, uuid)
+        argv += ["-chardev", f"socket,id=c,path={tpm.socket}", "-tpmdev", "emulator,id=t,chardev=c"]
+        argv += ["-device", "tpm-tis,tpmdev=t"]
+        with open(self._console, "a") as errors:
+            self._qemu = self._power.enter_context(background(*argv, stderr=errors))
+        self.wait(lambda: len(self.supervisor.probes) > tries)
+
+    def power_off(self):
+        self._power.close()
 
     def on_node(self, script):
         """Run a shell script that must succeed, as root in the guest."""
@@ -108,7 +126,7 @@ class Fleet:
             pods = self.kubectl("describe", "pods")
             logs = self._console.read_text(errors="replace")
             with suppress(OSError, AssertionError):
-                logs += self.on_node("journalctl -n 100")
+                logs += self.on_node("journalctl -n 100; tail /var/log/pods/*/*/*.log || true")
             raise AssertionError(f"{failure}\n{pods}\n{logs}") from None
 
 
@@ -158,35 +176,51 @@ class _Guest(Machine):
         self.pack()
         self._make_initrd(None, None)
 
-    def command(self, kubernetes, supervisor, shell_port):
+    def command(self, kubernetes, supervisor, shell_port, uuid):
         forwards = ",".join(
             f"guestfwd=tcp:{OUTSIDE}:{port}-cmd:socat - TCP:127.0.0.1:{real}"
             for port, real in ((6443, kubernetes.port), (9345, supervisor.port))
         )
         network = f"restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{shell_port}-:22,{forwards}"
         return [
-            *(*QEMU, "-m", "1536", "-uuid", MACHINE_A, "-display", "none", "-no-reboot"),
+            *(*QEMU, "-m", "1536", "-uuid", uuid, "-display", "none", "-no-reboot"),
             *("-serial", f"file:{self._top}/console"),
             *("-kernel", next(part("kernel").glob("boot/vmlinuz-*"))),
             *("-initrd", self._top / "initrd"),
             *("-append", KERNEL_OPTIONS),
             *("-drive", f"file={self._top}/root.sq,format=raw,if=virtio,readonly=on"),
-            *("-drive", f"file={self._top}/var.ext4,format=raw,if=virtio,cache=unsafe"),
+            *("-drive", f"file={self._top}/var.ext4,format=raw,if=virtio,cache=unsafe,snapshot=on"),
             *("-nic", f"user,model=virtio-net-pci,{network}"),
         ]
+
+
+def _as_admin(kubernetes, program, *options):
+    admin = ("--kubeconfig", kubernetes.kubeconfig(), "--secure-port=0", "--leader-elect=false")
+    return background(kubernetes.programs / program, *admin, *options)
+
+
+def node_controller(kubernetes):
+    """Marks silent Nodes as down. Only while it is needed: a busy guest would seem silent too."""
+    options = ("--controllers=nodelifecycle", "--node-monitor-grace-period=15s")
+    return _as_admin(kubernetes, "kube-controller-manager", *options)
 
 
 @contextmanager
 def running_control_plane(directory):
     directory.mkdir()
-    with running_kubernetes(directory, names=[OUTSIDE]) as kubernetes:
-        admin = ("--kubeconfig", kubernetes.kubeconfig(), "--secure-port=0", "--leader-elect=false")
-        controllers = "--controllers=daemonset,serviceaccount,garbagecollector"
-        with (
-            background(kubernetes.programs / "kube-controller-manager", *admin, controllers),
-            background(kubernetes.programs / "kube-scheduler", *admin),
-        ):
-            yield kubernetes
+    controllers = "--controllers=daemonset,serviceaccount,garbagecollector,root-ca-cert-publisher"
+    with (
+        running_kubernetes(directory, names=[OUTSIDE]) as kubernetes,
+        _as_admin(
+            kubernetes,
+            "kube-controller-manager",
+            controllers,
+            "--root-ca-file",
+            kubernetes.certificate,
+        ),
+        _as_admin(kubernetes, "kube-scheduler"),
+    ):
+        yield kubernetes
 
 
 @contextmanager
@@ -204,11 +238,8 @@ def running_fleet(top, images):
         with mount_namespace() as namespace:
             guest = _Guest(top, namespace, unpacked=False)
             guest.prepare(kubernetes, supervisor, images)
-        shell_port = free_port()
-        errors = stack.enter_context(open(top / "console", "a"))
-        argv = guest.command(kubernetes, supervisor, shell_port)
-        qemu = stack.enter_context(background(*argv, stderr=errors))
-        fleet = Fleet(kubernetes, qemu, shell_port, top / "console")
+        fleet = Fleet(kubernetes, supervisor, guest, top / "console")
+        stack.callback(fleet.power_off)
+        fleet.boot_new_machine(MACHINE_A)
         fleet.wait(lambda: kubernetes.request("GET", f"/api/v1/nodes/{NODE}").ok)
-        fleet.wait(lambda: "joined" in fleet.on_node("cat /run/agent.log 2>&1 || true"))
         yield fleet

@@ -1,6 +1,7 @@
-"""The life of the chart on a real kubelet, in one boot. Each test goes on from the one before."""
+"""The life of the chart on a real kubelet. Each test goes on from the one before."""
 
 import json
+import time
 
 import pytest
 
@@ -8,18 +9,22 @@ from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
 from nodepw_agent.supervisor.report_format import report_on
 from tests.fleet import guide
 from tests.fleet.artifacts import another_bundle, chart_file, helm, with_bundle
-from tests.fleet.kubelet import API, KUBELET_PEM, NODE, running_fleet
+from tests.fleet.kubelet import API, KUBELET_PEM, NODE, OUTSIDE, node_controller, running_fleet
+from tests.fleet.repair_pod import repair_pod
 from tests.support.dist import image_archive
 from tests.support.kubernetes import NODES, SECRETS
-from tests.support.node import PASSWORD, run
+from tests.support.node import MACHINE_B, PASSWORD, RECORDS, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fleet")]
 
 # /usr/local and /opt are in RAM on this guest, and /var is on a disk.
 PROGRAM = "/var/lib/rancher/nodepw-agent-bin/nodepw-agent"
 STARTS = "systemctl show -p InvocationID rke2-agent kubelet"
+CONFIGURATION = "grep -r ^ /etc/rancher/nodepw-agent"
+IN_TPM = "tpm2_getcap --tcti device:/dev/tpmrm0 handles-nv-index"
 PODS = "/api/v1/namespaces/kube-system/pods"
 DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/nodepw-agent"
+REPAIR = "/apis/apps/v1/namespaces/kube-system/deployments/nodepw-agent-repair"
 LEASE = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{NODE}"
 
 
@@ -74,7 +79,7 @@ def table_row(fleet, status):
 def test_helm_install_hooks_a_tainted_node_and_restarts_nothing(fleet):
     starts = fleet.on_node(STARTS)
     assert table_row(fleet, status=1)["reported"] is None
-    roll_out_well(fleet, "install", "resources.limits.memory=256Mi")
+    roll_out_well(fleet, "install", "resources.limits.memory=256Mi", "keepInFirmware=true")
     fleet.wait(lambda: fleet.get(DAEMONSET)["status"]["numberReady"])
     assert fleet.on_node(STARTS) == starts
     assert PROGRAM in fleet.on_node("systemctl show -p ExecStartPre rke2-agent")
@@ -82,7 +87,7 @@ def test_helm_install_hooks_a_tainted_node_and_restarts_nothing(fleet):
     fleet.on_node("systemctl stop nodepw-agent-report.timer")  # The tests choose when to report.
 
     # What is left of the pod is its sandbox and the idle container.
-    left = "$(grep -l 'pod[.]py' /proc/[0-9]*/cmdline | sed s/cmdline/status/)"
+    left = "$(grep -ls 'pod[.]py' /proc/[0-9]*/cmdline | sed s/cmdline/status/)"
     rights = fleet.on_node(f"grep -h -e ^Uid -e ^CapEff {left}").split()
     assert rights == ["Uid:", *["60917"] * 4, "CapEff:", "0" * 16] * 2
 
@@ -125,8 +130,7 @@ def test_a_replaced_secret_is_reported_and_mended_from_the_node(fleet):
     row = table_row(fleet, status=0)
     assert (row["accepted"], row["survives"]["reboot"]) == (True, True)
     assert conditions(fleet)["NodePasswordRejected"] == "False"
-    shown = guide.sample("cluster status")
-    assert fleet.kubernetes.run("status").stdout.startswith(shown[: shown.index("40 seconds")])
+    assert fleet.kubernetes.run("status", "--require=reimage").status == 0
 
 
 def test_a_node_cannot_report_for_another(fleet):
@@ -144,10 +148,11 @@ def test_a_node_cannot_report_for_another(fleet):
 
 
 def test_a_bad_value_fails_the_pod_and_holds_the_roll_out(fleet):
+    before = fleet.on_node(CONFIGURATION)
     end = roll_out(fleet, "upgrade", "config.nmae=always")
     assert end["message"] == guide.sample("logs -l")
     fleet.wait(lambda: fleet.get(DAEMONSET)["status"].get("numberUnavailable"))
-    fleet.on_node("test ! -e /etc/rancher/nodepw-agent")
+    assert fleet.on_node(CONFIGURATION) == before
 
 
 def test_an_upgrade_swaps_the_program_and_can_hook_the_kubelet(fleet):
@@ -155,6 +160,25 @@ def test_an_upgrade_swaps_the_program_and_can_hook_the_kubelet(fleet):
     roll_out_well(fleet, "upgrade", "image.tag=next", "unit=kubelet.service")
     assert "WITH its own" in fleet.on_node(f"head -n 3 {PROGRAM}")
     assert fleet.on_node(STARTS) == starts
+
+
+def test_auto_repairs_pod_runs_from_the_image_with_the_token_that_the_kubelet_gives_it(fleet):
+    cluster = fleet.kubernetes
+    values = "--set=autoRepair.enabled=true,autoRepair.downFor=2s"
+    release(fleet, "upgrade", chart_file(".tgz"), "--reuse-values", values)
+    # No node controller runs, which would take off the taint that a new Node has.
+    fleet.kubectl("taint", "node", NODE, "node.kubernetes.io/not-ready-")
+    cluster.add_node("down")
+    cluster.add_password("down", make_hash("lost"))
+    spec = fleet.get(REPAIR)["spec"]["template"]["spec"]
+    # The guest has no pod network, and no route to a Service.
+    address = {"KUBERNETES_SERVICE_HOST": OUTSIDE, "KUBERNETES_SERVICE_PORT": "6443"}
+    spec["containers"][0]["env"] = [{"name": k, "value": v} for k, v in address.items()]
+    pod = {"metadata": {"name": "repair"}, "spec": {**spec, "hostNetwork": True}}
+    with cluster.created(PODS, pod):
+        fleet.wait(lambda: not cluster.hash_of("down"))
+    cluster.call("DELETE", f"{NODES}/down")
+    assert cluster.hash_of(NODE)
 
 
 def test_helm_uninstall_leaves_the_hook_and_the_kubelet_keeps_its_name(fleet):
@@ -167,14 +191,27 @@ def test_helm_uninstall_leaves_the_hook_and_the_kubelet_keeps_its_name(fleet):
     assert [node["metadata"]["name"] for node in fleet.get(NODES)["items"]] == [NODE]
 
 
-def test_the_value_removes_the_hook_and_the_kubelet_is_then_refused(fleet, tmp_path):
+def test_a_purged_node_has_nothing_of_ours_and_still_joins(fleet):
     password = fleet.on_node(f"cat {PASSWORD}")
-    roll_out_well(fleet, "install", "removeHook=true")
+    copies = f"find /etc /var/lib -size -64k -type f -exec grep -l {password} {{}} + || true"
+    assert sorted(fleet.on_node(copies).split()) == sorted([PASSWORD, *RECORDS])
+    assert fleet.on_node(IN_TPM)
+    roll_out_well(fleet, "install", "removeHook=true", "purge=true")
     assert "nodepw-agent" not in fleet.on_node("systemctl show -p ExecStartPre rke2-agent kubelet")
-    assert fleet.on_node(f"test ! -e {PROGRAM}; find /etc/systemd -name '*nodepw-agent*'") == ""
-    assert fleet.on_node(f"cat {PASSWORD}") == password
+    assert (fleet.on_node(copies), fleet.on_node(IN_TPM)) == (PASSWORD, "")
+    # The kubelet and containerd still have the pod and its image.
+    pods = r"\( -name containerd -o -name kubelet -o -name log \) -prune"
+    assert fleet.on_node(f"find /etc /var /usr/local /opt {pods} -o -iname '*nodepw*' -print") == ""
     assert report_on(fleet.get(f"{NODES}/{NODE}")) is None
 
+    fleet.on_node(
+        f"echo {NODE} >/proc/sys/kernel/hostname; timeout 600 systemctl restart rke2-agent"
+    )
+    assert fleet.supervisor.probes[-1] == (NODE, password, 200)
+
+
+def test_without_the_hook_a_kubelet_whose_host_is_renamed_is_refused(fleet, tmp_path):
+    fleet.on_node(f"echo {NODE}.example.com >/proc/sys/kernel/hostname")
     fleet.on_node("systemctl restart kubelet")
     log = fleet.on_node(
         'timeout 300 sh -c \'until journalctl -u kubelet | grep -m 1 "Unable to register node"; '
@@ -183,3 +220,23 @@ def test_the_value_removes_the_hook_and_the_kubelet_is_then_refused(fleet, tmp_p
     assert f"{NODE}.example.com" in log
     assert run("doctor", "--json", "--root", tmp_path, "-", stdin=log).codes == ["name-mismatch"]
     assert [node["metadata"]["name"] for node in fleet.get(NODES)["items"]] == [NODE]
+
+
+def test_a_new_machine_under_the_name_gets_in_with_nobodys_help(fleet):
+    cluster, down_for = fleet.kubernetes, 10
+    fleet.power_off()
+    old_hash = cluster.hash_of(NODE)
+    release(fleet, "upgrade", chart_file(".tgz"), "--set=installHook=false,autoRepair.enabled=true")
+    with repair_pod(cluster, "kube-system", downFor=f"{down_for}s") as pod:
+        fleet.boot_new_machine(MACHINE_B)
+        name, password, answer = fleet.supervisor.probes[-1]
+        assert (name, answer, cluster.hash_of(NODE)) == (NODE, 403, old_hash)
+        with node_controller(cluster):
+            fleet.wait(lambda: conditions(fleet)["Ready"] == "Unknown")
+            seen_down = time.monotonic()
+            fleet.wait(lambda: conditions(fleet)["Ready"] == "True")
+            waited = time.monotonic() - seen_down
+        assert down_for < waited < down_for + 60
+        assert len(pod.said("Deleted")) == 1
+    assert fleet.get(f"{NODES}/{NODE}")["status"]["nodeInfo"]["systemUUID"] == MACHINE_B
+    assert parse_hash(cluster.hash_of(NODE)).matches(password)

@@ -312,6 +312,13 @@ def test_the_hash_goes_to_the_termination_message_alone_with_or_without_the_hook
     assert host.termination_message == ""
 
 
+def test_the_hash_is_not_asked_of_a_program_that_another_user_put_there(host):
+    os.chown(host.disk.write(PROGRAM, "#!/bin/sh\ntouch /run/ran\n", 0o755), 65534, 0)
+    assert f"{PROGRAM} is not used" in host.pod("hash").stderr
+    assert parse_hash(host.termination_message).matches(JOINED_PASSWORD)
+    assert not host.disk.path("/run/ran").exists()
+
+
 def test_a_pod_that_cannot_see_the_host_says_so(host):
     done = host.pod("install", host_pid=False)
     assert done.status == 1
