@@ -141,7 +141,7 @@ def read_request(
     if distro not in (None, *DISTROS):
         raise usage(f"--distro must be {' or '.join(DISTROS)}.", "Or leave it out.")
     hashes = {} if hashes_file is None else read_hashes(hashes_file)
-    listed = [] if inventory is None else _read_inventory(inventory)
+    listed, is_doctors = ([], False) if inventory is None else _read_inventory(inventory)
     wanted = list(dict.fromkeys([*node_names(nodes), *listed])) or list(hashes)
     if not wanted and not choice:
         raise usage(
@@ -158,11 +158,12 @@ def read_request(
             "Add a line for each, or leave those nodes out.",
         )
     fleet = read_fleet(fleet_key, generation)
-    return RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node, choice)
+    order = RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node, choice)
+    return order._replace(from_logs=frozenset(listed if is_doctors else ()))
 
 
-def _read_inventory(path: str) -> list[str]:
-    """Any inventory, or the nodes that `doctor --json` found to be refused."""
+def _read_inventory(path: str) -> tuple[list[str], bool]:
+    """The names, and whether they are those that `doctor --json` found to be refused."""
     data = _read(path)
     try:
         found = json.loads(decode(data))
@@ -172,9 +173,9 @@ def _read_inventory(path: str) -> list[str]:
             if each["code"] in _REFUSALS and each["severity"] != "info" and each["node"]
         ]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return parse_inventory(data, path)
+        return parse_inventory(data, path), False
     if valid := [name for name in refused if names.is_valid(name)]:
-        return valid
+        return valid, True
     raise Problem(
         "inventory-invalid",
         f"{path} is doctor's output, and names no node that is still refused for its password.",

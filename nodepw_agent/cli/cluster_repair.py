@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from nodepw_agent.cli.output import Report, log
 from nodepw_agent.cluster import advice, hash_pod
 from nodepw_agent.cluster.api import one_line
+from nodepw_agent.cluster.choice import why_none
 from nodepw_agent.cluster.hash_pod import PodTemplate
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.plan import RepairOrder, Step, make_plan
@@ -37,6 +38,8 @@ def run_repair(
         lines.append("Nothing was changed." + (" Add --yes to do this." if can_act else ""))
     findings = [each for each in (*(step.finding for step in plan), outcome.failure) if each]
     findings += outcome.passed_over
+    if request.choice and not plan:
+        findings += why_none(kubectl, request.choice, request.names)
     if not pod:  # With --from-node, the new hash is of the password that the node has.
         findings += _password_needed(kubectl, outcome.done if yes else _changes(plan))
     if outcome.interrupted:

@@ -49,9 +49,11 @@ def audit(
     failures, event_findings = _read_events(kubectl)
     all_facts = _by_name(names, nodes, secrets, failures)
     many = many_refused.select(all_facts, by_name=bool(names))
-    faults: list[Finding] = []
+    awaited, faults = many_refused.awaited(all_facts)
     for facts in all_facts:
         found = list(causes.faults(kubectl, facts, can_create))
+        if facts.name in awaited:
+            found = [each for each in found if each.code != "missing-secret"]
         # An event may be stale, so it does not settle why a Node is down now.
         settled = any(each.code in ("corrupt-hash", "node-rejected") for each in found)
         if facts.name in many:

@@ -92,6 +92,9 @@ def likely_cause(kubectl: Kubectl, facts: NameFacts, can_create: bool | None) ->
     elif node.report and node.report.survives_reboot:
         message += " Its last report said that it would survive a reboot."
     fix = _delete_secret(kubectl, facts, can_create)
+    if can_create is not False and (node.is_server or node.kubelet_in_touch):
+        replace = advice.use_own_hash(kubectl, node)
+        fix = f"If it is running and is refused, replace the Secret. {replace}\nOtherwise: {fix}"
     if node.runs_etcd:
         fix += (
             "\nThis is an etcd server. If its disk was wiped, etcd will still refuse its name. "

@@ -1,13 +1,14 @@
 """Selecting Secrets by what has become of their Nodes: --down-for, --orphans and --selector."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from nodepw_agent.cluster import password_secrets
 from nodepw_agent.cluster.api import ApiClient
 from nodepw_agent.cluster.nodes import ClusterNode, list_node_names, read_nodes
 from nodepw_agent.cluster.password_secrets import PasswordSecret, SecretName
-from nodepw_agent.cluster.wording import age, duration, parse_time
+from nodepw_agent.cluster.wording import age, duration, parse_time, some_of
+from nodepw_agent.findings import Finding, info, warning
 
 USUAL_SECONDS = 600  # Newer servers give a Secret this long to get its Node.
 
@@ -25,7 +26,10 @@ class Choice(NamedTuple):
         length = duration(self.seconds)
         labels = f" with the labels {self.selector}" if self.selector else ""
         kinds = [] if self.down_for is None else [f"those of agents{labels} down for {length}"]
-        return ", and ".join(kinds + [f"those with no Node and {length} old"] * self.orphans)
+        orphans = (
+            f"those with no Node and {length} old{', whatever their labels were' * bool(labels)}"
+        )
+        return ", and ".join(kinds + [orphans] * self.orphans)
 
 
 def is_down_agent(node: ClusterNode) -> bool:
@@ -51,6 +55,23 @@ def choose(
         for name, secret in sorted(found.items())
         if name.node in down or age(parse_time(secret.created)) >= choice.seconds
     ]
+
+
+def why_none(kubectl: ApiClient, choice: Choice, among: Collection[str]) -> Iterator[Finding]:
+    """A choice that selects nothing may be a typo, or may only have come too early."""
+    if choice.down_for is None:
+        return
+    nodes = read_nodes(kubectl, choice.selector)
+    nodes = {name: node for name, node in nodes.items() if not among or name in among}
+    if not nodes and (among or choice.selector):
+        see = kubectl.command("kubectl", "get", "nodes", "--show-labels")
+        yield warning("name-unknown", "No Node has those names or labels.", f"See the Nodes: {see}")
+    down = [node for node in nodes.values() if is_down_agent(node)]
+    if early := [node.name for node in down if not is_down_for(node, choice.seconds)]:
+        message = (
+            f"These agents are down, but not yet for {duration(choice.seconds)}: {some_of(early)}."
+        )
+        yield info("secret-may-be-stale", message, "Run this again later, or shorten --down-for.")
 
 
 def list_orphans(kubectl: ApiClient) -> list[SecretName]:

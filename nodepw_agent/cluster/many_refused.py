@@ -35,6 +35,19 @@ def without_own_command(facts: NameFacts, finding: Finding) -> Finding:
     return finding
 
 
+def awaited(all_facts: Iterable[NameFacts]) -> tuple[set[str], list[Finding]]:
+    """Several down agents with no Secret, as a repair of many leaves them, share one finding."""
+    names = [f.name for f in all_facts if f.node and is_down_agent(f.node) and not f.secrets]
+    if len(names) < 2:
+        return set(), []
+    message = (
+        f"{len(names)} agents are down and have no Secret, so whoever has the token can take "
+        f"their names: {some_of(names)}."
+    )
+    fix = "Each agent creates its own at its next start or retry. Start those that are stopped."
+    return set(names), [warning("missing-secret", message, fix)]
+
+
 def closing(
     kubectl: ApiClient, many: Sequence[NameFacts], by_name: bool, can_create: bool | None
 ) -> Iterator[Finding]:
@@ -51,8 +64,8 @@ def closing(
     selection = names if by_name else ["--down-for", duration(_SECONDS), *orphans]
     fix = (
         "If they are refused, delete their Secrets. The next agent to use each name registers its "
-        "password, and until then any holder of the join token can. Without --yes this only shows "
-        f"its plan:\n  {advice.repair_command(kubectl, *selection)}"
+        "password, and until then any holder of the join token can. To read the plan first, leave "
+        f"out --yes:\n  {advice.repair_command(kubectl, *selection)}"
     )
     if can_create is False:
         fix = "Keep the Secrets for now: they could not be created again. Mend that first."

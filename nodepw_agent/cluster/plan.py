@@ -29,6 +29,7 @@ class RepairOrder(NamedTuple):
     with_node_id: bool | None
     from_node: bool = False
     choice: Choice | None = None  # It picks among the names, or among all if there are none.
+    from_logs: Collection[str] = ()  # The names that a log gave, and no person.
 
 
 class Given(NamedTuple):
@@ -106,7 +107,8 @@ def make_plan(kubectl: Kubectl, request: RepairOrder, progress: Progress) -> lis
         elif request.from_node:
             wanted = FromNode()
         step = Step(name, "skip", secrets.get(name), wanted, node=nodes.get(name.node))
-        return decide(kubectl, step, request.force)
+        step = decide(kubectl, step, request.force)
+        return step if request.force else _doubt_running(kubectl, step, request.from_logs)
 
     names = [
         SecretName(name, request.distro or _distro(name, nodes.get(name), secrets, known))
@@ -198,6 +200,23 @@ def decide(kubectl: ApiClient, step: Step, force: bool = False) -> Step:
     if refusal := _refusal(kubectl, step, force):
         return step._replace(action="refuse", finding=refusal)
     return step._replace(action="delete" if not wanted else "replace" if old else "create")
+
+
+def _doubt_running(kubectl: ApiClient, step: Step, from_logs: Collection[str]) -> Step:
+    """A Node that is not Ready may still be running. Only a person's word frees such a name."""
+    node = step.node
+    if not (step.action == "delete" and node and (node.is_server or node.kubelet_in_touch)):
+        return step
+    why = "is a server" if node.is_server else "has a kubelet that still reports"
+    message = (
+        f"{node.name} {why}, so its machine may be running. Without its Secret, another machine "
+        "could take its name."
+    )
+    fix = f"If it is running, replace the Secret instead. {advice.use_own_hash(kubectl, node)}"
+    if node.name not in from_logs:
+        return step._replace(finding=warning("node-ready", message, fix))
+    fix += f"\nIf it is a new machine: {advice.repair_command(kubectl, node.name)}"
+    return step._replace(action="refuse", finding=error("node-ready", message, fix))
 
 
 def _doubt_name(kubectl: Kubectl, step: Step, known: KnownNames) -> Step:

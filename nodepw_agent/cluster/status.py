@@ -69,6 +69,8 @@ def shortfall(row: Row, required: Disruption) -> str:
         return ""
     if not (report := row.node.report) or row.state is State.SILENT:
         return "no recent report"
+    if row.node.is_down:  # Its last reboot may have locked it out since that report.
+        return "down"
     answers = {
         "accepted": _is_accepted(report),
         "hooked": report.hooked,

@@ -48,6 +48,7 @@ class Watcher:
         self._may_act, self._log = may_act, log
         self._listing = Listing(kubectl, NODES_PATH, label_selector=choice.selector)
         self._agents: dict[str, ClusterNode] = {}
+        self._servers: set[str] = set()  # By name. One stays here when its Node is deleted.
         self._outages: dict[str, Outage] = {}
         self._told: dict[str, str] = {}  # The cause that each name was last held back for.
         self._unsent: list[tuple[str, ClusterNode | None, str, str]] = []
@@ -110,6 +111,7 @@ class Watcher:
         outage = after_change(before, node, has_left, self._now)
         if outage and has_left and self._choice.selector and read_node(self._kubectl, name):
             outage = None  # It was not deleted: it only lost its labels.
+        (self._servers.add if node.is_server else self._servers.discard)(name)
         if has_left or node.is_server:
             self._agents.pop(name, None)
         else:
@@ -146,7 +148,8 @@ class Watcher:
         if self._choice.orphans and self._now >= self._orphans_due:
             self._orphans_due = self._now + self._choice.seconds
             for orphan in list_orphans(self._kubectl):
-                self._outages.setdefault(orphan.node, Outage(None, self._now))
+                if orphan.node not in self._servers:
+                    self._outages.setdefault(orphan.node, Outage(None, self._now))
 
     def _next_move(self, name: str, too_many: bool) -> Move:
         outage = self._outages[name]

@@ -46,7 +46,7 @@ DROP_MANY_SECRETS = (
     "1. Make sure that no two machines use one of these names. Leave out any server: its Secret "
     "is to be replaced, as `nodepw-agent cluster audit` with its name says.\n"
     "2. Once the Nodes are not Ready, delete all their Secrets. A refused agent retries, and gets "
-    "in by itself. Without --yes this only shows its plan: {repair}"
+    "in by itself. To read the plan first, leave out --yes: {repair}"
 )
 REJECTED = error(
     "rejected-cause-unknown",

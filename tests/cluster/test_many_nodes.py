@@ -172,3 +172,20 @@ def test_an_inventory_that_names_nobody_does_not_mean_everybody(cluster, tmp_pat
 def test_says_what_is_wrong_with_the_options(cluster, options, cause):
     done = cluster.run("repair", *options.split(), "--yes")
     assert done.status == 2 and cause in done.stderr
+
+
+def test_a_choice_of_nothing_says_whether_it_is_a_typo_or_too_early(cluster):
+    join(cluster, "a")
+    cluster.set_ready("a", "Unknown")
+    early = cluster.run("repair", "--down-for", "5m", "--yes", "--json")
+    assert "not yet for 5m: a." in early.finding("secret-may-be-stale")["message"]
+    for typo in (("-l", "pool=typo"), ("typo",)):
+        assert cluster.run("repair", "--down-for", "5m", *typo, "--json").codes == ["name-unknown"]
+
+
+def test_after_a_repair_of_many_audit_has_one_finding_and_no_command(cluster):
+    for name in "abc":
+        join(cluster, name)
+    cluster.run("repair", "--down-for", "1m", "--yes")
+    (finding,) = cluster.run("audit", "--json").json["findings"]
+    assert finding["code"] == "missing-secret" and "repair" not in finding["fix"]

@@ -15,12 +15,18 @@ _REFUSAL = "rke2[7]: unable to verify password for node {}: hash does not match"
 def test_the_runbook_for_an_etcd_restore_frees_only_the_refused_names(cluster):
     for name in ("replaced-1", "replaced-2", "switched-off"):
         join(cluster, name)
-    log = "\n".join(map(_REFUSAL.format, ("replaced-1", "replaced-2")))
+    join(cluster, "cp-2", labels={"node-role.kubernetes.io/control-plane": "true"})
+    join(cluster, "unwell")
+    cluster.set_ready("unwell", "False")
+    names = ("replaced-1", "replaced-2", "cp-2", "unwell", "switched-off")
+    log = "\n".join(map(_REFUSAL.format, names[:4]))
     steps = [sample("docs/cluster.md", text) for text in ("> refused.json", "refused.json --yes")]
     env = {**clean_environment(), **cluster.environment(), "LOG": log}
     env["PATH"] = f"{os.path.dirname(PROGRAM)}:{env['PATH']}"
     script = 'journalctl() { echo "$LOG"; }\n' + "".join(map(textwrap.dedent, steps))
     done = subprocess.run(["sh", "-c", script], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kept = [name for name in ("replaced-1", "replaced-2", "switched-off") if cluster.hash_of(name)]
-    assert kept == ["switched-off"]
+    assert [name for name in names if cluster.hash_of(name)] == ["cp-2", "unwell", "switched-off"]
+    assert done.returncode == 1 and "cp-2 is a server" in done.stdout + done.stderr
+    assert "replace the Secret" in cluster.run("audit", "cp-2").stdout
+    assert cluster.run("repair", "cp-2", "--yes", "--json").codes == ["node-ready"]
+    assert not cluster.hash_of("cp-2"), "a person's word is enough"

@@ -196,3 +196,9 @@ def test_the_advice_on_a_silent_or_unhooked_node_fits_it(cluster):
     assert "install --report" in fix("never") and "audit" not in fix("never")
     assert fix("stopped").endswith(": nodepw-agent report") and "\n" not in fix("stopped")
     assert fix("in-docker").endswith(": nodepw-agent status")
+
+
+def test_the_gate_does_not_pass_a_node_that_has_gone_down_since_a_good_report(cluster):
+    cluster.add_node("worker", False, annotations=report())
+    gate = cluster.run("status", "--require", "reboot", "--json")
+    assert gate.status == 1 and "worker (down)" in gate.finding("requirement-not-met")["message"]

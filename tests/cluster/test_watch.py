@@ -230,3 +230,14 @@ def test_by_kubectl_it_only_tells_without_yes_and_takes_orphans_with_it(cluster)
                 " orphan",
             }
     assert cluster.call("GET", SECRETS)["items"] == []
+
+
+def test_a_server_whose_node_is_deleted_does_not_become_an_orphan_to_take(cluster):
+    join(cluster, "cp-2", labels={"node-role.kubernetes.io/control-plane": "true"})
+    with cluster.start("repair", "--watch", "--down-for=1s", "--orphans", "--yes") as process:
+        next(line for line in process.stderr if line.startswith("Watching"))
+        cluster.call("DELETE", "/api/v1/nodes/cp-2")
+        for witness in ("first", "second"):  # Each takes the whole wait.
+            cluster.add_password(witness, NEW)
+            assert witness in next(line for line in process.stderr if line.startswith("Deleted"))
+    assert cluster.hash_of("cp-2")
