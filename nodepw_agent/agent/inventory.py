@@ -32,7 +32,7 @@ _LIKE_A_HEADING = re.compile(
 _LIKE_A_LOWER_CASE_HEADING = re.compile(
     r"[a-z ._-]+[ ._-]name|(server|machine|vm)name|(computer|instance|system|device)(s|name)?"
 )
-_TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?(totals?|sum)(\W*|\W* .*)", re.I)
+_TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?totals?(\W*|\W* .*)", re.I)
 _KUBECTL_ROW = re.compile(r"(\S+)\s+(Ready|NotReady|Unknown)\b")
 _ANSIBLE_COUNT = re.compile(r"hosts \((\d{1,9})\):")
 _ONE_TO_A_LINE = "Put one name on each line"
@@ -77,7 +77,7 @@ def _entries(data: bytes, where: str) -> _Lines:
         return _node_objects(text, where)
     if all(rows := [_KUBECTL_ROW.match(line) for _, line in lines]):
         return [(number, row[1]) for (number, _), row in zip(lines, rows, strict=True) if row]
-    if (column := _name_column(text, where)) is not None:
+    if (column := name_column(text, where)) is not None:
         return column
     _refuse_ansible_inventory(lines, where)
     lines = [(number, re.sub(r'^"(.*)"$', r"\1", line)) for number, line in lines]
@@ -148,7 +148,7 @@ def _node_objects(text: str, where: str) -> _Lines:
     )
 
 
-def _name_column(text: str, where: str) -> _Lines | None:
+def name_column(text: str, where: str) -> _Lines | None:
     """The names in a table, if the text has a header. Only a table of columns may have a title."""
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if _is_row(line)]
     for index, (_, header) in enumerate(lines[:10]):
@@ -158,16 +158,18 @@ def _name_column(text: str, where: str) -> _Lines | None:
         is_title = is_table and below and _is_title(header.strip(), below[0][1])
         if columns and not is_title and (is_table or not index):
             cells = [(n, _cells(line, delimiter), f"{where}, line {n}") for n, line in below]
-            cells = [each for each in cells if not (is_table and _is_total(each[1]))]
+            cells = [each for each in cells if not _is_total(each[1], columns[0])]
             return [(n, _name_in(each, columns, headings, place)) for n, each, place in cells]
         if not is_table and names.is_valid(header.strip()):
             break  # A plain list has begun.
     return None
 
 
-def _is_total(cells: list[str]) -> bool:
-    """A row that sums the others up starts with such a word, in whichever column."""
-    return bool(_TOTAL.fullmatch(next(filter(None, cells), "")))
+def _is_total(cells: list[str], column: int) -> bool:
+    """A row that sums the others up has that word first, and no other name."""
+    name = "".join(cells[column : column + 1])
+    has_name = re.search("[a-zA-Z]", name) and not _TOTAL.fullmatch(name)
+    return not has_name and bool(_TOTAL.fullmatch(next(filter(None, cells), "")))
 
 
 def _is_title(line: str, following: str) -> bool:

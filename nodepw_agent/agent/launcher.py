@@ -165,7 +165,7 @@ def _container(root: Root, unit: Unit) -> tuple[Launcher, Unit] | None:
     launcher = Launcher(
         "container",
         os.path.basename(words[0]).removesuffix("-compose"),
-        reads_host_files=_shares_node_directory(described),
+        reads_host_files=shares_node_directory(described),
         host_name=own_name[1] if own_name else "" if has_hosts_name else None,
     )
     program = "rke2" if "rke2" in described else "k3s"
@@ -197,7 +197,7 @@ def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:
         yield flag, value if equals else following
 
 
-def _shares_node_directory(described: str) -> bool:
+def shares_node_directory(described: str) -> bool:
     """Whether the host's /etc/rancher/node is at the same path in the container."""
     path, end = r"(/etc(?:/rancher(?:/node(?:/password)?)?)?)", r"/?(?![\w/.-])"
     if re.search(rf"(?:^|[\s\"'=]|-v){path}/?:\1{end}", described):

@@ -29,6 +29,7 @@ from nodepw_agent.stores.base import (
     Store,
     StoreError,
 )
+from nodepw_agent.stores.registry import hides_hosts_firmware
 
 # Where `check` keeps its last verdict. Not /run/nodepw-agent, which goes when the agent stops.
 VERDICT_FILE = "/run/nodepw-agent-verdict/verdict.json"
@@ -84,6 +85,7 @@ def read_stores(
             seen = _with_reading(seen, store, UNASKED, allowed)
     if everything or is_lost:
         seen = seen._replace(seed_kind=setup.seed.kind(root), missing_mount=_missing_mount(root))
+        seen = seen._replace(sees_hosts_firmware=hides_hosts_firmware(root))
     if everything and (cause := durability.why_unwritable(root, PASSWORD_FILE)):
         problem = unwritable(root.shown(PASSWORD_FILE), cause)
         seen = seen._replace(unwritable_password_file=problem.finding)

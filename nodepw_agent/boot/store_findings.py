@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
-from nodepw_agent.boot.wording import unavailable_finding
+from nodepw_agent.boot.wording import how_to_claim, unavailable_finding
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.machine import is_container
@@ -105,7 +105,7 @@ def _foreign_finding(root: Root, reading: Reading, aside: str | None) -> Finding
         return warning("foreign-identity", message, fix)
     message += f" This {'machine' if store.in_firmware else 'disk'} was cloned or moved.{set_aside}"
     file = aside or (None if store.in_firmware else f"{root.path(store.location)}/{RECORD_FILE}")
-    claim = root.command("import", "--force", file) if file else root.command("ensure")
+    claim = how_to_claim(root, record, file) if file else root.command("ensure")
     return warning(
         "foreign-identity", message, f"Only if this is that node, on a new board: {claim}"
     )

@@ -7,6 +7,7 @@ from nodepw_agent.agent.live import too_large
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.host.root import Root
+from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Note, Outcome
 from nodepw_agent.stores.base import Reading
@@ -85,6 +86,16 @@ class Wording:
             + self._root.command("check", "--heal"),
         )
 
+    def container(self) -> Finding:
+        return warning(
+            "no-firmware",
+            "This container makes a password of its own, and does not use its host's TPM or UEFI "
+            "variable, which all containers there share. Releases before 0.3.0 did.",
+            "If its password came from there, and it is the only node on this host, configure "
+            "`seed: {type: tpm}` or `stores: [{type: efi}]`, then: "
+            + self._root.command("check", "--heal"),
+        )
+
     def machine_unknown(self) -> Finding:
         message = "This machine has no known UUID or serial number, so clones cannot be noticed."
         fix = f"Before you copy this disk as a template: {self._root.command('forget')}"
@@ -141,20 +152,26 @@ class Wording:
 
     def renamed(self, old: str, new: str, remark: str = "") -> Finding:
         old = old if names.is_valid(old) else "OLD-NAME"  # It goes into a command line.
+        # Several nodes that went back to a placeholder would be one Node.
+        undo = f"If that is an accident, {self._way_back(old)}, and restart the agent.\n"
         return warning(
             "renamed",
             f"The node was {old}, and registers as {new} now. The old Node remains.{remark}",
-            f"If that is an accident, {self._way_back(old)}, and restart the agent.\n"
-            f"If it is meant: {self._root.command('forget', '--name')}\n"
+            ("" if names.is_placeholder(self._base_name(old)) else undo)
+            + f"If it is meant: {self._root.command('forget', '--name')}\n"
             + old_node_advice(old, self._seen.agent),
         )
+
+    def _base_name(self, name: str) -> str:
+        """The agent adds the id to whichever name it is given."""
+        has_id = self._seen.agent.with_node_id
+        return name.removesuffix(f"-{self._node_id.lower()}") if has_id else name
 
     def _way_back(self, old: str) -> str:
         agent = self._seen.agent
         if not agent.profile.has_password:
             return f"give the kubelet --hostname-override={old}"
-        # The agent adds the id to whichever name it is given.
-        base_name = old.removesuffix(f"-{self._node_id.lower()}") if agent.with_node_id else old
+        base_name = self._base_name(old)
         # YAML would read 0123 or `no` as something else than text.
         is_plain = base_name[0].isalpha() and base_name not in _YAML_WORDS
         setting = f"`node-name: {base_name}`" if is_plain else f'`node-name: "{base_name}"`'
@@ -169,6 +186,13 @@ def one_about_the_tpm(findings: Iterable[Finding]) -> list[Finding]:
         if finding.code != "tpm-skipped" or all(each.code != finding.code for each in kept):
             kept.append(finding)
     return kept
+
+
+def how_to_claim(root: Root, record: Record, file: str | None) -> str:
+    """The command for a board swap. A kubelet's record has only a name to claim."""
+    if file and record.password:
+        return root.command("import", "--force", file)
+    return root.command("forget", "--name")
 
 
 def old_node_advice(old: str, agent: Agent) -> str:

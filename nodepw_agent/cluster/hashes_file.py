@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
 from nodepw_agent.agent import names
-from nodepw_agent.agent.inventory import numbered_lines
+from nodepw_agent.agent.inventory import name_column, numbered_lines
 from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_given_hash
 from nodepw_agent.findings import Problem
+from nodepw_agent.host.text import decode
 
 _FORMAT = "On each line put a node's name, a space, and what `nodepw-agent hash` prints there."
 # The separators of CSV, YAML and `pdsh` output do as well as a blank.
 _SEPARATORS = re.compile(r"""[\s,;:=|"']+""")
 _HASH = re.compile(r"""\$[^\s,;|"']*|[A-Za-z0-9+/]{80,}=*""")  # Or in base64, as a Secret has it.
-_NAME_HEADINGS = ("node", "nodename", "name", "hostname", "host")
 
 
 def parse_whole_hash(text: str) -> SecretHash:
@@ -31,16 +31,17 @@ def parse_whole_hash(text: str) -> SecretHash:
 def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     """No message quotes a line, in case a file of passwords was named by mistake."""
     hashes: dict[str, SecretHash] = {}
-    headings: list[str] = []
-    for number, line in numbered_lines(data, where):
+    lines, column = list(numbered_lines(data, where)), None
+    if lines and "hash" in lines[0][1].lower() and not _HASH.search(lines[0][1]):
+        lines, column = lines[1:], name_column(decode(data), where)
+    in_table = dict(column or ())
+    for number, line in lines:
         place = f"{where}, line {number}"
-        found = _HASH.search(line)
-        if not found and not hashes and "hash" in line.lower():
-            headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in _cells(line)]
+        # Such as a spreadsheet's empty row, or its total.
+        if not _SEPARATORS.sub("", line) or (column and number not in in_table):
             continue
-        if not _SEPARATORS.sub("", line):  # A spreadsheet's empty row.
-            continue
-        name, text = _name_and_hash(line, found, headings)
+        name, text = _name_and_hash(line)
+        name = in_table.get(number, name).lower()
         if not (text and names.is_valid(name)):
             raise Problem("hashes-invalid", f"{place}: expected a name and a hash.", _FORMAT)
         try:
@@ -56,20 +57,12 @@ def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     return hashes
 
 
-def _name_and_hash(line: str, found: re.Match[str] | None, headings: list[str]) -> tuple[str, str]:
-    """Of several columns beside the hash, a heading must name the node's."""
+def _name_and_hash(line: str) -> tuple[str, str]:
+    """In either order. With more beside the hash, only a header can tell the name."""
     others = _SEPARATORS.sub(" ", _HASH.sub(" ", line, count=1)).lower().split()
-    if not found:  # What follows the name is then said to be no hash.
+    if not (found := _HASH.search(line)):  # What follows the name is then said to be no hash.
         return (others[0], others[1]) if len(others) > 1 else ("", "")
-    columns = [headings.index(each) for each in _NAME_HEADINGS if each in headings]
-    if len(others) > 1 and columns and len(cells := _cells(line)) == len(headings):
-        others = [cells[columns[0]].lower()]
     return others[0] if len(others) == 1 else "", found[0]
-
-
-def _cells(line: str) -> list[str]:
-    cells = re.split(r"[,;|\t]", line) if re.search(r"[,;|\t]", line) else line.split()
-    return [cell.strip(" \"'") for cell in cells]
 
 
 if not TYPE_CHECKING:

@@ -6,7 +6,7 @@ from nodepw_agent.agent.live import too_large
 from nodepw_agent.boot.apply import hide_variable
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
-from nodepw_agent.boot.wording import Wording, unavailable_finding
+from nodepw_agent.boot.wording import Wording, how_to_claim, unavailable_finding
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
@@ -58,7 +58,6 @@ def claim_command(root: Root, observation: Observation, plan: Outcome) -> str | 
         for file, record in files.items():
             is_foreign = record and observation.owner_of(record) == "theirs"
             if record and is_foreign and record.name == plan.naming.present:
-                if any(each.password == record.password for each in earlier):
-                    return root.command("forget", "--name")  # It has been rotated since.
-                return root.command("import", "--force", file)
+                is_rotated = any(each.password == record.password for each in earlier)
+                return how_to_claim(root, record, None if is_rotated else file)
     return None

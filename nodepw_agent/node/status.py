@@ -76,9 +76,9 @@ def assess(root: Root, unit: str | None) -> Status:
         *_about_name(words, observation, plan, start),
         *_staged_standby(root, observation, plan),
         *store_findings(root, observation),
-        # Until the agent starts, a TPM that would be passed over has done no harm.
+        # Until the agent starts, firmware that would be passed over has done no harm.
         *(
-            f._replace(severity="info") if f.code == "tpm-skipped" else f
+            f._replace(severity="info") if f.code in ("tpm-skipped", "no-firmware") else f
             for f in words.of(start.notes)
         ),
         *failed_writes(root),

@@ -182,6 +182,8 @@ class _Decision:
     def generate(self) -> Outcome:
         if not self.start:
             return self.block(Wait, Note("not-started"))
+        if self.seen.sees_hosts_firmware and not self.seen.firmware_records:
+            self.passed_over.append(Note("container"))
         return self._make(Generate, self.start.random)
 
     def block(self, kind: type[Wait | Refuse], reason: Note | Finding) -> Outcome:

@@ -55,9 +55,10 @@ class Observation(NamedTuple):
     clone_could_hide: bool = False
     findings: tuple[Finding, ...] = ()
     accepted_name: str = ""  # The name under which `check` was accepted during this boot.
-    # The hook fills in these two only for a node that has no password and no record of one.
+    # The hook fills in these only for a node that has no password and no record of one.
     seed_kind: SeedKind = "none"
     missing_mount: Finding | None = None
+    sees_hosts_firmware: bool = False  # A container, which leaves that alone.
     unwritable_password_file: Finding | None = None
     is_running: bool = True  # False for an image.
     is_second_unit: bool = False  # The record's name is another unit's to change.

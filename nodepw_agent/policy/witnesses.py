@@ -51,11 +51,7 @@ def hear_witnesses(seen: Observation) -> Witnesses:
     disowned = [name for name in disowned if name != own_name and names.is_valid(name)]
 
     certified, doubted = "" if certified in disowned else certified, ""
-    base_name, present = _base_name(seen, installation), seen.agent.given_name or seen.hostname
-    is_alike = names.is_placeholder(base_name) or names.only_domain_differs(
-        base_name, present.lower()
-    )
-    if owner != "ours" and not is_alike:
+    if owner != "ours" and not _host_vouches(seen, _base_name(seen, installation)):
         certified, doubted = "", certified
     return Witnesses(
         owner, installation, board, unasked, readings, certified, doubted, disowned, is_stopgap
@@ -76,6 +72,16 @@ def _whose_installation(
     may_be_template = is_lost and seen.seed_kind == "provisioned"
     cannot_tell = has_lost_track or awaits_store or may_be_template or seen.clone_could_hide
     return "unknown" if cannot_tell else "ours"
+
+
+def _host_vouches(seen: Observation, certified: str) -> bool:
+    """With no record to tell a clone by, only the host's name can vouch for the certificate."""
+    present = (seen.agent.given_name or seen.hostname).lower()
+    firmware = [each for each in seen.having(CONFIGURED) if each.store.in_firmware]
+    if firmware and all(each.is_writable for each in firmware):
+        # The original's board would have its name, so this may be a clone in another domain.
+        return certified == present or names.is_placeholder(certified)
+    return names.is_placeholder(certified) or names.only_domain_differs(certified, present)
 
 
 def _on_disk(seen: Observation, directories: list[Reading]) -> tuple[Record, list[Record]]:

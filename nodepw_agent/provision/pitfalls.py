@@ -1,10 +1,12 @@
 """Warnings about output that is well formed, and yet would not protect its nodes."""
 
 import gzip
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from nodepw_agent.agent.launcher import shares_node_directory
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
@@ -18,9 +20,10 @@ _USER_DATA_LIMIT = 16 << 10
 _COMBUSTION = re.compile(r"^#[ \t]*combustion:|/dev/shm/combustion\b", re.MULTILINE)
 _OPENRC = re.compile(r"\b(rc-update|rc-service|openrc-run|apk_repos)\b|^(- )?apk add\b", re.M)
 _INSTALLER = re.compile(
-    r"\b(flatcar|coreos)-install(?= +[-$\\])|\bcoreos-installer(?=\b.* install\b)"
+    r"\b(flatcar|coreos)-install(?= +[-$\"'])|\bcoreos-installer(?=\b.* install\b)"
     r"|\bcoreos\.inst\.install_dev\b|/etc/coreos/installer\.d\b"
 )
+_AGENT_IN_CONTAINER = r"\b(?:docker|podman|nerdctl) run\b.*(?:k3s|rke2)\S* +(?:agent|server)\b"
 _ARCHITECTURES = {
     # K3s's file for this one has no suffix.
     "x86_64": r"amd64|x86[_-]64|https?://\S+/v\d[^/\s]*/k3s(?![^\s\"'])",
@@ -52,7 +55,8 @@ def refuse_combustion(theirs: bytes) -> None:
 
 
 def warnings(options: RenderOptions, inputs: Inputs, output: str) -> list[Finding]:
-    text = without_comments("\n".join(_texts(inputs.base or b"")))
+    text = without_comments("\n".join(_texts(inputs.base or b"")).replace("\r\n", "\n"))
+    text = re.sub(r"[ \t]*\\\n[ \t]*", " ", text)  # A command that goes on in the next line.
     return [
         *other_file_at(options.bundle_url or "", inputs.bundle),
         *_about_architecture(options, inputs, text),
@@ -81,10 +85,12 @@ def _on_the_node(node: Node) -> str:
 def _about_architecture(options: RenderOptions, inputs: Inputs, text: str) -> Iterator[Finding]:
     build = build_in(inputs.bundle) or build_named(options.bundle or "")
     build = build or build_named(options.bundle_url or "")
+    if re.search(r"uname -m|--print-architecture|\$\(arch\)", text):  # It serves any processor.
+        return
     words = [word for word in text.split() if "nodepw-agent" not in word]
-    # What the agent's own files are for counts for more than any other mention.
+    # What the agent's own files are for counts for more than any other download or setting.
     named = _architectures_in([word for word in words if re.search("k3s|rke2", word)])
-    named = named or _architectures_in(words)
+    named = named or _architectures_in([w for w in words if re.search(r"://|ARCH\w*=", w)])
     if build and named and build.architecture not in named:
         yield warning(
             "bundle-architecture",
@@ -114,6 +120,16 @@ def _about_system(text: str) -> Iterator[Finding]:
             "There, use the base as it is, and keep /etc/rancher/node on a disk that lasts. Or "
             f"have each node's own user data write a password to {PASSWORD_FILE}.",
         )
+    for line in re.findall(_AGENT_IN_CONTAINER, text):
+        if not shares_node_directory(line):
+            directory = os.path.dirname(PASSWORD_FILE)
+            yield warning(
+                "cannot-hook",
+                "The base seems to run the agent in a container, with no volume for "
+                f"{directory}. It would never read what the hook writes.",
+                f"Give it a fixed --hostname, and the volume: -v {directory}:{directory}",
+            )
+            break
     if found := _INSTALLER.search(text):
         yield warning(
             "base-is-installer",
@@ -125,6 +141,8 @@ def _about_system(text: str) -> Iterator[Finding]:
 
 def _about_names(options: RenderOptions, text: str) -> Iterator[Finding]:
     fixed = next(filter(None, (re.search(each, text, re.MULTILINE) for each in _FIXED_NAMES)), None)
+    if re.search(r"--with-node-id(?!=false)|with-node-id: *[\"']?true", text):
+        fixed = None  # Each node adds an id of its own.
     if options.inventory and fixed:
         yield warning(
             "one-name-for-all",

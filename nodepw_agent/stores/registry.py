@@ -34,6 +34,11 @@ def firmware_stores(root: Root) -> list[Store]:
     return [] if stores and is_container(root) else stores
 
 
+def hides_hosts_firmware(root: Root) -> bool:
+    """Whether this is a container that sees a TPM, or our variable, and does not use it unasked."""
+    return (seems_to_have_tpm(root) or root.exists(efi.FILE)) and is_container(root)
+
+
 def store_at(root: Root, place: str) -> Store:
     """The store that `forget --store` names: a type, an NV index or a directory."""
     word = place.lower()

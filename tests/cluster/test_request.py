@@ -98,8 +98,21 @@ def test_a_hashes_file_may_have_base64_too():
     [
         f"{NEW} a",
         f"hash,node\n{NEW},a",
+        f'notes,node,hash\n"one, two",a,{NEW}\nTotal,1,',
         f'Rack;Password hash;Node name;Notes\nr1;"{NEW}";a;was re-imaged',
     ],
 )
 def test_a_hashes_file_may_have_its_columns_in_any_order(text):
     assert parse_hashes(text.encode(), "file") == {"a": parse_whole_hash(NEW)}
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (f"node,rack,hash\n,r1,{NEW}", "expected a name"),
+        (f"node,name,hash\npve1,a,{NEW}", "differ"),
+    ],
+)
+def test_a_hash_goes_to_no_node_that_is_only_a_guess(text, says):
+    with pytest.raises(Problem, match=says):
+        parse_hashes(text.encode(), "file")

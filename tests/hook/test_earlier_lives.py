@@ -10,6 +10,7 @@ from nodepw_agent.identity import derive_identity, derive_node_seed
 from tests.support.node import (
     AGENT_CONFIG,
     CERTIFICATE,
+    CONFIG,
     EFI_DIRECTORY,
     MACHINE_A_SWAPPED,
     MACHINE_B,
@@ -242,3 +243,45 @@ def test_forget_zeroes_an_index_that_it_may_not_remove(joined, tpm):
     tpm.tool("tpm2_changeauth", "-c", "o", "an-owner-password")
     joined.ok("forget", "--yes")
     assert tpm.tool("tpm2_nvread", "0x18e7077", "-C", "0x18e7077") == "\0" * 512
+
+
+def test_a_container_that_would_have_used_the_tpm_is_told_how_to_get_that_back(
+    node, tpm, supervisor
+):
+    node.ensure()
+    supervisor.secrets["node-1"] = derived = node.password
+    node.remove("/etc/rancher/node", "/var")
+    node.write("/run/systemd/container", "lxc")
+    assert node.status().finding("no-firmware")["severity"] == "info"
+    fix = node.ensure().finding("no-firmware")["fix"]
+    node.write(CONFIG, fix.split("`")[1])
+    node.follow(fix)
+    assert node.password == derived
+
+
+def test_a_kubelet_claims_its_name_after_a_board_swap_as_printed(node):
+    kubelet = ("--unit", "kubelet.service")
+    node.ok("install", *kubelet)
+    node.ensure(*kubelet)
+    node.set_machine(MACHINE_B)
+    fixes = [each["fix"] for each in node.ensure(*kubelet).json["findings"]]
+    fix = node.status(*kubelet).finding("foreign-identity")["fix"]
+    assert fixes[-1].rpartition(": ")[2] == fix.rpartition(": ")[2]
+    node.follow(fix)
+    node.set_hostname("localhost")
+    assert node.ensure(*kubelet).json["node_name"] == "node-1"
+
+
+def test_with_only_firmware_a_clone_in_another_domain_keeps_its_own_name(node):
+    live_as(node, "w1.prod", stores=[{"type": "efi"}])
+    node.set_hostname("w1.staging")
+    assert node.ensure().json["node_name"] == "w1.prod", "the original"
+    node.remove(VARIABLE)
+    node.set_machine(MACHINE_B)
+    assert [node.ensure().json["node_name"] for _ in range(2)] == ["w1.staging"] * 2
+
+
+def test_no_way_back_leads_to_a_placeholder(node):
+    node.write(PASSWORD, "joined")
+    node.write(CERTIFICATE, kubelet_certificate("localhost").pem)
+    assert "node-name" not in node.ensure().finding("renamed")["fix"]

@@ -121,6 +121,8 @@ def test_the_command_given_for_an_ansible_inventory_converts_it(tmp_path):
     "table",
     [
         "name,cores\nw1,4\nw2,4\nTotal,8\n",
+        "name\nw1\nw2\nTotal\n",
+        "role,name\nTotal Access,w1\nweb,w2\nTotal,2\n",
         "rack,node,cores\na,w1,4\nb,w2,4\nGrand total,,8\n",
         "NAME   CORES\nw1     4\nw2     4\nTOTAL: 8\n",
         "| Node | Cores |\n|---|---|\n| w1 | 4 |\n| w2 | 4 |\n| **Total** | 8 |\n",

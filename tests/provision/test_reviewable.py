@@ -175,3 +175,25 @@ def test_with_report_the_node_reports(format_, bundle_options):
         return "install --report" in text or "Wants=nodepw-agent-report.timer" in text
 
     assert reports(report=True) and not reports()
+
+
+EACH = {"inventory": "nodes", "out": "out", "fleet_key": "key"}
+IN_PODMAN = "#!/bin/sh\npodman run --privileged {} \\\n  docker.io/rancher/k3s:v1.30.1-k3s1 agent\n"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "codes"),
+    [
+        ("#cloud-config\r\nhostname: worker\r\n", ["one-name-for-all"]),
+        ("#cloud-config\nhostname: worker\nruncmd: [k3s agent --with-node-id]\n", []),
+        (IN_PODMAN.format(""), ["cannot-hook"]),
+        (IN_PODMAN.format("-v /etc/rancher/node:/etc/rancher/node"), []),
+        ("#!/bin/sh\ncoreos-installer \\\n  install /dev/sda\n", ["base-is-installer"]),
+        ('#!/bin/sh\nflatcar-install "-d" /dev/sda\n', ["base-is-installer"]),
+        ('#!/bin/sh\n[ "$(uname -m)" = aarch64 ] && curl -O https://a/k3s-arm64\n', []),
+        ("#!/bin/sh\ndocker run binfmt --install arm64\n", []),
+        ("#!/bin/sh\nARCH=arm64\n", ["bundle-architecture"]),
+    ],
+)
+def test_what_is_warned_of_does_not_depend_on_how_it_is_written(theirs, codes):
+    assert list(with_findings("cloud-init", theirs, **X86, **EACH)[1]) == codes
