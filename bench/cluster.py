@@ -10,11 +10,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench import watch
 from nodepw_agent.cluster.secret_hash import make_hash
 from nodepw_agent.supervisor import report_format
 from tests.support.kubernetes import NODES, Kubernetes, running_kubernetes
@@ -47,24 +46,27 @@ class Figure(NamedTuple):
 
 def print_table() -> None:
     print("| Command | Seconds | CPU seconds | Peak MiB |\n|---|---|---|---|")
-    for name, (seconds, cpu_seconds, peak_mib) in measure():
-        print(f"| {name} | {seconds:.2f} | {cpu_seconds:.2f} | {peak_mib:.0f} |", flush=True)
-
-
-def measure() -> Iterator[tuple[str, Figure]]:
     with tempfile.TemporaryDirectory() as directory, running_kubernetes(directory) as cluster:
-        _add_nodes(cluster, range(_FEW))
-        yield f"`cluster repair --yes`, 3 nodes among {_FEW}", _median(_repair, cluster, 3)
-        _add_nodes(cluster, range(_FEW, _MANY))
-        data = {"value": "x" * 2048}
-        cluster.each(lambda n: cluster.add_secret(f"other-{n}", data), range(_OTHER_SECRETS))
-        yield f"`cluster repair --yes`, 3 nodes among {_MANY:,}", _median(_repair, cluster, 3)
-        among = f"{_MANY:,} Nodes, {_MANY + _OTHER_SECRETS:,} Secrets"
-        yield f"`cluster audit`, {among}", _median(_audit, cluster, _MANY)
-        yield f"`cluster audit NODE`, {among}", _median(_audit, cluster, 1, "worker-7")
-        yield f"`cluster status`, {_MANY:,} Nodes", _median(_status, cluster)
-        yield f"`cluster repair --yes`, {_REPAIRED} nodes", _repair(cluster, _REPAIRED)
-        yield "`cluster repair --hashes`, a line of 1 MiB of commas", _median(_commas, cluster)
+        for name, (seconds, cpu_seconds, peak_mib) in measure(cluster):
+            print(f"| {name} | {seconds:.2f} | {cpu_seconds:.2f} | {peak_mib:.0f} |", flush=True)
+        print()
+        watch.print_table(cluster, _MANY)
+
+
+def measure(cluster: Kubernetes) -> Iterator[tuple[str, Figure]]:
+    _add_nodes(cluster, range(_FEW))
+    yield f"`cluster repair --yes`, 3 nodes among {_FEW}", _median(_repair, cluster, 3)
+    _add_nodes(cluster, range(_FEW, _MANY))
+    data = {"value": "x" * 2048}
+    cluster.each(lambda n: cluster.add_secret(f"other-{n}", data), range(_OTHER_SECRETS))
+    yield f"`cluster repair --yes`, 3 nodes among {_MANY:,}", _median(_repair, cluster, 3)
+    among = f"{_MANY:,} Nodes, {_MANY + _OTHER_SECRETS:,} Secrets"
+    yield f"`cluster audit`, {among}", _median(_audit, cluster, _MANY)
+    yield f"`cluster audit NODE`, {among}", _median(_audit, cluster, 1, "worker-7")
+    yield f"`cluster status`, {_MANY:,} Nodes", _median(_status, cluster)
+    yield f"`cluster repair --yes`, {_REPAIRED} nodes", _repair(cluster, _REPAIRED)
+    yield f"`cluster repair --down-for`, {_REPAIRED} nodes among {_MANY:,}", _clear(cluster)
+    yield "`cluster repair --hashes`, a line of 1 MiB of commas", _median(_commas, cluster)
 
 
 def _add_nodes(cluster: Kubernetes, numbers: range) -> None:
@@ -134,6 +136,15 @@ def _repair(cluster: Kubernetes, nodes: int) -> Figure:
     return figure
 
 
+def _clear(cluster: Kubernetes) -> Figure:
+    down = [f"worker-{number}" for number in range(_REPAIRED)]
+    cluster.each(lambda name: cluster.set_ready(name, "Unknown"), down)
+    figure, result = _run(cluster, 0, "repair", "--down-for=0s", "--yes")
+    assert [step["done"] for step in result["steps"]] == [True] * _REPAIRED, result
+    cluster.each(lambda name: cluster.set_ready(name, "True"), down)
+    return figure
+
+
 def _commas(cluster: Kubernetes) -> Figure:
     (cluster.directory / "hashes").write_text("worker" + "," * _COMMAS + " two words")
     figure, result = _run(cluster, 1, "repair", "--hashes=hashes")
@@ -152,7 +163,7 @@ def _run(cluster: Kubernetes, status: int, *arguments: str) -> tuple[Figure, Any
             stderr=subprocess.DEVNULL,
         )
         while process.poll() is None:
-            peak = max(peak, _peak_kib(process.pid))
+            peak = max(peak, watch.peak_kib(process.pid))
             time.sleep(0.02)
         seconds, after = time.perf_counter() - started, os.times()
         output.seek(0)
@@ -160,12 +171,3 @@ def _run(cluster: Kubernetes, status: int, *arguments: str) -> tuple[Figure, Any
     assert process.returncode == status, result["findings"]
     cpu_seconds = sum(after[2:4]) - sum(before[2:4])
     return Figure(seconds, cpu_seconds, peak / 1024), result
-
-
-def _peak_kib(pid: int) -> int:
-    """Of this process and its children together. `wait4` would give only the largest of them."""
-    with suppress(OSError, IndexError):  # It has just ended.
-        own = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
-        lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-        return own + sum(_peak_kib(int(child)) for each in lists for child in each.split())
-    return 0
