@@ -5,10 +5,9 @@ from typing import NoReturn
 
 from nodepw_agent.cli.cluster_arguments import open_cluster, read_max_down
 from nodepw_agent.cli.output import log
-from nodepw_agent.cluster.api import ApiClient
+from nodepw_agent.cluster.api import ApiClient, is_in_pod
 from nodepw_agent.cluster.choice import Choice
 from nodepw_agent.cluster.kubectl import find_program
-from nodepw_agent.cluster.service_account import ServiceAccount, is_in_pod
 from nodepw_agent.cluster.watch import Watcher
 from nodepw_agent.findings import usage
 
@@ -26,6 +25,8 @@ def run_watch(
     with ExitStack() as cleanup:
         cluster: ApiClient
         if is_in_pod() and (context, kubeconfig, find_program()) == (None, None, None):
+            from nodepw_agent.cluster.service_account import ServiceAccount  # TLS costs 9 MiB.
+
             cluster = ServiceAccount()
         else:
             cluster = cleanup.enter_context(open_cluster(context, kubeconfig))

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import shlex
 import zlib
@@ -32,6 +33,8 @@ class KubectlFailed(Problem):
                 "Use a context that has the right which the message names. "
                 "docs/reference/cluster-commands.md has a role for each command."
             )
+        elif reason == "BadRequest":
+            fix = "Correct what the message names. A selector looks like pool=a,zone!=b."
         super().__init__("kubectl-failed", f"kubectl failed: {said}.", fix)
         self.said, self.reason = said, reason
         self.retry_after = retry_after  # Seconds, if a busy server asked us to come back.
@@ -157,6 +160,10 @@ class ApiClient(ABC):
     def _unreachable(self, cause: str, retry_after: int = 0) -> KubectlFailed:
         said = f"The connection to the server {self._server} failed: {cause}"
         return KubectlFailed(said, retry_after=retry_after)
+
+
+def is_in_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
 
 
 def one_line(text: str) -> str:

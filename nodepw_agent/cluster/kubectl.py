@@ -13,9 +13,8 @@ from typing import NoReturn
 from urllib.parse import SplitResult, urlsplit
 
 from nodepw_agent.agent.profiles import PROFILES
-from nodepw_agent.cluster.api import SECONDS, ApiClient, Document, KubectlFailed
+from nodepw_agent.cluster.api import SECONDS, ApiClient, Document, KubectlFailed, is_in_pod
 from nodepw_agent.cluster.proxy import KubectlProxy
-from nodepw_agent.cluster.service_account import is_in_pod
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline

@@ -7,7 +7,7 @@ from nodepw_agent.cluster.api import ApiClient, Document, KubectlFailed
 
 _AS_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 _NAMES_PER_PAGE = 4000
-_OBJECTS_PER_PAGE = 250
+_OBJECTS_PER_PAGE = 100
 
 
 def list_objects(

@@ -12,10 +12,6 @@ from nodepw_agent.supervisor.trust import tls_context
 DIRECTORY = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
-def is_in_pod() -> bool:
-    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
-
-
 class ServiceAccount(ApiClient):
     """The kubelet renews the token and the CA in place, so each is read whenever it is used."""
 
