@@ -32,6 +32,14 @@ def current_record(root: Root, observation: Observation) -> Record:
     raise Problem(finding.code, finding.message, finding.fix)
 
 
+def name_in_use(observation: Observation, plan: Outcome) -> str | None:
+    """As the agent will send it: a held name and a restored id count only with the hook."""
+    agent = observation.agent
+    if agent.unit.hook:
+        return agent.full_name(plan.naming.chosen, plan.node_id) or None
+    return agent.full_name(plan.naming.present, observation.live.id) or None
+
+
 def save_current(root: Root, unit: str | None) -> tuple[bool, list[Finding]]:
     """Returns whether a store was written. It creates no identity, so it is safe in an image."""
     with changing_node(root, unit) as observation:

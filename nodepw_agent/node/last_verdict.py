@@ -21,7 +21,8 @@ from nodepw_agent.findings import Finding, error
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.policy.decision import current_plan, name_in_use
+from nodepw_agent.node.current import name_in_use
+from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.stores.directory import RECORD_FILE
 

@@ -14,8 +14,8 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.machine import read_machine
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, random_identity
-from nodepw_agent.node.current import current_record
-from nodepw_agent.policy.decision import current_plan, name_in_use
+from nodepw_agent.node.current import current_record, name_in_use
+from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.seeds.base import Skipped
 

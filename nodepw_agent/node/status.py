@@ -10,13 +10,13 @@ from nodepw_agent.boot.wording import Wording, one_about_the_tpm
 from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.current import claim_command
+from nodepw_agent.node.current import claim_command, name_in_use
 from nodepw_agent.node.forecast import Forecast
 from nodepw_agent.node.last_verdict import LastVerdict, last_verdict, refusal_findings
 from nodepw_agent.node.other_hosts import etcd_member
 from nodepw_agent.node.survival import SeedState, Survival, examine_seed, judge
 from nodepw_agent.node.wiring import examine_wiring
-from nodepw_agent.policy.decision import current_plan, name_in_use
+from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Action, Outcome, Refuse, Wait
 

@@ -71,14 +71,6 @@ def current_plan(seen: Observation) -> Outcome:
     return decide(seen, None)
 
 
-def name_in_use(observation: Observation, plan: Outcome) -> str | None:
-    """As the agent will send it: a held name and a restored id count only with the hook."""
-    agent = observation.agent
-    if agent.unit.hook:
-        return agent.full_name(plan.naming.chosen, plan.node_id) or None
-    return agent.full_name(plan.naming.present, observation.live.id) or None
-
-
 class _Decision:
     """One method for each step of `decide`. A step that does not apply returns None."""
 

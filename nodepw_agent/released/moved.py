@@ -20,7 +20,7 @@ HOMES: dict[str, tuple[str, ...]] = {
     "boot.board_swap": ("node.current",),
     "boot.creation": ("released.decision",),
     "boot.current": ("node.current",),
-    "boot.decide": ("released.decision", "policy.decision", "policy.saving"),
+    "boot.decide": ("released.decision", "node.current", "policy.saving"),
     "boot.derive": ("released.node",),
     "boot.forget": ("node.forget",),
     "boot.merge": ("released.decision",),
