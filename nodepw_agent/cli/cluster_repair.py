@@ -112,7 +112,8 @@ def _next_steps(
         )
         yield (
             "To keep this from happening again, install nodepw-agent on the nodes: its Helm chart "
-            "does that with no SSH. If you re-image them, set the chart's keepInFirmware."
+            "does that with no SSH. If you re-image them, set the chart's keepInFirmware. If "
+            "new machines take old names, set its autoRepair.enabled."
         )
     if freed:
         yield (
