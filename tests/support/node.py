@@ -32,7 +32,8 @@ MACHINE_B = "11111111-2222-4333-8444-555555555555"
 
 # A command of ours that a fix ends a line with, and that acts on the node.
 _NODE_COMMAND = re.compile(
-    r"(?<!Usage): nodepw-agent (?:ensure|status|install|uninstall|forget|import|export|rotate|check)\b.*"
+    r"(?<!Usage): nodepw-agent "
+    r"(?:ensure|status|install|uninstall|forget|import|export|rotate|check)\b.*"
 )
 
 SEED_TEXT = bytes(range(32)).hex()
