@@ -32,7 +32,7 @@ _LIKE_A_HEADING = re.compile(
 _LIKE_A_LOWER_CASE_HEADING = re.compile(
     r"[a-z ._-]+[ ._-]name|(server|machine|vm)name|(computer|instance|system|device)(s|name)?"
 )
-_TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?totals?(\W*|\W* .*)", re.I)
+TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?totals?(\W*|\W* .*)", re.I)
 _KUBECTL_ROW = re.compile(r"(\S+)\s+(Ready|NotReady|Unknown)\b")
 _ANSIBLE_COUNT = re.compile(r"hosts \((\d{1,9})\):")
 _ONE_TO_A_LINE = "Put one name on each line"
@@ -168,8 +168,8 @@ def name_column(text: str, where: str) -> _Lines | None:
 def _is_total(cells: list[str], column: int) -> bool:
     """A row that sums the others up has that word first, and no other name."""
     name = "".join(cells[column : column + 1])
-    has_name = re.search("[a-zA-Z]", name) and not _TOTAL.fullmatch(name)
-    return not has_name and bool(_TOTAL.fullmatch(next(filter(None, cells), "")))
+    has_name = re.search("[a-zA-Z]", name) and not TOTAL.fullmatch(name)
+    return not has_name and bool(TOTAL.fullmatch(next(filter(None, cells), "")))
 
 
 def _is_title(line: str, following: str) -> bool:

@@ -21,6 +21,11 @@ def run_watch(
 ) -> NoReturn:
     if not choice or not choice.down_for:
         raise usage("--watch needs a --down-for that is above zero.", "Add --down-for 10m.")
+    if choice.orphans and choice.selector:
+        raise usage(
+            "A Secret with no Node has no labels, so --orphans would reach beyond --selector.",
+            "Leave --orphans out. --watch takes the Secrets of the Nodes that it sees deleted.",
+        )
     most = read_max_down(max_down)
     with ExitStack() as cleanup:
         cluster: ApiClient

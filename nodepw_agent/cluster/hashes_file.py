@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from nodepw_agent import moved_names
 from nodepw_agent.agent import names
-from nodepw_agent.agent.inventory import name_column, numbered_lines
+from nodepw_agent.agent.inventory import TOTAL, name_column, numbered_lines
 from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_given_hash
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.text import decode
@@ -33,14 +33,18 @@ def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     hashes: dict[str, SecretHash] = {}
     lines, column = list(numbered_lines(data, where)), None
     if lines and "hash" in lines[0][1].lower() and not _HASH.search(lines[0][1]):
-        lines, column = lines[1:], name_column(decode(data), where)
+        header, *lines = lines
+        # Two columns are a name and a hash, however they are kept apart. More need the header.
+        is_wide = len(re.findall(r"[^,;|\t]+", header[1])) > 2
+        if is_wide or any(_HASH.search(line) and not _name_and_hash(line)[0] for _, line in lines):
+            column = name_column(decode(data), where)
     in_table = dict(column or ())
     for number, line in lines:
         place = f"{where}, line {number}"
-        # Such as a spreadsheet's empty row, or its total.
-        if not _SEPARATORS.sub("", line) or (column and number not in in_table):
-            continue
         name, text = _name_and_hash(line)
+        is_total = not _HASH.search(line) and TOTAL.fullmatch(_SEPARATORS.sub(" ", line).strip())
+        if is_total or not _SEPARATORS.sub("", line):  # Or a spreadsheet's empty row.
+            continue
         name = in_table.get(number, name).lower()
         if not (text and names.is_valid(name)):
             raise Problem("hashes-invalid", f"{place}: expected a name and a hash.", _FORMAT)

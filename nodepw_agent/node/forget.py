@@ -6,6 +6,7 @@ from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_
 from nodepw_agent.agent.names import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
+from nodepw_agent.boot.volatility import why_live_volatile
 from nodepw_agent.boot.wording import old_node_advice
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
@@ -44,7 +45,22 @@ def forget_saved(root: Root, unit: str | None) -> tuple[list[str], list[Finding]
                 "This node's password is only in a store, so nothing was deleted.",
                 f"To put it back first: {root.command('ensure')}",
             )
-        return _clear_copies(root, observation)
+        if (record := current_plan(observation).record) and record.standby:
+            raise unfinished_rotation(root)
+        cleared, findings = _clear_copies(root, observation)
+    if observation.live.password and (why := why_live_volatile(root, observation)):
+        message = f"The live password is {why}, so after a reboot the server will refuse this node."
+        findings.append(warning("not-durable", message, f"To undo this: {root.command('install')}"))
+    return cleared, findings
+
+
+def unfinished_rotation(root: Root) -> Problem:
+    return Problem(
+        "standby-staged",
+        "A rotation is not finished, and the server may expect the staged password, which only the "
+        "saved copies have. So nothing was deleted.",
+        f"Finish it as `{root.command('status')}` says, and try again.",
+    )
 
 
 def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list[Finding]]:
@@ -133,7 +149,8 @@ def _not_cleared(root: Root, reading: Reading) -> Finding:
     message = f"If {reading.store.shown} has a record, it is still there: {reading.cause}."
     clear = root.command("forget", "--store", reading.store.type)
     fix = f"To clear it, once it can be reached: {clear}"
-    return warning("store-unavailable", message, fix)
+    # Without its tools, this system cannot have written it, and no second try would clear it.
+    return (info if reading.is_hopeless else warning)("store-unavailable", message, fix)
 
 
 def _remains(root: Root, observation: Observation) -> list[Finding]:

@@ -164,6 +164,7 @@ def test_an_inventory_that_names_nobody_does_not_mean_everybody(cluster, tmp_pat
         ("--orphans --from-node", "only delete Secrets"),
         ("--down-for=1m --max-down=3", "is for --watch"),
         ("--watch", "needs a --down-for"),
+        ("--watch --down-for=1m --orphans -l pool=a", "would reach beyond --selector"),
         ("--watch --down-for=0s", "above zero"),
         ("--watch --down-for=1m worker", "selects its own nodes"),
         ("--watch --down-for=1m --max-down=101%", "neither a count nor a share"),

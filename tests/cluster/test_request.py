@@ -98,6 +98,9 @@ def test_a_hashes_file_may_have_base64_too():
     [
         f"{NEW} a",
         f"hash,node\n{NEW},a",
+        f"node hash\na: {NEW}",
+        f'node,hash\n"a" {NEW}\nTotal,1',
+        f"Node Name  Password Hash\na {NEW}",
         f'notes,node,hash\n"one, two",a,{NEW}\nTotal,1,',
         f'Rack;Password hash;Node name;Notes\nr1;"{NEW}";a;was re-imaged',
     ],

@@ -277,6 +277,24 @@ def test_a_purge_takes_neither_the_only_copy_nor_the_hook_that_would_restore_it(
     assert host.state() == before
 
 
+def test_a_purge_does_not_take_a_staged_password(host):
+    host.install()
+    host.ok("rotate")
+    before = host.state()
+    assert refusal(partial(host.take_off, purge=True)).code == "standby-staged"
+    assert host.state() == before
+
+
+def test_a_purge_that_cannot_clear_the_firmware_fails_and_keeps_the_program(host):
+    host.install()
+    host.path(VARIABLE).mkdir(parents=True)  # Reading it fails.
+    assert refusal(partial(host.take_off, purge=True)).code == "store-unavailable"
+    assert PROGRAM in ours(host)
+    host.remove(VARIABLE)
+    host.take_off(purge=True)
+    assert ours(host) == set()
+
+
 def test_a_hook_that_stays_keeps_its_copies(host):
     own = f"[Service]\nExecStartPre={PROGRAM} ensure --unit %n\n"
     host.write(DROP_IN.replace("90-nodepw-agent", "50-own"), own)

@@ -418,3 +418,16 @@ def test_forget_saved_does_not_take_the_only_copy(kept):
     kept.follow(result.finding("no-password")["fix"])
     kept.ok("forget", "--saved", "--yes")
     assert kept.password == "the-joined-password"
+
+
+def test_forget_saved_keeps_a_staged_password_and_warns_of_a_live_one_in_ram(node, namespace):
+    namespace.tmpfs(node.path("/etc"))
+    namespace.adopt(node).ensure()
+    assert (
+        "after a reboot"
+        in node.ok("forget", "--saved", "--yes", "--json").finding("not-durable")["message"]
+    )
+    node.ensure()
+    node.ok("rotate")
+    refused = node.run("forget", "--saved", "--yes", "--json")
+    assert (refused.status, refused.codes) == (1, ["standby-staged"]) and node.record()["standby"]

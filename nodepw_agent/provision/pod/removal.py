@@ -4,6 +4,7 @@ from nodepw_agent.agent.unit import Unit, read_unit, unit_name
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import Problem, warning
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.forget import unfinished_rotation
 from nodepw_agent.provision.pod import place, rollout, services, settings
 from nodepw_agent.provision.pod.program import Program
 from nodepw_agent.provision.pod.rollout import PodLog, Wanted
@@ -75,6 +76,8 @@ def _unhook(program: Program, unit: Unit, wanted: Wanted, purge: bool, log: PodL
 
 def _require_live_password(program: Program, wanted: Wanted) -> None:
     password = program.ask("status", *wanted.for_unit).fields.get("password", {})
+    if password.get("standby"):
+        raise unfinished_rotation(Root())
     if password.get("state") == "stored":
         raise Problem(
             "no-password",
@@ -94,6 +97,9 @@ def _purge(program: Program, wanted: Wanted, log: PodLog) -> None:
     done = program.order("forget", "--saved", "--yes", *wanted.for_unit)
     log.lines.extend(f"Cleared {each}" for each in done.fields["cleared"])
     log.findings.extend(done.findings)
+    for left in done.findings:  # The pod fails and tries again, and the program stays for that.
+        if (left.code, left.severity) == ("store-unavailable", "warning"):
+            raise Problem(left.code, left.message, left.fix)
     for directory in DEFAULT_DIRECTORIES:
         place.remove_empty(root, directory)
     _uninstall(program, log)  # The unit that hides a UEFI variable stays until the variable goes.
