@@ -9,7 +9,6 @@ from nodepw_agent.agent.live import read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
-from nodepw_agent.boot.derive import ask_seed
 from nodepw_agent.boot.observe import observe, observe_without_stores, read_stores
 from nodepw_agent.boot.save import save
 from nodepw_agent.boot.setup import load_setup
@@ -115,6 +114,8 @@ def _without_password(
 
 def _decide(root: Root, seen: Observation, deadline: Deadline) -> outcomes.Outcome:
     def ask(base_name: str) -> SeedAnswer:
+        from nodepw_agent.boot.derive import ask_seed  # Most starts need no seed.
+
         # Even at the last moment, a TPM gets time to answer before it is passed over.
         least = _LEAST_TPM if seen.seed_kind == "found-tpm" else 0
         return ask_seed(root, seen, base_name, deadline.at_least(least))

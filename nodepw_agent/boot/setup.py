@@ -6,7 +6,6 @@ from nodepw_agent.config import Section, Settings, ignored_files, load_settings,
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Setup
-from nodepw_agent.seeds.seed import seed_from
 from nodepw_agent.stores.base import Store
 from nodepw_agent.stores.directory import DirectoryStore
 from nodepw_agent.stores.registry import default_stores, firmware_stores, store_from
@@ -25,7 +24,8 @@ def load_setup(root: Root) -> Setup:
 
 
 def setup_from(root: Root, settings: Settings) -> Setup:
-    seed_from(settings.seed)  # Only to check it.
+    if settings.seed is not None:
+        _ = Setup(settings, ()).seed  # Only to check it.
     stores = default_stores(root) if settings.stores is None else []
     for section in settings.stores or ():
         store = store_from(root, section)

@@ -1,6 +1,6 @@
 """Everything that a decision depends on."""
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nodepw_agent.agent import names
 from nodepw_agent.agent.live import Live
@@ -9,8 +9,10 @@ from nodepw_agent.config import Settings
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.machine import machine_id, same_machine
 from nodepw_agent.identity import Record, SeedKind
-from nodepw_agent.seeds.seed import Seed, seed_from
 from nodepw_agent.stores.base import Reading, Role, Store
+
+if TYPE_CHECKING:
+    from nodepw_agent.seeds.seed import Seed
 
 Owner = Literal["ours", "theirs", "unknown"]
 
@@ -23,7 +25,9 @@ class Setup(NamedTuple):
     firmware: tuple[Store, ...] = ()  # What `keep-in-firmware` adds, the preferred one first.
 
     @property
-    def seed(self) -> Seed:
+    def seed(self) -> "Seed":
+        from nodepw_agent.seeds.seed import Seed, seed_from  # An unchanged start needs no seed.
+
         return Seed() if self.problem else seed_from(self.settings.seed)
 
     @property

@@ -5,18 +5,19 @@ import shlex
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from nodepw_agent import sealing
 from nodepw_agent.config import Section
 from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
-from nodepw_agent.sealing.base import Sealer
 from nodepw_agent.stores import asides
 from nodepw_agent.stores import record as codec
 from nodepw_agent.stores.base import Reading, Store, StoreError
+
+if TYPE_CHECKING:
+    from nodepw_agent.sealing.base import Sealer
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class DirectoryStore(Store):
     holds_history = True
 
     def __init__(
-        self, root: Root, path: str, mount: str | None = None, sealer: Sealer | None = None
+        self, root: Root, path: str, mount: str | None = None, sealer: "Sealer | None" = None
     ) -> None:
         self._root, self._mount, self._sealer = root, mount, sealer
         self._seal_setting = sealer.setting if sealer else ""
@@ -41,6 +42,8 @@ class DirectoryStore(Store):
         section.allow("type", "path", "mount", "seal")
         sealer = None
         if seal := section.section("seal"):
+            from nodepw_agent import sealing
+
             sealer = sealing.sealer_from(seal)
         mount = section.path("mount") if "mount" in section else None
         return cls(root, section.path("path"), mount, sealer)
@@ -89,6 +92,8 @@ class DirectoryStore(Store):
     def _interpret(self, data: bytes, deadline: Deadline) -> Reading:
         reading, plain = Reading(self, "ok", data=data), data
         if not data.startswith(b"{"):
+            from nodepw_agent import sealing
+
             try:
                 if seal := sealing.seal_of(data):
                     reading = reading._replace(seal=seal)
@@ -112,6 +117,8 @@ class DirectoryStore(Store):
     def _sealed(self, data: bytes, deadline: Deadline) -> bytes:
         if self._sealer is None:
             return data
+        from nodepw_agent import sealing
+
         try:
             return sealing.seal(self._root, self._sealer, data, codec.RECORD_CREDENTIAL, deadline)
         except sealing.SealError as failure:
@@ -119,6 +126,8 @@ class DirectoryStore(Store):
             raise StoreError(f"sealing failed: {failure}", fix) from None
 
     def _if_only_slow(self, failure: Exception) -> str:
+        from nodepw_agent import sealing
+
         retry = self._root.command("install", "--save-only")
         is_slow = isinstance(failure, sealing.Unfinished)
         return f"First give the tool more time: {retry}\nIf that fails too:\n" if is_slow else ""
