@@ -13,6 +13,7 @@ from nodepw_agent.host.text import decode
 _FORMAT = "On each line put a node's name, a space, and what `nodepw-agent hash` prints there."
 # The separators of CSV, YAML and `pdsh` output do as well as a blank.
 _SEPARATORS = re.compile(r"""[\s,;:=|"']+""")
+_NO_ROW = re.compile(r"""[\s,;:=|"'+-]*""")
 _HASH = re.compile(r"""\$[^\s,;|"']*|[A-Za-z0-9+/]{80,}=*""")  # Or in base64, as a Secret has it.
 
 
@@ -31,21 +32,8 @@ def parse_whole_hash(text: str) -> SecretHash:
 def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     """No message quotes a line, in case a file of passwords was named by mistake."""
     hashes: dict[str, SecretHash] = {}
-    lines, column = list(numbered_lines(data, where)), None
-    if lines and "hash" in lines[0][1].lower() and not _HASH.search(lines[0][1]):
-        header, *lines = lines
-        # Two columns are a name and a hash, however they are kept apart. More need the header.
-        is_wide = len(re.findall(r"[^,;|\t]+", header[1])) > 2
-        if is_wide or any(_HASH.search(line) and not _name_and_hash(line)[0] for _, line in lines):
-            column = name_column(decode(data), where)
-    in_table = dict(column or ())
-    for number, line in lines:
+    for number, name, text in _rows(data, where):
         place = f"{where}, line {number}"
-        name, text = _name_and_hash(line)
-        is_total = not _HASH.search(line) and TOTAL.fullmatch(_SEPARATORS.sub(" ", line).strip())
-        if is_total or not _SEPARATORS.sub("", line):  # Or a spreadsheet's empty row.
-            continue
-        name = in_table.get(number, name).lower()
         if not (text and names.is_valid(name)):
             raise Problem("hashes-invalid", f"{place}: expected a name and a hash.", _FORMAT)
         try:
@@ -59,6 +47,32 @@ def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     if not hashes:
         raise Problem("hashes-invalid", f"{where} lists no node.", _FORMAT)
     return hashes
+
+
+def _rows(data: bytes, where: str) -> list[tuple[int, str, str]]:
+    """The number, name and hash of each line that stands for a node."""
+    # A spreadsheet's empty row has only separators, and a table's rule has dashes too.
+    lines = [(n, line) for n, line in numbered_lines(data, where) if not _NO_ROW.fullmatch(line)]
+    if not lines or not _is_heading(header := lines[0][1]):
+        return [(number, *_name_and_hash(line)) for number, line in lines]
+    rows = [(number, line) for number, line in lines if line != header and not _is_total(line)]
+    # Two columns are a name and a hash, however they are kept apart. More need the header.
+    is_table = (
+        len(re.findall(r"[^,;|\t]+", header)) > 2
+        or any(_is_heading(line) for _, line in rows[:1])  # The first line was a title.
+        or any(_HASH.search(line) and not _name_and_hash(line)[0] for _, line in rows)
+    )
+    if is_table and (column := dict(name_column(decode(data), where) or ())):
+        return [(n, column[n].lower(), _name_and_hash(line)[1]) for n, line in rows if n in column]
+    return [(number, *_name_and_hash(line)) for number, line in rows]
+
+
+def _is_heading(line: str) -> bool:
+    return "hash" in line.lower() and not _HASH.search(line)
+
+
+def _is_total(line: str) -> bool:
+    return not _HASH.search(line) and bool(TOTAL.fullmatch(_SEPARATORS.sub(" ", line).strip()))
 
 
 def _name_and_hash(line: str) -> tuple[str, str]:

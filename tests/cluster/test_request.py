@@ -103,6 +103,11 @@ def test_a_hashes_file_may_have_base64_too():
         f"Node Name  Password Hash\na {NEW}",
         f'notes,node,hash\n"one, two",a,{NEW}\nTotal,1,',
         f'Rack;Password hash;Node name;Notes\nr1;"{NEW}";a;was re-imaged',
+        f"| node | hash |\n|---|---|\n| a | {NEW} |",
+        f"node  hash\n----  ----\na  {NEW}",
+        f"node,hash\na,{NEW}\nnode,hash",
+        f"Password hashes\nnode,hash\na,{NEW}",
+        f"notes,node,hash\nx,a,{NEW}\nTotal,,{NEW}",
     ],
 )
 def test_a_hashes_file_may_have_its_columns_in_any_order(text):
@@ -114,6 +119,8 @@ def test_a_hashes_file_may_have_its_columns_in_any_order(text):
     [
         (f"node,rack,hash\n,r1,{NEW}", "expected a name"),
         (f"node,name,hash\npve1,a,{NEW}", "differ"),
+        (f"a {NEW}\ntotal bad", "line 2: The hash is not valid"),
+        (f"node,hash\nb,no hash\na,{NEW}", "line 2"),
     ],
 )
 def test_a_hash_goes_to_no_node_that_is_only_a_guess(text, says):
