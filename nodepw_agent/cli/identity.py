@@ -74,6 +74,7 @@ def forget(
 
     That includes its id, the copies in firmware, and the files that were set aside.
     """
+    from nodepw_agent.boot.observe import observe_node
     from nodepw_agent.node import forget as forgetting
 
     def command() -> Report:
@@ -87,6 +88,8 @@ def forget(
             _confirm(f"Delete all that {store} holds?", yes)
             cleared, findings = forgetting.forget_store(node, unit, store), []
         elif saved:
+            if not yes:  # A refusal comes before the question. The chart's pod relies on that.
+                forgetting.require_spare_copies(node, observe_node(node, unit))
             _confirm("Delete every saved copy of this node's identity?", yes)
             cleared, findings = forgetting.forget_saved(node, unit)
         else:

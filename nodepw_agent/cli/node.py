@@ -141,10 +141,13 @@ def uninstall(
     root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False
 ) -> None:
     """Remove the hook, from one unit or from all. The saved password stays."""
+    from nodepw_agent.node.current import name_let_go
     from nodepw_agent.provision.install import remove_wiring
 
     def command() -> Report:
-        removed, findings = remove_wiring(node_at(root, unit), unit)
+        node = node_at(root, unit)
+        removed, findings = remove_wiring(node, unit)
+        findings += name_let_go(node, unit) if removed else []
         lines = [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
         lines.append("Only `nodepw-agent forget` deletes an identity and its stores.")
         return Report("\n".join(lines), {"removed": removed}, findings)

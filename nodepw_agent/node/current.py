@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from nodepw_agent.agent.live import too_large
 from nodepw_agent.boot.apply import hide_variable
-from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
+from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node, observe_node
 from nodepw_agent.boot.save import save
 from nodepw_agent.boot.wording import Wording, how_to_claim, unavailable_finding
 from nodepw_agent.findings import TRY_LATER, Finding, Problem
@@ -69,3 +69,15 @@ def claim_command(root: Root, observation: Observation, plan: Outcome) -> str | 
                 is_rotated = any(each.password == record.password for each in earlier)
                 return how_to_claim(root, record, None if is_rotated else file)
     return None
+
+
+def name_let_go(root: Root, unit: str | None) -> list[Finding]:
+    """A warning if the node needs the hook to keep its name, and no longer has it."""
+    with suppress(Problem, OSError):  # A host that cannot be read can still be unhooked.
+        observation = observe_node(root, unit)
+        plan = current_plan(observation)
+        words = Wording(
+            root, observation, plan.node_id, is_hooked=bool(observation.agent.unit.hook)
+        )
+        return [each for each in words.of(plan.naming.notes) if each.code == "name-not-held"]
+    return []

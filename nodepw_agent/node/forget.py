@@ -13,7 +13,7 @@ from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
-from nodepw_agent.node.last_verdict import forget_verdict
+from nodepw_agent.node.last_verdict import forget_verdict, last_verdict
 from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Naming
@@ -38,29 +38,64 @@ def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Findi
 def forget_saved(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
     """Delete every copy, and leave what the agent itself uses."""
     with changing_node(root, unit) as observation:
-        records = observation.own_records(list(observation.readings))
-        if not observation.live.password and any(record.password for record in records):
-            raise Problem(
-                "no-password",
-                "This node's password is only in a store, so nothing was deleted.",
-                f"To put it back first: {root.command('ensure')}",
-            )
-        if (record := current_plan(observation).record) and record.standby:
-            raise unfinished_rotation(root)
+        require_spare_copies(root, observation)
         cleared, findings = _clear_copies(root, observation)
     if observation.live.password and (why := why_live_volatile(root, observation)):
-        message = f"The live password is {why}, so after a reboot the server will refuse this node."
-        findings.append(warning("not-durable", message, f"To undo this: {root.command('install')}"))
+        message = (
+            f"The live password is {why}. Unless the hook derives it from a seed, "
+            "the server will refuse this node after a reboot."
+        )
+        flags = ("--keep-in-firmware",) if observation.firmware_records else ()
+        fix = f"To undo this: {root.command('install', *flags)}"
+        findings.append(warning("not-durable", message, fix))
     return cleared, findings
 
 
-def unfinished_rotation(root: Root) -> Problem:
-    return Problem(
-        "standby-staged",
-        "A rotation is not finished, and the server may expect the staged password, which only the "
-        "saved copies have. So nothing was deleted.",
-        f"Finish it as `{root.command('status')}` says, and try again.",
-    )
+def require_spare_copies(root: Root, observation: Observation) -> None:
+    """Raises unless the node can do without its saved copies, and all of them can be read."""
+
+    def refusal(code: str, why: str, fix: str) -> Problem:
+        return Problem(code, f"{why}, so nothing was deleted.", fix)
+
+    for each in observation.readings:
+        # `keep-in-firmware` passes over a TPM whose tools are missing, and so does this.
+        is_passed_over = each.found and each.is_hopeless
+        if each.state == "unavailable" and each.role.is_written and not is_passed_over:
+            fix = f"{each.fix}\nIf it is gone for good, take it out of the configuration."
+            raise refusal(
+                "store-unavailable", f"Cannot read {each.store.shown} ({each.cause})", fix
+            )
+
+    live, plan = observation.live, current_plan(observation)
+    records = observation.own_records(list(observation.readings))
+    put_back = f"To put it back first: {root.command('ensure')}"
+    if not live.password and any(each.password for each in records):
+        raise refusal("no-password", "This node's password is only in a store", put_back)
+    if observation.agent.uses_id and not live.id and any(each.id for each in records):
+        raise refusal("no-id", "This node's id is only in a store", put_back)
+
+    for each in observation.readings:
+        record = observation.own_record(each)
+        if record and record.standby and record.password == live.password:
+            clear = root.command("forget", "--store", each.store.location)
+            raise refusal(
+                "standby-staged",
+                "A rotation is not finished, and the server may expect the staged password",
+                f"Finish it as `{root.command('status')}` says. If that names no rotation and "
+                f"`{root.command('check')}` passes, this copy is out of date: {clear}",
+            )
+
+    # An earlier password is spare, unless something speaks against the live one.
+    verdict = last_verdict(root, observation)
+    is_changed = any(note.code == "password-changed" for note in plan.notes)
+    is_doubted = not verdict.accepted if verdict else is_changed
+    saved = {each.password for record in records for each in record.identities()}
+    if is_doubted and saved - {live.password}:
+        raise refusal(
+            "password-changed",
+            "The server may expect a saved password, and not the live one",
+            f"Get the node accepted first: {root.command('check', '--heal')}",
+        )
 
 
 def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list[Finding]]:

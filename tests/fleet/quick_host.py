@@ -10,6 +10,7 @@ import sys
 import traceback
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from nodepw_agent.cli import app
 from nodepw_agent.findings import Problem
@@ -39,7 +40,7 @@ def run_bundle_in_process(root, argv, *others, **options):
     if not Path(argv[0]).is_absolute() or not Path(argv[0]).read_bytes().startswith(BUNDLE):
         return _run_process(argv, *others, **options)
     stdout, stderr = io.StringIO(), io.StringIO()
-    with redirect_stdout(stdout), redirect_stderr(stderr):
+    with redirect_stdout(stdout), redirect_stderr(stderr), patch("sys.stdin", io.StringIO()):
         status = app.run([*argv[1:], "--root", str(root)])
     return process.Result(status, stdout.getvalue().encode(), stderr.getvalue().encode())
 

@@ -23,7 +23,7 @@ from tests.fleet.quick_host import (
     is_killed_at,
     run_bundle_in_process,
 )
-from tests.support.node import EFI_DIRECTORY, PASSWORD, RECORDS, VARIABLE
+from tests.support.node import AGENT_CONFIG, EFI_DIRECTORY, ID, PASSWORD, RECORDS, VARIABLE
 from tests.support.parts import need_root
 
 PROGRAM = "/usr/local/bin/nodepw-agent"
@@ -269,30 +269,65 @@ def test_a_purge_needs_no_help_from_an_older_bundle(host):
     assert ours(host) == set()
 
 
-def test_a_purge_takes_neither_the_only_copy_nor_the_hook_that_would_restore_it(host):
-    host.install()
+def lose_the_password(host):
     host.remove(PASSWORD)
-    before = host.state()
-    assert refusal(partial(host.take_off, purge=True)).code == "no-password"
-    assert host.state() == before
 
 
-def test_a_purge_does_not_take_a_staged_password(host):
-    host.install()
-    host.ok("rotate")
-    before = host.state()
-    assert refusal(partial(host.take_off, purge=True)).code == "standby-staged"
-    assert host.state() == before
+def lose_the_id(host):
+    host.write(AGENT_CONFIG, "with-node-id: true\n")
+    host.write(ID, "0a1b2c3d\n")
+    host.ensure()
+    host.remove(ID)
 
 
-def test_a_purge_that_cannot_clear_the_firmware_fails_and_keeps_the_program(host):
-    host.install()
-    host.path(VARIABLE).mkdir(parents=True)  # Reading it fails.
-    assert refusal(partial(host.take_off, purge=True)).code == "store-unavailable"
-    assert PROGRAM in ours(host)
+def break_the_firmware(host):
     host.remove(VARIABLE)
-    host.take_off(purge=True)
+    host.path(VARIABLE).mkdir()  # Reading it fails.
+
+
+NEEDS = {
+    "no-password": lose_the_password,
+    "no-id": lose_the_id,
+    "standby-staged": lambda host: host.ok("rotate"),
+    "password-changed": lambda host: host.write(PASSWORD, "made-by-the-agent"),
+    "store-unavailable": break_the_firmware,
+}
+
+
+@pytest.mark.parametrize("code", NEEDS)
+def test_a_purge_takes_neither_a_copy_that_may_be_needed_nor_the_hook(host, code):
+    host_with_firmware(host)
+    NEEDS[code](host)
+    before = host.state()
+    assert refusal(partial(host.take_off, purge=True, config=GOOD)).code == code
+    assert host.state() == before
+
+
+def test_firmware_that_nobody_asked_for_does_not_hold_up_a_purge(host):
+    host.write("/sys/firmware/acpi/tables/TPM2", "announced, but it has no device")
+    host.install()
+    assert codes(host.take_off(purge=True)) == ["store-unavailable"]
     assert ours(host) == set()
+
+
+def test_a_fix_that_needs_the_removed_program_says_how_to_get_it_back(host):
+    host.install(config=GOOD)
+    host.take_off()
+    host.remove(PASSWORD)
+    fix = refusal(partial(host.take_off, purge=True, config=GOOD)).fix
+    assert "removeHook=false" in fix.splitlines()[0]
+    host.install(config=GOOD)
+    host.follow(fix)
+    host.take_off(purge=True, config=GOOD)
+    assert (ours(host), host.password) == (set(), JOINED_PASSWORD)
+
+
+@pytest.mark.parametrize("purge", [False, True])
+def test_a_removal_warns_of_a_name_that_only_the_hook_held(host, purge):
+    host.install()
+    host.ensure()
+    host.set_hostname("node-1.example.com")
+    assert codes(host.take_off(purge=purge)) == ["name-not-held"]
 
 
 def test_a_hook_that_stays_keeps_its_copies(host):

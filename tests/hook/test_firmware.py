@@ -17,6 +17,7 @@ from tests.support.node import (
     SEED,
     SEED_PASSWORD,
     SEED_TEXT,
+    STORES,
     VARIABLE,
 )
 from tests.support.parts import need_programs, need_root, sh
@@ -431,3 +432,35 @@ def test_forget_saved_keeps_a_staged_password_and_warns_of_a_live_one_in_ram(nod
     node.ok("rotate")
     refused = node.run("forget", "--saved", "--yes", "--json")
     assert (refused.status, refused.codes) == (1, ["standby-staged"]) and node.record()["standby"]
+
+
+def test_forget_saved_keeps_the_password_that_would_heal_a_refused_node(joined, supervisor):
+    supervisor.secrets["node-1"] = "the-joined-password"
+    joined.write(PASSWORD, "overwritten")
+    joined.ensure()
+    assert joined.run("check").status == 1
+    refused = joined.run("forget", "--saved", "--yes", "--json")
+    assert (refused.status, refused.codes) == (1, ["password-changed"])
+    joined.follow(refused.finding("password-changed")["fix"])
+    joined.ok("forget", "--saved", "--yes")
+    assert joined.password == "the-joined-password"
+
+
+def test_forget_saved_keeps_a_standby_that_only_unconfigured_firmware_has(kept):
+    kept.ok("rotate")
+    kept.remove("/etc/rancher/nodepw-agent", *STORES)
+    refused = kept.run("forget", "--saved", "--yes", "--json")
+    assert refused.codes == ["standby-staged"] and in_variable(kept).standby
+    kept.follow(refused.finding("standby-staged")["fix"], stdin="y\n")
+    kept.ok("forget", "--saved", "--yes")
+
+
+def test_forget_saved_can_be_undone_where_only_firmware_lasts(node, namespace):
+    for directory in ("/etc/rancher", "/var"):
+        namespace.tmpfs(node.path(directory))
+    namespace.adopt(node).write(OTHER_VARIABLE, b"\7\0\0\0\1\0", 0o644)
+    node.write(PASSWORD, "the-joined-password")
+    node.ok("install", "--keep-in-firmware")
+    node.remove("/etc/rancher/nodepw-agent")
+    node.follow(node.ok("forget", "--saved", "--yes", "--json").finding("not-durable")["fix"])
+    assert in_variable(node).password == "the-joined-password"

@@ -164,11 +164,11 @@ class Node:
         assert result.status == 0, result
         return result
 
-    def follow(self, fix):
+    def follow(self, fix, **options):
         """Run the command that a fix ends with, as it is printed."""
         words = shlex.split(fix.rpartition("nodepw-agent ")[2])
         assert words[-2:] == ["--root", str(self.root)], fix
-        return self.ok(*words[:-2])
+        return self.ok(*words[:-2], **options)
 
     def ensure(self, *arguments, status=0, **options):
         result = self.run("ensure", "--json", *arguments, **options)

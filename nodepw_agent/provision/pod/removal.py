@@ -2,9 +2,8 @@
 
 from nodepw_agent.agent.unit import Unit, read_unit, unit_name
 from nodepw_agent.config import CHART_FILE
-from nodepw_agent.findings import Problem, warning
+from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.forget import unfinished_rotation
 from nodepw_agent.provision.pod import place, rollout, services, settings
 from nodepw_agent.provision.pod.program import Program
 from nodepw_agent.provision.pod.rollout import PodLog, Wanted
@@ -23,6 +22,11 @@ def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
     elif installed or unit.hook or purge:
         try:
             stays = _unhook(_able_program(places, wanted, purge), unit, wanted, purge, log)
+        except Problem as problem:
+            if installed:
+                raise
+            found = _with_program_gone(problem.finding)
+            raise Problem(found.code, found.message, found.fix, problem.status) from None
         finally:
             rollout.end_trials(places)
     services.reload_if_stale(root, unit.name)
@@ -36,7 +40,15 @@ def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
         log.findings.append(warning("not-purged", message, fix))
     is_purged = purge and not stays
     last = "The live password stays." if is_purged else "The password and its saved copies stay."
-    return PodLog([*(lines or ["There was nothing to remove."]), last], log.findings)
+    findings = [each if stays else _with_program_gone(each) for each in dict.fromkeys(log.findings)]
+    return PodLog([*(lines or ["There was nothing to remove."]), last], findings)
+
+
+def _with_program_gone(finding: Finding) -> Finding:
+    if "nodepw-agent " not in finding.fix:
+        return finding
+    first = "This needs the program back: upgrade with removeHook=false and purge=false."
+    return finding._replace(fix=f"{first}\n{finding.fix}")
 
 
 def _why_not_the_charts(root: Root, unit: Unit, installed: Program | None) -> str | None:
@@ -62,7 +74,7 @@ def _able_program(places: place.Places, wanted: Wanted, purge: bool) -> Program:
 def _unhook(program: Program, unit: Unit, wanted: Wanted, purge: bool, log: PodLog) -> str | None:
     """Returns why the program must stay, if it must."""
     if purge:
-        _require_live_password(program, wanted)
+        _prepare_purge(program, wanted)
     _uninstall(program, log)
     if (left := read_unit(program.root, unit.name, None)).hook:
         return (
@@ -74,34 +86,26 @@ def _unhook(program: Program, unit: Unit, wanted: Wanted, purge: bool, log: PodL
     return None
 
 
-def _require_live_password(program: Program, wanted: Wanted) -> None:
-    password = program.ask("status", *wanted.for_unit).fields.get("password", {})
-    if password.get("standby"):
-        raise unfinished_rotation(Root())
-    if password.get("state") == "stored":
-        raise Problem(
-            "no-password",
-            "This node's password is only in a saved copy, so nothing was removed.",
-            "Upgrade with removeHook=false and purge=false, and restart the node's agent, whose "
-            "hook puts the password back. Then purge.",
-        )
-
-
-def _purge(program: Program, wanted: Wanted, log: PodLog) -> None:
-    """With the hook gone, so that no start of the agent saves a new copy."""
+def _prepare_purge(program: Program, wanted: Wanted) -> None:
+    """A purge that is refused must leave the hook, which restores and heals from the copies."""
     root = program.root
     if wanted.config and not root.exists(CHART_FILE):
         # An earlier removal took the file that names the stores.
         settings.require_valid(root, wanted.config)
         settings.put_on_trial(root, wanted.config)
+    # Without --yes it deletes nothing, but says whether it would refuse.
+    for finding in program.ask("forget", "--saved", *wanted.for_unit).findings:
+        if finding.code != "not-confirmed":
+            raise Problem(finding.code, finding.message, finding.fix)
+
+
+def _purge(program: Program, wanted: Wanted, log: PodLog) -> None:
+    """With the hook gone, so that no start of the agent saves a new copy."""
     done = program.order("forget", "--saved", "--yes", *wanted.for_unit)
     log.lines.extend(f"Cleared {each}" for each in done.fields["cleared"])
     log.findings.extend(done.findings)
-    for left in done.findings:  # The pod fails and tries again, and the program stays for that.
-        if (left.code, left.severity) == ("store-unavailable", "warning"):
-            raise Problem(left.code, left.message, left.fix)
     for directory in DEFAULT_DIRECTORIES:
-        place.remove_empty(root, directory)
+        place.remove_empty(program.root, directory)
     _uninstall(program, log)  # The unit that hides a UEFI variable stays until the variable goes.
 
 
