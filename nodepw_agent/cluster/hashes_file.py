@@ -63,7 +63,9 @@ def _rows(data: bytes, where: str) -> list[tuple[int, str, str]]:
         or any(_HASH.search(line) and not _name_and_hash(line)[0] for _, line in rows)
     )
     if is_table and (column := dict(name_column(decode(data), where) or ())):
-        return [(n, column[n].lower(), _name_and_hash(line)[1]) for n, line in rows if n in column]
+        # A line with a hash is never passed over: with no name, it is refused.
+        rows = [(n, line) for n, line in rows if n in column or _HASH.search(line)]
+        return [(n, column.get(n, "").lower(), _name_and_hash(line)[1]) for n, line in rows]
     return [(number, *_name_and_hash(line)) for number, line in rows]
 
 

@@ -107,7 +107,6 @@ def test_a_hashes_file_may_have_base64_too():
         f"node  hash\n----  ----\na  {NEW}",
         f"node,hash\na,{NEW}\nnode,hash",
         f"Password hashes\nnode,hash\na,{NEW}",
-        f"notes,node,hash\nx,a,{NEW}\nTotal,,{NEW}",
     ],
 )
 def test_a_hashes_file_may_have_its_columns_in_any_order(text):
@@ -119,6 +118,8 @@ def test_a_hashes_file_may_have_its_columns_in_any_order(text):
     [
         (f"node,rack,hash\n,r1,{NEW}", "expected a name"),
         (f"node,name,hash\npve1,a,{NEW}", "differ"),
+        (f"notes,node,hash\nx,a,{NEW}\nTotal,,{NEW}", "line 3: expected a name"),
+        (f"worker,hash,role\nalpha,{OLD},node\nbeta,{NEW},server", "line 2: expected a name"),
         (f"a {NEW}\ntotal bad", "line 2: The hash is not valid"),
         (f"node,hash\nb,no hash\na,{NEW}", "line 2"),
     ],
