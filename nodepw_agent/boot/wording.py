@@ -138,7 +138,7 @@ class Wording:
 
     def name_held(self, held: str, present: str) -> Finding:
         if not self._is_hooked:
-            message = "The host name has changed, and without the hook the node would be renamed."
+            message = f"The host name has changed, and without the hook {held} would be renamed."
             return warning("name-not-held", message, self._root.command("install"))
         message = f"The host name is now {present or 'unset'}; the node stays {held}."
         fix = f"To take the new name instead: {self._root.command('forget', '--name')}"

@@ -13,7 +13,7 @@ from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
-from nodepw_agent.node.last_verdict import forget_verdict, last_verdict
+from nodepw_agent.node.last_verdict import forget_verdict, was_password_accepted
 from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Naming
@@ -57,17 +57,20 @@ def require_spare_copies(root: Root, observation: Observation) -> None:
     def refusal(code: str, why: str, fix: str) -> Problem:
         return Problem(code, f"{why}, so nothing was deleted.", fix)
 
+    observation.setup.require_valid()
     for each in observation.readings:
         # `keep-in-firmware` passes over a TPM whose tools are missing, and so does this.
         is_passed_over = each.found and each.is_hopeless
         if each.state == "unavailable" and each.role.is_written and not is_passed_over:
-            fix = f"{each.fix}\nIf it is gone for good, take it out of the configuration."
+            fix = (
+                f"{each.fix}\nIf it is gone for good, take it out of the configuration. "
+                "With the chart, that takes an upgrade with removeHook=false and purge=false."
+            )
             raise refusal(
                 "store-unavailable", f"Cannot read {each.store.shown} ({each.cause})", fix
             )
 
-    live, plan = observation.live, current_plan(observation)
-    records = observation.own_records(list(observation.readings))
+    live, records = observation.live, observation.own_records(list(observation.readings))
     put_back = f"To put it back first: {root.command('ensure')}"
     if not live.password and any(each.password for each in records):
         raise refusal("no-password", "This node's password is only in a store", put_back)
@@ -85,16 +88,14 @@ def require_spare_copies(root: Root, observation: Observation) -> None:
                 f"`{root.command('check')}` passes, this copy is out of date: {clear}",
             )
 
-    # An earlier password is spare, unless something speaks against the live one.
-    verdict = last_verdict(root, observation)
-    is_changed = any(note.code == "password-changed" for note in plan.notes)
-    is_doubted = not verdict.accepted if verdict else is_changed
     saved = {each.password for record in records for each in record.identities()}
-    if is_doubted and saved - {live.password}:
+    if saved - {live.password} and not was_password_accepted(root, observation):
         raise refusal(
             "password-changed",
-            "The server may expect a saved password, and not the live one",
-            f"Get the node accepted first: {root.command('check', '--heal')}",
+            "An earlier password is saved, and the server is not known to accept the live one",
+            "If no server can be asked, clear each store: "
+            f"{root.command('forget', '--store', 'PLACE')}\n"
+            f"Else first: {root.command('check', '--heal')}",
         )
 
 

@@ -57,12 +57,22 @@ class _Kept(NamedTuple):
 
 def last_verdict(root: Root, observation: Observation) -> LastVerdict | None:
     """None if the server was never asked, or the password or the name has changed since."""
+    kept = _about_this_password(root, observation)
+    return kept.verdict if kept and kept.next_name == _next_name(observation) else None
+
+
+def was_password_accepted(root: Root, observation: Observation) -> bool:
+    """Under whichever name: removing the hook lets go of a held one."""
+    kept = _about_this_password(root, observation)
+    return kept is not None and kept.verdict.accepted
+
+
+def _about_this_password(root: Root, observation: Observation) -> _Kept | None:
     places = (VERDICT_FILE, *_lasting_places(observation))
     kept = next(filter(None, (_read(root, observation, place) for place in places)), None)
-    if not kept or kept.next_name != _next_name(observation):
-        return None
-    unchanged = kept.password_files.items() & _password_files(root, observation).items()
-    return kept.verdict if unchanged else None
+    if kept and kept.password_files.items() & _password_files(root, observation).items():
+        return kept
+    return None
 
 
 def refusal_findings(root: Root, observation: Observation) -> list[Finding]:

@@ -23,7 +23,7 @@ from tests.fleet.quick_host import (
     is_killed_at,
     run_bundle_in_process,
 )
-from tests.support.node import AGENT_CONFIG, EFI_DIRECTORY, ID, PASSWORD, RECORDS, VARIABLE
+from tests.support.node import AGENT_CONFIG, CONFIG, EFI_DIRECTORY, ID, PASSWORD, RECORDS, VARIABLE
 from tests.support.parts import need_root
 
 PROGRAM = "/usr/local/bin/nodepw-agent"
@@ -280,6 +280,11 @@ def lose_the_id(host):
     host.remove(ID)
 
 
+def overwrite_the_password(host):
+    host.write(PASSWORD, "made-by-the-agent")
+    host.ensure()
+
+
 def break_the_firmware(host):
     host.remove(VARIABLE)
     host.path(VARIABLE).mkdir()  # Reading it fails.
@@ -289,7 +294,8 @@ NEEDS = {
     "no-password": lose_the_password,
     "no-id": lose_the_id,
     "standby-staged": lambda host: host.ok("rotate"),
-    "password-changed": lambda host: host.write(PASSWORD, "made-by-the-agent"),
+    "password-changed": overwrite_the_password,
+    "config-invalid": lambda host: host.write(CONFIG, "timeuot: 5\n"),
     "store-unavailable": break_the_firmware,
 }
 

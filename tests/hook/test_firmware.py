@@ -464,3 +464,29 @@ def test_forget_saved_can_be_undone_where_only_firmware_lasts(node, namespace):
     node.remove("/etc/rancher/nodepw-agent")
     node.follow(node.ok("forget", "--saved", "--yes", "--json").finding("not-durable")["fix"])
     assert in_variable(node).password == "the-joined-password"
+
+
+@pytest.mark.parametrize(
+    ("expected", "codes"), [("the-joined-password", ["password-changed"]), ("overwritten", [])]
+)
+def test_forget_saved_goes_by_the_verdict_on_a_name_that_uninstall_let_go(
+    joined, supervisor, expected, codes
+):
+    supervisor.secrets["node-1"] = expected
+    joined.ok("install")
+    joined.set_hostname("node-1.example.com")
+    joined.write(PASSWORD, "overwritten")
+    joined.ensure()
+    joined.run("check")
+    assert "node-1 would be" in joined.ok("uninstall", "--json").finding("name-not-held")["message"]
+    assert joined.run("forget", "--saved", "--yes", "--json").codes == codes
+
+
+def test_with_no_server_to_ask_each_store_can_be_cleared(joined):
+    joined.write(PASSWORD, "overwritten")
+    joined.ensure()
+    fix = joined.run("forget", "--saved", "--yes", "--json").finding("password-changed")["fix"]
+    for place in STORES:
+        joined.follow(fix.splitlines()[0].replace("PLACE", f"{place}/"), stdin="y\n")
+    joined.ok("forget", "--saved", "--yes")
+    assert joined.password == "overwritten"
