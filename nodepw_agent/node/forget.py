@@ -93,9 +93,9 @@ def require_spare_copies(root: Root, observation: Observation) -> None:
         raise refusal(
             "password-changed",
             "An earlier password is saved, and the server is not known to accept the live one",
-            "If no server can be asked, clear each store: "
-            f"{root.command('forget', '--store', 'PLACE')}\n"
-            f"Else first: {root.command('check', '--heal')}",
+            f"First: {root.command('check', '--heal')}\n"
+            "If no server can be asked, and you are sure of the live password, clear each store: "
+            f"{root.command('forget', '--store', 'PLACE')}",
         )
 
 

@@ -62,9 +62,15 @@ def last_verdict(root: Root, observation: Observation) -> LastVerdict | None:
 
 
 def was_password_accepted(root: Root, observation: Observation) -> bool:
-    """Under whichever name: removing the hook lets go of a held one."""
-    kept = _about_this_password(root, observation)
-    return kept is not None and kept.verdict.accepted
+    """Under the node's name, or the held one that removing the hook has let go of.
+
+    Another name proves nothing: a server accepts any password for one that has no Secret.
+    """
+    kept, plan = _about_this_password(root, observation), current_plan(observation)
+    held = observation.agent.full_name(plan.naming.chosen, plan.node_id)
+    if not kept or not kept.verdict.accepted:
+        return False
+    return kept.next_name in (_next_name(observation), held)
 
 
 def _about_this_password(root: Root, observation: Observation) -> _Kept | None:

@@ -441,7 +441,7 @@ def test_forget_saved_keeps_the_password_that_would_heal_a_refused_node(joined, 
     assert joined.run("check").status == 1
     refused = joined.run("forget", "--saved", "--yes", "--json")
     assert (refused.status, refused.codes) == (1, ["password-changed"])
-    joined.follow(refused.finding("password-changed")["fix"])
+    joined.follow(refused.finding("password-changed")["fix"].splitlines()[0])
     joined.ok("forget", "--saved", "--yes")
     assert joined.password == "the-joined-password"
 
@@ -487,6 +487,15 @@ def test_with_no_server_to_ask_each_store_can_be_cleared(joined):
     joined.ensure()
     fix = joined.run("forget", "--saved", "--yes", "--json").finding("password-changed")["fix"]
     for place in STORES:
-        joined.follow(fix.splitlines()[0].replace("PLACE", f"{place}/"), stdin="y\n")
+        joined.follow(fix.replace("PLACE", f"{place}/"), stdin="y\n")
     joined.ok("forget", "--saved", "--yes")
     assert joined.password == "overwritten"
+
+
+def test_forget_saved_does_not_go_by_an_acceptance_under_a_stray_name(joined, supervisor):
+    supervisor.secrets["node-1"] = "the-joined-password"
+    joined.write(PASSWORD, "overwritten")
+    joined.set_hostname("dhcp-7")
+    joined.ok("check")
+    joined.set_hostname("node-1")
+    assert joined.run("forget", "--saved", "--yes", "--json").codes == ["password-changed"]
