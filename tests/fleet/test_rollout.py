@@ -309,6 +309,16 @@ def test_a_purge_takes_neither_a_copy_that_may_be_needed_nor_the_hook(host, code
     assert host.state() == before
 
 
+def test_a_purge_that_could_not_read_the_firmware_succeeds_once_it_can(host):
+    host_with_firmware(host)
+    break_the_firmware(host)
+    assert refusal(partial(host.take_off, purge=True, config=GOOD)).code == "store-unavailable"
+    assert PROGRAM in ours(host)
+    host.remove(VARIABLE)
+    host.take_off(purge=True, config=GOOD)
+    assert ours(host) == set()
+
+
 def test_firmware_that_nobody_asked_for_does_not_hold_up_a_purge(host):
     host.write("/sys/firmware/acpi/tables/TPM2", "announced, but it has no device")
     host.install()
