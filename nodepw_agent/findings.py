@@ -42,6 +42,10 @@ class Problem(Exception):
         self.finding = error(code, message, fix)
         self.status = status
 
+    @staticmethod
+    def of(finding: Finding, status: int = NEEDS_PERSON) -> "Problem":
+        return Problem(finding.code, finding.message, finding.fix, status)
+
     def __str__(self) -> str:
         return self.finding.message
 

@@ -27,9 +27,9 @@ def current_record(root: Root, observation: Observation) -> Record:
     if observation.live.password:
         raise too_large(root.shown(observation.live.effective.path))
     for finding in map(unavailable_finding, observation.unavailable):
-        raise Problem(finding.code, finding.message, finding.fix, TRY_LATER)
+        raise Problem.of(finding, TRY_LATER)
     finding = Wording(root, observation, plan.node_id).not_started()
-    raise Problem(finding.code, finding.message, finding.fix)
+    raise Problem.of(finding)
 
 
 def name_in_use(observation: Observation, plan: Outcome) -> str | None:

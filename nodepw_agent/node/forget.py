@@ -18,7 +18,7 @@ from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Naming
 from nodepw_agent.policy.witnesses import hear_witnesses
-from nodepw_agent.stores.base import Reading, Store, StoreError
+from nodepw_agent.stores.base import FOUND, Reading, Store, StoreError
 from nodepw_agent.stores.record import FORMAT
 from nodepw_agent.stores.registry import store_at
 
@@ -58,17 +58,14 @@ def require_spare_copies(root: Root, observation: Observation) -> None:
         return Problem(code, f"{why}, so nothing was deleted.", fix)
 
     observation.setup.require_valid()
-    for each in observation.readings:
-        # `keep-in-firmware` passes over a TPM whose tools are missing, and so does this.
-        is_passed_over = each.found and each.is_hopeless
-        if each.state == "unavailable" and each.role.is_written and not is_passed_over:
-            fix = (
-                f"{each.fix}\nIf it is gone for good, take it out of the configuration. "
-                "With the chart, that takes an upgrade with removeHook=false and purge=false."
-            )
-            raise refusal(
-                "store-unavailable", f"Cannot read {each.store.shown} ({each.cause})", fix
-            )
+    # Firmware that no wait would bring back, such as a TPM without its tools, is passed over.
+    late = (each for each in observation.having(FOUND) if each.is_late)
+    for each in (*observation.unavailable, *late):
+        fix = (
+            f"{each.fix}\nIf it is gone for good, take it out of the configuration. "
+            "With the chart, that takes an upgrade with removeHook=false and purge=false."
+        )
+        raise refusal("store-unavailable", f"Cannot read {each.store.shown} ({each.cause})", fix)
 
     live, records = observation.live, observation.own_records(list(observation.readings))
     put_back = f"To put it back first: {root.command('ensure')}"

@@ -66,10 +66,11 @@ def was_password_accepted(root: Root, observation: Observation) -> bool:
 
     Another name proves nothing: a server accepts any password for one that has no Secret.
     """
-    kept, plan = _about_this_password(root, observation), current_plan(observation)
-    held = observation.agent.full_name(plan.naming.chosen, plan.node_id)
+    kept = _about_this_password(root, observation)
     if not kept or not kept.verdict.accepted:
         return False
+    plan = current_plan(observation)
+    held = observation.agent.full_name(plan.naming.chosen, plan.node_id)
     return kept.next_name in (_next_name(observation), held)
 
 

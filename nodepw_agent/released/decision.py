@@ -68,7 +68,7 @@ def new_identity(
     if isinstance(outcome, outcomes.Wait | outcomes.Refuse):
         reason = words.reason(outcome)
         exit_status = TRY_LATER if isinstance(outcome, outcomes.Wait) else NEEDS_PERSON
-        raise Problem(reason.code, reason.message, reason.fix, exit_status)
+        raise Problem.of(reason, exit_status)
     findings += [each for each in words.of(outcome.notes) if each.code == "tpm-skipped"]
     if isinstance(outcome, outcomes.Derive) and outcome.record:
         return Fresh(Identity(outcome.record.password, outcome.node_id), derived=True)

@@ -64,7 +64,7 @@ class Program(NamedTuple):
             if not faults:
                 raise _failed(f"exit status {answer.status}")
             worst = min(faults, key=lambda finding: finding.severity != "error")
-            raise Problem(worst.code, worst.message, worst.fix, answer.status)
+            raise Problem.of(worst, answer.status)
         return answer
 
     def starts(self) -> bool:

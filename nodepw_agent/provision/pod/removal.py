@@ -25,8 +25,7 @@ def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
         except Problem as problem:
             if installed:
                 raise
-            found = _with_program_gone(problem.finding)
-            raise Problem(found.code, found.message, found.fix, problem.status) from None
+            raise Problem.of(_with_program_gone(problem.finding), problem.status) from None
         finally:
             rollout.end_trials(places)
     services.reload_if_stale(root, unit.name)
@@ -96,7 +95,7 @@ def _prepare_purge(program: Program, wanted: Wanted) -> None:
     # Without --yes it deletes nothing, but says whether it would refuse.
     for finding in program.ask("forget", "--saved", *wanted.for_unit).findings:
         if finding.code != "not-confirmed":
-            raise Problem(finding.code, finding.message, finding.fix)
+            raise Problem.of(finding)
 
 
 def _purge(program: Program, wanted: Wanted, log: PodLog) -> None:

@@ -129,7 +129,7 @@ def _status(program: Program, wanted: Wanted) -> Printed:
     for finding in answer.findings:
         has_failed = finding.severity == "error" and "installed" not in answer.fields
         if has_failed or finding.code == "config-invalid":
-            raise Problem(finding.code, finding.message, finding.fix)
+            raise Problem.of(finding)
     return answer
 
 
