@@ -192,3 +192,10 @@ def test_an_earlier_firmware_unit_is_renewed_since_it_fails_under_selinux(joined
     assert "fails under SELinux" in joined.status().finding("firmware-readable")["message"]
     joined.ok(then)
     assert joined.read(unit) == present
+
+
+def test_the_journal_labels_each_of_our_services_as_ours(joined):
+    joined.ok("install", "--report")
+    services = joined.path("/etc/systemd/system").glob("nodepw-agent-*.service")
+    labelled = ["\nSyslogIdentifier=nodepw-agent\n" in each.read_text() for each in services]
+    assert labelled == [True] * 3
