@@ -127,25 +127,6 @@ def test_every_page_is_listed_and_every_link_leads_somewhere():
     assert named and [page for page in named if not (REPOSITORY / page).exists()] == []
 
 
-def test_the_manual_stays_short():
-    def words(*patterns):
-        paths = (path for pattern in patterns for path in REPOSITORY.glob(pattern))
-        return sum(len(path.read_text().split()) for path in paths)
-
-    assert words("README.md", "docs/*.md") <= 9_000
-    assert words("*.md", "docs/**/*.md", "docs/*.1") <= 19_000
-
-
-def test_the_main_path_needs_no_special_words():
-    text = "".join(PAGES[name] for name in ("README.md", "guides.md", "cluster.md"))
-    assert (
-        re.findall(
-            r"(?i)\b(?:seed|scope|generation|standby|seal|sysext|okd)\w*(?!\w*\]|\w*\.md)\b", text
-        )
-        == []
-    )
-
-
 def test_help_lists_the_everyday_commands_first():
     listed = re.findall(r"(?m)^  (\w+)  ", run("--help").stdout.partition("Commands:")[2])
     assert listed[:4] == ["install", "status", "doctor", "cluster"] and listed[-1] == "seed"

@@ -7,7 +7,6 @@ from tests.support.parts import REPOSITORY
 
 PACKAGE = REPOSITORY / "nodepw_agent"
 ROWS = [
-    {"released"},
     {"__main__", "cli"},
     {"provision", "diagnose"},
     {"cluster"},
@@ -20,7 +19,7 @@ ROWS = [
     {"agent", "config"},
     {"host"},
     {"identity", "findings", "__init__"},
-    {"__version__", "moved_names"},
+    {"__version__"},
 ]
 
 

@@ -6,11 +6,9 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import yaml
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent import names
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.text import decode
@@ -263,7 +261,3 @@ def _invalid(message: str, fix: str) -> Problem:
 def _shown(line: str) -> str:
     # A long line may be a key, in a file that was named by mistake.
     return ascii(line) if len(line) < 32 else ascii(line[:8]) + "..."
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

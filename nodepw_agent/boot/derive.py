@@ -1,8 +1,5 @@
 """Asking the seed on behalf of an observed node."""
 
-from typing import TYPE_CHECKING
-
-from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_real
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.deadline import Deadline
@@ -32,7 +29,3 @@ def ask_seed(
         return SeedAnswer()
     identity = derive_identity(secret.value, machine)
     return SeedAnswer(identity, None, secret.type, secret.origin, secret.seal)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

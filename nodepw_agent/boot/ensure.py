@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent.live import read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
@@ -174,7 +173,3 @@ def _failed(
     others = (*findings, *store_findings(root, observation))
     known = [each for each in others if each.message != reason.message]
     return HookResult("failed", None, [*known, reason], status)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

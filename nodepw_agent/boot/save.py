@@ -2,9 +2,8 @@
 
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.boot.store_findings import note_failed_writes, store_findings
 from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host.deadline import Deadline
@@ -76,7 +75,3 @@ def _would_lose(root: Root, reading: Reading, record: Record, holders: list[Stor
         raise StoreError(cause, f"Move to a shorter password: {root.command('rotate')}")
     safe = fitted.irreplaceable().union(*(s.fit(record).irreplaceable() for s in holders))
     return not reading.record.irreplaceable() <= safe
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from nodepw_agent import moved_names
 from nodepw_agent.cluster import listing
 from nodepw_agent.cluster.api import ApiClient, KubectlFailed
 from nodepw_agent.cluster.nodes import ClusterNode
@@ -91,7 +89,3 @@ def _set_aside(kubectl: ApiClient, webhook: str, objects: Sequence[str]) -> str:
         "Then run this again. Once its service is back, put it back:\n"
         f"  {with_policy('Fail')}"
     )
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_valid
 from nodepw_agent.cluster import advice, listing
 from nodepw_agent.cluster.api import Document, one_line
@@ -106,7 +105,3 @@ def _last_seen(event: Document) -> datetime:
         or event.get("eventTime")
         or event["metadata"]["creationTimestamp"]
     )
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -1,9 +1,7 @@
 """Hashes that an operator supplies: one with --hash, or a file of `NAME HASH` lines."""
 
 import re
-from typing import TYPE_CHECKING
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent import names
 from nodepw_agent.agent.inventory import TOTAL, name_column, numbered_lines
 from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_given_hash
@@ -83,7 +81,3 @@ def _name_and_hash(line: str) -> tuple[str, str]:
     if not (found := _HASH.search(line)):  # What follows the name is then said to be no hash.
         return (others[0], others[1]) if len(others) > 1 else ("", "")
     return others[0] if len(others) == 1 else "", found[0]
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

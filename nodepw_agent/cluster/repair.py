@@ -5,9 +5,8 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.cluster import advice, password_secrets
 from nodepw_agent.cluster.api import ApiClient, Document, KubectlFailed
 from nodepw_agent.cluster.fleet import Progress
@@ -201,7 +200,3 @@ def signals_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

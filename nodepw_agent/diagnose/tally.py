@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from nodepw_agent import moved_names
 from nodepw_agent.diagnose import causes, recovery
 from nodepw_agent.diagnose.clues import Clue, Tally
 from nodepw_agent.diagnose.moments import Place, is_age, is_later, seconds_between
@@ -114,7 +112,3 @@ def _stuck_start(tally: Tally) -> Tally:
 def _advance(tally: Tally, place: Place) -> None:
     if is_later(place, tally.latest):
         tally.latest = place
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

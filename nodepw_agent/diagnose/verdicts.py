@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent.names import is_valid
 from nodepw_agent.diagnose import causes
 from nodepw_agent.diagnose.clues import Clue, Tally
@@ -231,7 +230,3 @@ def _evidence(tally: Tally, source_names: Sequence[str]) -> str:
         return tally.clue.evidence
     place = ", ".join(filter(None, [source_names[source], f"line {line}", when(stamp)]))
     return f"{place}: {tally.clue.evidence}"
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

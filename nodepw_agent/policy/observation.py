@@ -30,10 +30,6 @@ class Setup(NamedTuple):
 
         return Seed() if self.problem else seed_from(self.settings.seed)
 
-    @property
-    def has_nv_store(self) -> bool:
-        return any(store.type == "tpm-nv" for store in self.stores)
-
     def require_valid(self) -> "Setup":
         if self.problem:
             raise self.problem

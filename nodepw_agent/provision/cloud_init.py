@@ -2,9 +2,7 @@
 
 import base64
 import re
-from typing import TYPE_CHECKING
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.findings import usage
 from nodepw_agent.host.yamltree import Mapping
@@ -158,7 +156,3 @@ def _our_config(payload: Payload) -> dict[str, object]:
         commands.append(f'for d in {gates}; do rm -f "$d/{shell.GATE_FILE}"; done')
     commands += [shell.RELOAD, shell.install_command(payload)]
     return {**ours, "write_files": file_entries(payload.node_files), "runcmd": commands}
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -5,9 +5,8 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent.live import leftover_file
 from nodepw_agent.agent.machine_config import owned_by_machine_config
 from nodepw_agent.agent.profiles import AGENT_UNITS
@@ -260,7 +259,3 @@ def _volatile(root: Root, units: list[str], program: str) -> list[Finding]:
         for shown, why in reasons.items()
         if why
     ]
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.findings import usage
@@ -78,7 +77,3 @@ class Payload(NamedTuple):
 def _short(unit_text: str) -> str:
     """User data is short of room, so only the first line of comment stays."""
     return re.sub(r"\n(#.*)?(?=\n)", "", unit_text)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names
 from nodepw_agent.agent import names
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import files
@@ -76,7 +75,3 @@ def write_for_nodes(
     except OSError as failure:
         message = f"Cannot write to {options.out}: {files.reason(failure)}."
         raise Problem("file-unwritable", message, "Name a writable directory with room.") from None
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -2,9 +2,9 @@
 
 import json
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nodepw_agent import moved_names, sealing
+from nodepw_agent import sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot.setup import setup_from
@@ -199,7 +199,3 @@ def _embeddable(data: bytes, path: str) -> str:
     if seal and (seal.truncated or not data.removeprefix(b"\xef\xbb\xbf").isascii()):
         raise invalid_seed(path, f"it was sealed by {seal.tool}, but is truncated or damaged")
     return "".join(decode(data).split()) if seal else format_seed(parse_seed(data, path)).decode()
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

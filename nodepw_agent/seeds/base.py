@@ -1,8 +1,8 @@
 """What a seed's source is asked, and what it answers."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from nodepw_agent import moved_names, sealing
+from nodepw_agent import sealing
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
@@ -91,10 +91,6 @@ def read_secret(request: SeedQuery, path: str, kind: str) -> Secret:
         fix = "Put the seed there, or mount what holds it."
         raise unavailable(f"Cannot read the seed in {shown}: {cause}.", fix)
     return open_secret(root, data, kind, shown, request.deadline)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)
 
 
 def read_seed_argument(path: str, root: Root | None = None) -> bytes:

@@ -37,10 +37,6 @@ class Seed(NamedTuple):
             return "provisioned"
         return "found-tpm" if self.type == "auto" else "tpm"
 
-    def can_be_copied(self, root: Root) -> bool:
-        """Whether a clone of this node would derive the same password."""
-        return self.kind(root) == "provisioned"
-
     def how_to_renew(self, root: Root) -> str:
         if self.scope == "fleet" or self.kind(root) in ("tpm", "found-tpm"):
             return f"raise `seed.generation` to {self.generation + 1}"

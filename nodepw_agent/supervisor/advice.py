@@ -79,10 +79,6 @@ def drop_secret(repair_command: str) -> str:
     )
 
 
-def drop_stale_secret(repair_command: str) -> str:
-    return fill(drop_secret(as_template(repair_command)))
-
-
 def replace_secret(*, try_healing: bool = False) -> str:
     """A template. It needs a shell on the node, but stops nothing, so it suits a lone server."""
     return _steps(

@@ -13,8 +13,7 @@ from nodepw_agent.cli import app
 from nodepw_agent.cluster import kubectl
 from tests.cluster.gateway import PREFIX, gateway
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, fleet_key_file, join
-from tests.support.kubernetes import NODES, SECRETS
-from tests.support.parts import free_port, sh, wait_until
+from tests.support.parts import free_port, wait_until
 
 pytestmark = ON_KUBERNETES
 
@@ -76,17 +75,6 @@ def test_the_proxy_and_its_socket_go_even_when_the_command_is_killed(cluster, tm
     # A process that has ended has no program, even if nobody has collected its status.
     wait_until(lambda: not (proxy / "exe").exists())
     assert list(Path("tmp").iterdir()) == []
-
-
-def test_the_released_proxy_serves_one_path(cluster, monkeypatch):
-    for name, value in cluster.environment().items():
-        monkeypatch.setenv(name, value)
-    cluster.add_node("worker")
-    curl = ("curl", "-s", "--noproxy", "*", "--unix-socket", "socket")
-    with kubectl.Kubectl().proxy("socket", NODES):
-        assert '"worker"' in sh(*curl, f"http://localhost{NODES}")
-        assert sh(*curl, f"http://localhost{SECRETS}").strip() == "Forbidden"
-    assert subprocess.run([*curl, f"http://localhost{NODES}"]).returncode == 7  # Nobody listens.
 
 
 def test_says_why_the_proxy_did_not_start(cluster):

@@ -324,23 +324,6 @@ def test_keep_in_firmware_goes_beside_the_users_configuration(format_):
     assert f"{CONFIG}\n" in text or f'{CONFIG}"' in text
 
 
-def test_the_released_functions_still_read_the_files_that_the_request_names(inputs):
-    from nodepw_agent.provision.payload import pinned_bundle
-    from nodepw_agent.provision.render import render_inventory, render_one
-    from nodepw_agent.provision.request import Request, prepare
-
-    request = Request("butane", config="config", fleet_key="key", node="w1")
-    text = render("butane", "--config", "config", "--fleet-key", "key", "--node", "w1")
-    assert render_one(request) == text
-    payload, seed_path, generation = prepare(request)
-    assert (list(payload.files), seed_path, generation) == ([CONFIG], SEED, 0)
-    (inputs / "nodes").write_text("w1\n")
-    assert render_inventory(request._replace(node=None, inventory="nodes", out="out"), print) == 1
-    assert (inputs / "out/w1.bu").read_text() == text
-    pinned = pinned_bundle("bundle", "https://h/b", ("https",))
-    assert pinned.sha512 == hashlib.sha512(b"bundle").hexdigest()
-
-
 def test_an_out_that_is_a_file_is_reported(inputs):
     (inputs / "nodes").write_text("w1\n")
     result = run("render", "butane", "--fleet-key", "key", "--inventory", "nodes", "--out", "key")

@@ -41,10 +41,3 @@ def test_no_row_advises_the_servers_token_or_says_that_no_fix_is_needed():
     fixes = " ".join(row.fix for row in errors.ERRORS).lower()
     assert "agent-token" in fixes
     assert not any(each in fixes for each in ("node-token", "none needed", "nothing to do"))
-
-
-def test_the_released_question_about_a_hash_has_its_old_answers():
-    from nodepw_agent.cluster.server_errors import blames_stored_hash
-
-    assert blames_stored_hash("illegal base64") and blames_stored_hash(f"{VERIFY} scrypt: bad N")
-    assert not blames_stored_hash(f'{VERIFY} Get "https://127.0.0.1": unexpected EOF')

@@ -1,1 +1,0 @@
-"""Keeps the Python names of earlier releases working. The program itself uses none of it."""
