@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nodepw_agent.agent import unit_syntax
 from nodepw_agent.agent.live import NAME_FILE, pin_file
 from nodepw_agent.agent.profiles import AGENT_UNITS, DEFAULT_UNIT, SERVER_UNITS, distro_by_name
-from nodepw_agent.findings import usage
+from nodepw_agent.findings import Aim, usage
 from nodepw_agent.host.machine import read_hostname
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes
@@ -63,6 +63,13 @@ def node_at(directory: str | None, unit: str | None) -> Root:
     """The root for --root and --unit. RKE2's and K3s's own units are found without being named."""
     is_usual = unit is None or unit.removesuffix(".service") + ".service" in AGENT_UNITS
     return Root(directory, None if is_usual else unit)
+
+
+def aim_at(directory: str | None, unit: str | None) -> Aim:
+    """RKE2's and K3s's own units are found without being named."""
+    is_usual = unit is None or unit.removesuffix(".service") + ".service" in AGENT_UNITS
+    root = None if directory is None else os.path.realpath(directory)
+    return Aim(None if is_usual else unit, root)
 
 
 def unit_name(root: Root, given: str | None) -> str:

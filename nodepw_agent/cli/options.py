@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from nodepw_agent.cli.output import Report, conclude
+from nodepw_agent.findings import NO_AIM, Aim
 
 _EVERYDAY = ("install", "status", "doctor", "cluster", "render", "check", "uninstall", "forget")
 _FOR_SEEDS = ("node", "fleet_key", "share_fleet_key", "generation", "seed_file", "inventory", "out")
@@ -59,6 +60,9 @@ def examples(*lines: str) -> str:
 
 
 def finish(
-    command: Callable[[], Report], as_json: bool = False, on_failure: Mapping[str, object] = {}
+    command: Callable[[], Report],
+    as_json: bool = False,
+    on_failure: Mapping[str, object] = {},
+    aim: Aim = NO_AIM,
 ) -> NoReturn:
-    raise typer.Exit(conclude(command, as_json, on_failure))
+    raise typer.Exit(conclude(command, as_json, on_failure, aim))

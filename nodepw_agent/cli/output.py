@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
-from nodepw_agent.findings import FINE, NEEDS_PERSON, Finding, Problem
+from nodepw_agent.findings import FINE, NEEDS_PERSON, NO_AIM, Aim, Finding, Problem
 from nodepw_agent.host.files import reason
 from nodepw_agent.host.text import one_line, printable
 
@@ -24,7 +24,10 @@ class Report(NamedTuple):
 
 
 def conclude(
-    command: Callable[[], Report], as_json: bool = False, on_failure: Mapping[str, object] = {}
+    command: Callable[[], Report],
+    as_json: bool = False,
+    on_failure: Mapping[str, object] = {},
+    aim: Aim = NO_AIM,
 ) -> int:
     """Run a command, print its report or its failure, and return the exit status."""
     try:
@@ -33,7 +36,7 @@ def conclude(
         problem = as_problem(failure)
         report = Report(fields=on_failure, findings=[problem.finding], status=problem.status)
     try:
-        _print(report, as_json)
+        _print(report, as_json, aim)
     except OSError as failure:
         status = lost_output(failure)
         return report.status if report.outlasts_output else report.status or status
@@ -55,31 +58,37 @@ def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _print(report: Report, as_json: bool) -> None:
+def _print(report: Report, as_json: bool, aim: Aim) -> None:
     findings = list(dict.fromkeys(report.findings))
     if as_json:
-        print(json.dumps({**report.fields, "findings": [each._asdict() for each in findings]}))
+        listed = [finding_fields(each, aim) for each in findings]
+        print(json.dumps({**report.fields, "findings": listed}))
     else:
         if not report.findings_on_stdout:
-            print_findings(findings, sys.stderr)
+            print_findings(findings, sys.stderr, aim)
         if report.text:
             print(printable(report.text))
         if report.findings_on_stdout and findings:
             print(end="\n" if report.text else "")
-            print_findings(findings, sys.stdout)
+            print_findings(findings, sys.stdout, aim)
     sys.stdout.flush()
 
 
-def print_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+def finding_fields(finding: Finding, aim: Aim) -> dict[str, str]:
+    code, severity, message, fix, _subject = finding
+    return {"code": code, "severity": severity, "message": message, "fix": aim.spell(fix)}
+
+
+def print_findings(findings: Iterable[Finding], stream: TextIO, aim: Aim = NO_AIM) -> None:
     for finding in findings:
-        print(finding_text(finding), file=stream)
+        print(finding_text(finding, aim=aim), file=stream)
 
 
-def finding_text(finding: Finding, evidence: Iterable[str] = ()) -> str:
+def finding_text(finding: Finding, evidence: Iterable[str] = (), aim: Aim = NO_AIM) -> str:
     """A message or evidence may quote anyone, so each is one line. Only a fix has several."""
     lines = [f"{finding.severity}: {finding.message} [{finding.code}]"]
     lines += [f"evidence: {each}" for each in evidence]
-    lines += f"fix: {finding.fix}".split("\n") if finding.fix else []
+    lines += f"fix: {aim.spell(finding.fix)}".split("\n") if finding.fix else []
     return "\n  ".join(map(one_line, lines))
 
 

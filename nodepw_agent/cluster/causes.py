@@ -122,7 +122,7 @@ def _reported_refusal(
     if not secret_is_at_fault(node):
         known = next((each for each in ERRORS if each.code == refusal), None)
         see_node = "On the node, see why: nodepw-agent check"
-        fix = kubectl.aimed(known.finding(node.name).fix) if known else see_node
+        fix = kubectl.aimed(str(known.finding(node.name).fix)) if known else see_node
     elif node.ready or not facts.secrets:
         fix = advice.use_own_hash(kubectl, node)
     else:

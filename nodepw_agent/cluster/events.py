@@ -79,7 +79,7 @@ def judge(
     doubt = (
         "its Secret is newer than that" if is_newer else "no event follows when a node heals itself"
     )
-    fix = kubectl.aimed(finding.fix)
+    fix = kubectl.aimed(str(finding.fix))
     if node and node.ready and finding.code in advice.STALE_SECRET_CODES:
         from_node = advice.repair_command(kubectl, node.name, "--from-node")
         fix += f"\nWith no shell on the node: {from_node}"

@@ -75,7 +75,7 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     ]
     if verdict and verdict.refusal:
         evidence = f"The server refused this node when it was asked at {verdict.time_text}."
-        cause = verdict.refusal._replace(fix=as_template(verdict.refusal.fix))
+        cause = verdict.refusal._replace(fix=as_template(str(verdict.refusal.fix)))
         clues.append(Clue(cause, evidence, verdict.node_name))
     covered = {clue.cause.code for clue in clues}
     # The finding that holds the agent back comes first, and is always shown as the hook words it.

@@ -174,8 +174,8 @@ def _fix(clue: Clue, root: Root | None) -> str:
     secret = (
         f"{stem}.{clue.distro}" if clue.distro else f"{stem}.rke2 {stem}.k3s --ignore-not-found"
     )
-    fix = advice.fill(clue.cause.fix, root, secret=secret, **words)
-    if clue.is_host_name and "node" in advice.fields_in(clue.cause.fix):
+    fix = advice.fill(str(clue.cause.fix), root, secret=secret, **words)
+    if clue.is_host_name and "node" in advice.fields_in(str(clue.cause.fix)):
         fix += f"\n{clue.node} is the host name in the log. If the Node's name differs, use that."
     return fix
 
@@ -211,7 +211,7 @@ def _repair_all(nodes: Sequence[str], as_json_command: str) -> str:
 def _fix_for_each(clues: Sequence[Clue]) -> str:
     cause, distros = clues[0].cause, {clue.distro for clue in clues}
     fix = _fix(Clue(cause, "", distro=distros.pop() if len(distros) == 1 else ""), None)
-    fields = advice.fields_in(cause.fix)
+    fields = advice.fields_in(str(cause.fix))
     if fields & {"old", "new"}:
         return f"For each node, OLD is its name in the list, and NEW is the one it uses now:\n{fix}"
     if "node" not in fields:
