@@ -6,8 +6,7 @@ import re
 import shutil
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from http.client import HTTPConnection
 from typing import NoReturn
 from urllib.parse import SplitResult, urlsplit
@@ -77,28 +76,6 @@ class Kubectl(ApiClient):
         if result.status:
             raise _failure(result)
         return result.stdout
-
-    def get(self, *arguments: str, body: Document | None = None) -> list[Document]:
-        output = self.run("get", *arguments, "--output=json", body=body)
-        try:
-            found = json.loads(output) if output.strip() else {"items": []}
-            return list(found.get("items", [found]))
-        except (ValueError, AttributeError, TypeError):
-            raise KubectlFailed("it printed something other than Kubernetes objects") from None
-
-    @contextmanager
-    def proxy(self, address: str, path: str) -> Iterator[None]:
-        """Serve GETs of one API path on a Unix socket. Only for programs that import this class."""
-        only = (f"--accept-paths={re.escape(path)}$", "--reject-methods=^(POST|PUT|PATCH|DELETE)$")
-        argv = [*self._program, "proxy", f"--unix-socket={address}", *only, *self._pinned]
-        try:
-            child = process.Child(argv, Deadline(SECONDS), env=self._env)
-            with closing(child.output()) as output:
-                if not next(output, b""):  # It prints a line once it listens.
-                    raise _failure(process.Result(child.status, b"", child.stderr))
-                yield
-        except process.ProgramError as failure:
-            raise KubectlFailed(str(failure)) from None
 
     def _connect(self) -> HTTPConnection:
         with self._starting:

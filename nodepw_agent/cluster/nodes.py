@@ -28,11 +28,27 @@ class ClusterNode(NamedTuple):
     since: datetime | None = None  # When it last became Ready, or not Ready.
     # A kubelet that is in touch sets Ready to True or False. For a silent one it becomes Unknown.
     kubelet_in_touch: bool = False
-    runs_etcd: bool = False
+    is_etcd: bool = False
     report: NodeReport | None = None
     is_windows: bool = False  # It has a password like any node, but nodepw-agent cannot run there.
     is_down: bool = False  # Ready is Unknown: its kubelet has stopped reporting.
     is_server: bool = False
+    is_cordoned: bool = False
+    provider_id: str = ""
+    boot_id: str = ""  # Its kubelet's word. It tells which machine is, or last was, the Node.
+    # From the etcd.P.cattle.io annotations: node-name, remove and removed-node-name.
+    etcd_member: str = ""
+    etcd_removal_asked: bool = False
+    etcd_removed_member: str = ""  # While it is set, deleting the Node leaves the member.
+
+    @property
+    def runs_etcd(self) -> bool:
+        return self.is_etcd
+
+    @property
+    def has_cloud_id(self) -> bool:
+        """RKE2's and K3s's own providerID comes from the name, so it fits a new machine too."""
+        return self.provider_id.partition("://")[0] not in ("", *DISTROS)
 
     @property
     def state(self) -> tuple[object, ...]:
@@ -76,9 +92,8 @@ def describe(document: Document) -> ClusterNode:
     since = readiness.get("lastTransitionTime")
     version, labels = about.get("kubeletVersion", ""), metadata.get("labels") or {}
     arguments = _arguments(annotations)
-    runs_etcd = f"{_ROLE}etcd" in labels or any(
-        f"etcd.{distro}.cattle.io/node-name" in annotations for distro in DISTROS
-    )
+    spec, etcd_member = document.get("spec") or {}, _etcd_note(annotations, "node-name")
+    is_etcd = f"{_ROLE}etcd" in labels or bool(etcd_member)
     return ClusterNode(
         name=metadata["name"],
         ready=readiness.get("status") == "True",
@@ -88,14 +103,25 @@ def describe(document: Document) -> ClusterNode:
         uid="" if metadata.get("deletionTimestamp") else metadata["uid"],
         since=parse_time(since) if since else None,
         kubelet_in_touch=readiness.get("status") in ("True", "False"),
-        runs_etcd=runs_etcd,
+        is_etcd=is_etcd,
         report=report_on(document),
         is_windows=about.get("operatingSystem") == "windows",
         is_down=readiness.get("status") == "Unknown",
-        is_server=runs_etcd
+        is_server=is_etcd
         or any(f"{_ROLE}{role}" in labels for role in ("control-plane", "master"))
         or (arguments or [])[:1] == ["server"],
+        is_cordoned=bool(spec.get("unschedulable")),
+        provider_id=_one_word(spec.get("providerID", ""), 200),
+        boot_id=_identifier(about.get("bootID", "")),
+        etcd_member=etcd_member,
+        etcd_removal_asked=_etcd_note(annotations, "remove").lower() == "true",
+        etcd_removed_member=_etcd_note(annotations, "removed-node-name"),
     )
+
+
+def _etcd_note(annotations: Document, key: str) -> str:
+    notes = (annotations.get(f"etcd.{distro}.cattle.io/{key}") for distro in DISTROS)
+    return _one_word(next(filter(None, notes), ""), 300)
 
 
 def _machine(about: Document) -> str:
@@ -108,8 +134,12 @@ def _machine(about: Document) -> str:
 
 
 def _identifier(text: str) -> str:
+    return _one_word(text.lower(), 64)
+
+
+def _one_word(text: str, longest: int) -> str:
     """A node writes these itself. Without blanks, one cannot read as a sentence of ours."""
-    return "_".join(text.lower().split())[:64]
+    return "_".join(text.split())[:longest]
 
 
 def _arguments(annotations: Document) -> list[object] | None:

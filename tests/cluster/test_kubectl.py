@@ -11,6 +11,7 @@ import pytest
 
 from nodepw_agent.cli import app
 from nodepw_agent.cluster import kubectl
+from nodepw_agent.cluster.nodes import read_nodes
 from tests.cluster.gateway import PREFIX, gateway
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, fleet_key_file, join
 from tests.support.parts import free_port, wait_until
@@ -131,7 +132,8 @@ def test_uses_rke2s_own_kubectl_and_kubeconfig_on_a_server(cluster, monkeypatch,
     for name in ("PATH", "HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     cluster.add_node("worker")
-    assert [node["metadata"]["name"] for node in kubectl.Kubectl().get("nodes")] == ["worker"]
+    with kubectl.Kubectl() as client:
+        assert list(read_nodes(client)) == ["worker"]
 
 
 @pytest.mark.parametrize(
