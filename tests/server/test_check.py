@@ -51,6 +51,7 @@ def test_every_token_form_works(joined, supervisor, form):
 
 
 def test_a_token_file_beats_a_token_and_k3s_has_its_own_paths(joined, supervisor):
+    supervisor.distro = "k3s"
     joined.unit("k3s-agent", "/usr/local/bin/k3s agent --token wrong")
     joined.write("/etc/default/k3s-agent", f"K3S_URL={supervisor.url}\nK3S_TOKEN_FILE=/token")
     joined.write("/token", f"{supervisor.token}\r\n")
@@ -59,6 +60,7 @@ def test_a_token_file_beats_a_token_and_k3s_has_its_own_paths(joined, supervisor
 
 
 def test_a_server_asks_itself_and_a_200_while_it_starts_is_unknown(joined, supervisor):
+    supervisor.distro = "k3s"
     joined.unit("k3s", f"/usr/local/bin/k3s server --https-listen-port {supervisor.port}")
     joined.write("/var/lib/rancher/k3s/server/token", supervisor.token)
     supervisor.starting = True

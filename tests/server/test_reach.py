@@ -57,6 +57,7 @@ def test_an_old_server_is_told_no_name_that_the_agent_would_not_tell_it(joined, 
         use(joined, server.url, server.token)
         check(joined, "accepted")
         assert server.added_names == set()
+        server.distro = "k3s"
         joined.unit("k3s-agent", "/usr/local/bin/k3s agent --disable-apiserver-lb")
         joined.write("/etc/default/k3s-agent", f"K3S_URL={server.url}\nK3S_TOKEN={server.token}")
         check(joined, "accepted")

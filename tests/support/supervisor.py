@@ -1,8 +1,12 @@
-"""The one stand-in for the RKE2 and K3s supervisor, written from their documented behaviour."""
+"""The one stand-in for the RKE2 and K3s supervisor, written from their documented behaviour.
+
+tests/server/test_stand_ins.py holds it to answers that were recorded from a real server.
+"""
 
 import base64
 import hashlib
 import json
+import re
 import socketserver
 import ssl
 import threading
@@ -16,6 +20,8 @@ from tests.support.pki import issue
 TOKEN_SECRET = "join-secret-marker"
 BOOTSTRAP_TOKEN = "abcdef.0123456789abcdef"
 PRIVATE_BODY = "private-key-marker"
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_SECRET_NAME = re.compile(rf"{_LABEL}(\.{_LABEL})*")
 
 
 class _Secrets:
@@ -37,6 +43,7 @@ class Supervisor:
         self.client_ca = issue("client-ca", ca=True)
         self.bundle = bundle or self.ca.pem
         self.token = f"K10{hashlib.sha256(self.bundle).hexdigest()}::server:{TOKEN_SECRET}"
+        self.distro = "rke2"
         self.secrets = {}  # By node name: a password, or a hash in the Secret's format.
         self.nodes = set()
         self.requests = []  # Path and headers.
@@ -83,6 +90,8 @@ class Supervisor:
                 self.end_headers()
                 self.wfile.write(body)
 
+            do_POST = do_GET
+
             def log_message(self, *_):
                 pass
 
@@ -113,15 +122,19 @@ class Supervisor:
         self._presented(urlsplit(f"//{headers.get('Host', '')}").hostname)
         if path in ("/cacerts", "/ping"):
             return 200, self.bundle if path == "/cacerts" else b"pong"
+        product, _, endpoint = path.removeprefix("/v1-").partition("/")
+        if product != self.distro:
+            return 404, b"404 page not found"
         login = headers.get("Authorization", "")
-        by_token = login == "Basic " + base64.b64encode(f"node:{TOKEN_SECRET}".encode()).decode()
+        if login == basic_login("server", TOKEN_SECRET):
+            return 403, "forbidden"
+        by_token = login == basic_login("node", TOKEN_SECRET)
         certified = "" if by_token else certified.removeprefix("system:node:")
         by_token = by_token or (self.bootstrap_valid and login == f"Bearer {BOOTSTRAP_TOKEN}")
         if not by_token and certified and self.is_v1_22:
             return 403, b""
         if not by_token and not certified:
             return (401, "not authorized") if login else (403, "forbidden")
-        product, _, endpoint = path.removeprefix("/v1-").partition("/")
         if endpoint == "readyz":
             return (503, "runtime core not ready") if self.starting else (200, b"ok")
         if endpoint not in ("serving-kubelet.crt", "client-kubelet.crt"):
@@ -140,9 +153,15 @@ class Supervisor:
             return 400, "header node name does not match auth node name"
         if certified and name not in self.nodes:
             return 401, f'unable to verify node identity: nodes "{name}" not found'
-        if not self.starting and not _matches(self.secrets.setdefault(name, password), password):
+        # A node is let in unchecked when its Secret cannot be made, as for an invalid name.
+        is_checked = not self.starting and _SECRET_NAME.fullmatch(name)
+        if is_checked and not _matches(self.secrets.setdefault(name, password), password):
             return 403, f"unable to verify password for node {name}: hash does not match"
         return 200, PRIVATE_BODY.encode()
+
+
+def basic_login(user, password):
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
 def _matches(stored, password):
