@@ -25,6 +25,7 @@ touch dev/null; mount --bind /dev/null dev/null
 eval "$MOUNTS"
 echo node-1 >/proc/sys/kernel/hostname
 pivot_root . mnt; umount -l /mnt
+echo ready
 exec sleep infinity
 """
 _POD = """
@@ -64,22 +65,34 @@ class Host:
         env = {"PATH": os.environ["PATH"], "ROOT": self.disk.root, "BASE": part("guest-bare")}
         namespaces = ("--mount", "--uts", "--net", "--ipc", "--pid", "--kill-child")
         argv = ("unshare", *namespaces, "sh", "-euc", _HOST)
-        with background(*argv, env={**env, "MOUNTS": mounts}, stderr=None) as holder:
-            children = Path(f"/proc/{holder.pid}/task/{holder.pid}/children")
-            self._pid = wait_until(children.read_text).strip()
-            wait_until(lambda: Path(f"/proc/{self._pid}/comm").read_text() == "sleep\n")
-            self.disk.files = Path(f"/proc/{self._pid}/root")
-            yield self
+        env["MOUNTS"] = mounts
+        with background(*argv, env=env, stdout=subprocess.PIPE, stderr=None) as holder:
+            assert holder.stdout.readline() == b"ready\n"
+            # The way in is through `unshare`, whose id is ours until the block ends. Its child's
+            # id could pass to a process of this machine, and a script would then run there.
+            self._holder = Path(f"/proc/{holder.pid}")
+            self.disk.files = self._holder / "root"
+            wait_until(lambda: self.disk.read("/proc/1/comm") == "sleep")
+            try:
+                yield self
+            finally:
+                del self._holder
+                self.disk.files = self.disk.root
+
+    def _enter(self, *others):
+        """A command prefix that joins the host's PID namespace, and these others."""
+        processes = f"--pid={self._holder}/ns/pid_for_children"
+        return ("nsenter", "--target", self._holder.name, processes, *others, "--")
 
     def sh(self, script):
-        return sh("nsenter", "--target", self._pid, "--all", "/bin/sh", "-euc", script)
+        return sh(*self._enter("--mount", "--uts", "--net", "--ipc"), "/bin/sh", "-euc", script)
 
     def pod_command(self, *arguments, host_pid=True, through=()):
         """The pod has its own mounts, host name and network, and an agent's variable set."""
         (self._top / "termination-log").write_text("")
         settings = {"TOP": self._top, "IMAGE": self._image.root, "RKE2_NODE_NAME": "from-the-pod"}
         return [
-            *("nsenter", "--target", self._pid, "--pid", "--"),
+            *self._enter(),
             *("env", *(f"{name}={value}" for name, value in settings.items())),
             *("unshare", "--mount", "--uts", "--net", "--ipc"),
             *(() if host_pid else ("--pid", "--fork")),

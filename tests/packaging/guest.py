@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from contextlib import ExitStack
 
-from tests.support.guest import scratch_cgroups
+from tests.support.guest import CONFINED, scratch_cgroups
 from tests.support.parts import need_programs, need_root, part
 
 # The guest has no RPM database to meet the dependencies from.
@@ -34,12 +34,13 @@ mount -t tmpfs tmpfs /run
 for group in $GROUPS_TO_JOIN; do echo $$ >"$group/cgroup.procs"; done
 SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 exec systemd-nspawn -q -D "$ROOT" --boot --private-network \
     --register=no --keep-unit --resolv-conf=off --link-journal=no --console=passive \
-    systemd.unit=scenario.service
+    --drop-capability=CAP_SYS_BOOT systemd.unit=scenario.service
 """
 _SCENARIO_UNIT = """
 [Unit]
-SuccessAction=poweroff-force
-FailureAction=poweroff-force
+SuccessAction=exit-force
+FailureAction=exit-force
+FailureActionExitStatus=0
 [Service]
 Type=oneshot
 ExecStart=/bin/sh -c 'sh -eux /scenario >/scenario.out 2>/scenario.log && touch /scenario.passed'
@@ -51,7 +52,7 @@ class Guest:
 
     def __init__(self, top):
         need_root()
-        need_programs("unshare")
+        need_programs("setpriv", "unshare")
         self._env = {
             "PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "LOWER": str(part("guest-bare")),
@@ -95,9 +96,8 @@ class Guest:
         return self.path("/scenario.out").read_text()
 
     def _unshared(self, script, status, **env):
-        namespaces = ("--mount", "--net", "--pid", "--mount-proc", "--kill-child")
         done = subprocess.run(
-            ["unshare", *namespaces, "sh", "-euc", script],
+            [*CONFINED, "sh", "-euc", script],
             env={**self._env, **env},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -12,6 +12,11 @@ from tests.support.node import Node
 from tests.support.parts import need_programs, need_root, part, wait_until
 
 PROGRAM_IN_GUEST = "/usr/local/bin/nodepw-agent"
+# A guest's root shares this machine's kernel. It must not see its processes or power it off.
+CONFINED = (
+    *("setpriv", "--bounding-set=-sys_boot", "--inh-caps=-sys_boot"),
+    *("unshare", "--mount", "--net", "--pid", "--mount-proc", "--kill-child"),
+)
 # RKE2's own settings, but for a shorter pause between restarts.
 _AGENT_UNIT = """\
 [Unit]
@@ -33,8 +38,9 @@ WantedBy=multi-user.target
 """
 _SCENARIO_UNIT = """\
 [Unit]
-SuccessAction=poweroff-force
-FailureAction=poweroff-force
+SuccessAction=exit-force
+FailureAction=exit-force
+FailureActionExitStatus=0
 [Service]
 Type=exec
 RuntimeMaxSec=90
@@ -53,6 +59,7 @@ for group in $GROUPS_TO_JOIN; do echo $$ >"$group/cgroup.procs"; done
 mount -t overlay overlay -o "lowerdir=$IMAGE:$BASE" "$TOP/merged"
 eval "$SERVERS"
 SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1 exec systemd-nspawn -q -D "$TOP/merged" --boot \
+    --drop-capability=CAP_SYS_BOOT \
     --volatile=overlay --register=no --keep-unit --resolv-conf=off --link-journal=no \
     --timezone=off --console=passive --bind "$TOP/var:/var" --bind "$TOP/out:/out" "$@"
 """
@@ -99,7 +106,7 @@ def blank_image(directory):
 class Guest:
     def __init__(self, top, base="guest-bare", agent_enabled=True):
         need_root()
-        need_programs("systemd-nspawn", "busybox", "unshare")
+        need_programs("systemd-nspawn", "busybox", "setpriv", "unshare")
         self.top, self._base = top, part(base)
         self.image = blank_image(top / "image")
         self.var = top / "var"
@@ -127,8 +134,7 @@ class Guest:
         env |= {"TOP": self.top, "SERVERS": "".join(f"{line} &\n" for line in self.servers)}
         with ExitStack() as cleanup:
             env["GROUPS_TO_JOIN"] = " ".join(map(str, scratch_cgroups(cleanup)))
-            namespaces = ("--mount", "--net", "--pid", "--mount-proc", "--kill-child")
-            argv = ["unshare", *namespaces, "sh", "-euc", _BOOT, "sh", *options]
+            argv = [*CONFINED, "sh", "-euc", _BOOT, "sh", *options]
             done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=150)
         said = {
             path.name: path.read_text(errors="replace") for path in out.iterdir() if path.is_file()

@@ -66,14 +66,37 @@ def wait_until(condition, seconds=30):
     return result
 
 
+class _Unreaped(subprocess.Popen):
+    """Stays a zombie when it ends, so that its id cannot pass to another process or group."""
+
+    def poll(self):
+        if self.returncode is None:
+            end = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if end:
+                self.returncode = end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+        return self.returncode
+
+    def wait(self, timeout=None):
+        started = time.monotonic()
+        while self.poll() is None:
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            time.sleep(0.005)
+        return self.returncode
+
+
 @contextmanager
 def background(*argv, **options):
-    """A process that ends, with all that it started, when the block does."""
+    """A process that ends, with all that it started, when the block does.
+
+    Its id is good until then, even if it ends sooner.
+    """
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
-    process = subprocess.Popen([str(word) for word in argv], start_new_session=True, **options)
+    process = _Unreaped([str(word) for word in argv], start_new_session=True, **options)
     try:
         yield process
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        os.waitpid(process.pid, 0)
