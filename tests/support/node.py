@@ -7,8 +7,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support import in_process
 
 PROGRAM = os.environ.get("NODEPW_TEST_PROGRAM", str(Path(sys.executable).with_name("nodepw-agent")))
 VECTORS = Path(__file__).parents[1] / "vectors"
@@ -29,6 +32,8 @@ EFI_DIRECTORY = "/sys/firmware/efi/efivars"
 VARIABLE = f"{EFI_DIRECTORY}/NodepwAgent-7c1f3a52-9b0e-4d6a-8f21-5e0c6b9d4a17"
 MACHINE_B = "11111111-2222-4333-8444-555555555555"
 
+_TIMEOUT = 180
+_READ_AT_STARTUP = ("PYTHON", "LANG", "LC_", "TZ", "LD_", "OPENSSL_")
 
 # A command of ours that a fix ends a line with, and that acts on the node.
 _NODE_COMMAND = re.compile(
@@ -67,24 +72,45 @@ class Run:
 def clean_environment():
     ambient = ("RKE2_", "K3S_", "KUBE", "TPM2TOOLS_", "SYSTEMD_", "CREDENTIALS_")
     ambient += ("PYTHONDONTWRITEBYTECODE",)  # Or each run would compile the program anew.
-    return {key: value for key, value in os.environ.items() if not key.startswith(ambient)}
+    own = in_process.own_environment()
+    return {key: value for key, value in own.items() if not key.startswith(ambient)}
 
 
-def run(*arguments, env=None, stdin="", cwd=None, through=()):
-    """Run nodepw-agent as a user would. It must never end in a traceback."""
-    done = subprocess.run(
-        [*map(str, through), PROGRAM, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        errors="surrogateescape",
-        env={**clean_environment(), **(env or {})},
-        cwd=cwd,
-        timeout=180,
+def run(*arguments, env=None, stdin="", cwd=None, through=(), child=False):
+    """Run nodepw-agent as a user would. It must never end in a traceback.
+
+    It is called in this process where that comes to the same. `child` asks for one of its own,
+    as does a test of what the program imports, or of what it leaves behind when it exits.
+    """
+    argv = [*map(str, through), PROGRAM, *map(str, arguments)]
+    whole_env = {**clean_environment(), **(env or {})}
+    if child or through or _needs_a_process(arguments, env or {}):
+        done = subprocess.run(
+            argv,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            env=whole_env,
+            cwd=cwd,
+            timeout=_TIMEOUT,
+        )
+        result = Run(done.returncode, done.stdout, done.stderr)
+    else:
+        result = Run(*in_process.call(argv, whole_env, stdin, cwd, _TIMEOUT))
+    assert "Traceback" not in result.stderr, result.stderr
+    assert "internal-error" not in result.stdout + result.stderr, result.stdout + result.stderr
+    return result
+
+
+def _needs_a_process(arguments, env):
+    return (
+        "NODEPW_TEST_PROGRAM" in os.environ
+        or threading.current_thread() is not threading.main_thread()
+        or any(name.startswith(_READ_AT_STARTUP) for name in env)
+        # One changes its namespaces. The other has threads and a kubectl that end when it exits.
+        or arguments[:1] in (("pod",), ("cluster",))
     )
-    assert "Traceback" not in done.stderr, done.stderr
-    assert "internal-error" not in done.stdout + done.stderr, done.stdout + done.stderr
-    return Run(done.returncode, done.stdout, done.stderr)
 
 
 class Node:
