@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from nodepw_agent.causes import KnownNode
 from nodepw_agent.cluster import listing
 from nodepw_agent.cluster.api import ApiClient, KubectlFailed
 from nodepw_agent.cluster.nodes import ClusterNode
@@ -14,6 +15,22 @@ from nodepw_agent.supervisor.server_errors import CORRUPT_HASH, MISMATCH
 # The server's errors that a new Secret ends.
 STALE_SECRET_CODES = (MISMATCH.code, CORRUPT_HASH.code)
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
+
+
+def known_node(node: ClusterNode) -> KnownNode:
+    """What a remedy needs to know of it."""
+    return KnownNode(
+        node.name,
+        # A kubelet that reports "not Ready" may still be running, or may have just stopped.
+        ready=None if node.kubelet_in_touch and not node.ready else node.ready,
+        is_server=node.is_server,
+        is_windows=node.is_windows,
+        is_etcd=node.is_etcd,
+        provider_id=node.provider_id,
+        is_cordoned=node.is_cordoned,
+        distros=(node.distro,) if node.distro else (),
+        may_heal=bool(node.report),
+    )
 
 
 def repair_command(kubectl: ApiClient, *arguments: str) -> str:
