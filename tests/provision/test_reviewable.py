@@ -197,3 +197,8 @@ IN_PODMAN = "#!/bin/sh\npodman run --privileged {} \\\n  docker.io/rancher/k3s:v
 )
 def test_what_is_warned_of_does_not_depend_on_how_it_is_written(theirs, codes):
     assert list(with_findings("cloud-init", theirs, **X86, **EACH)[1]) == codes
+
+
+@pytest.mark.parametrize("format_", ["butane", "ignition"])
+def test_our_part_has_nothing_for_envsubst_to_replace(format_):
+    assert "$" not in rendered(format_, report=True, units=("k3s", "kubelet"), **FETCHED)
