@@ -96,7 +96,7 @@ def _part(data: bytes) -> str:
     headers = 'Content-Type: text/plain; charset="utf-8"\n'
     # Terraform's `~}` removes the next line end, which must not be the one before our boundary.
     data += b"\n" if data.rstrip(b" \t").endswith(b"~}") else b""
-    if data.isascii():
+    if data.isascii() and b"\r" not in data:
         return f"{headers}\n{data.decode()}"
     # cloud-init turns each character of a part into one byte, as Latin-1 does, which garbles UTF-8.
     # base64 avoids that, but would hide a template's tags; a template gets a character per byte.

@@ -1,16 +1,14 @@
-"""`render` in this process, and readers for what it prints."""
+"""`render` through the command line, and readers for what it prints."""
 
 import base64
 import email
 import re
+import tempfile
+import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
-import pytest
-
-from nodepw_agent.findings import Problem
-from nodepw_agent.provision.render import render, single_text
-from nodepw_agent.provision.request import Inputs, RenderOptions, check_options
-from tests.support.node import vectors
+from tests.support.node import run, vectors
 
 CASES = Path(__file__).with_name("cases")
 FLEET = vectors("derivation")["fleet_keys"][0]
@@ -18,24 +16,45 @@ DROP_IN = "90-nodepw-agent.conf"
 HOOK = f"/etc/systemd/system/rke2-agent.service.d/{DROP_IN}"
 FETCHED = {"bundle": "b.run", "bundle_url": "http://127.0.0.1:1/b.run"}
 OWN_SEED = {"node": FLEET["name"], "fleet_key": "key"}
+_FINDING = re.compile(r"^(info|warning|error): (.*) \[([\w-]+)\]\n((?: .*\n)*)", re.MULTILINE)
+
+
+class Said(NamedTuple):
+    severity: str
+    message: str
+    fix: str
 
 
 def case(name):
     return (CASES / "bases" / name).read_text()
 
 
-def with_findings(format_, base=None, config=None, bundle_data=b"#!/bin/sh\n", **options):
-    options = RenderOptions(format_, **options)
-    check_options(options)
-    inputs = Inputs(
-        config=config and config.encode(),
-        base=base.encode() if isinstance(base, str) else base,
-        bundle=bundle_data,
-        embedded=FLEET["fleet_key"].encode(),
-        fleet_key=bytes.fromhex(FLEET["fleet_key"]),
-    )
-    result = render(options, inputs)
-    return single_text(options, result), {each.code: each for each in result.findings}
+def _run(format_, base, config=None, bundle_data=b"#!/bin/sh\n", units=(), **options):
+    """Options are named as their flags are. `base` and `config` are the files' contents."""
+    files = {"key": FLEET["fleet_key"], "seed": FLEET["seed"], "nodes": "w1\n"}
+    files |= {"base": base, "config": config, options.get("bundle", "b.run"): bundle_data}
+    options |= {name: name for name in ("base", "config") if files[name] is not None}
+    arguments = [f"--unit={unit}" for unit in units]
+    for name, value in options.items():
+        arguments.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    with tempfile.TemporaryDirectory() as directory:
+        for name, data in files.items():
+            data = data.encode() if isinstance(data, str) else data
+            Path(directory, name).write_bytes(data or b"")
+        return run("render", format_, *arguments, cwd=directory)
+
+
+def _findings(stderr):
+    return {
+        code: Said(severity, message, textwrap.dedent(fix).removeprefix("fix: ").strip())
+        for severity, message, code, fix in _FINDING.findall(stderr)
+    }
+
+
+def with_findings(format_, base=None, **options):
+    result = _run(format_, base, **options)
+    assert result.status == 0, result
+    return result.stdout, _findings(result.stderr)
 
 
 def rendered(format_, base=None, **options):
@@ -44,10 +63,10 @@ def rendered(format_, base=None, **options):
 
 def refusal(format_, base, **options):
     """The message and the fix."""
-    with pytest.raises(Problem) as caught:
-        rendered(format_, base, **options)
-    assert caught.value.finding.code == "base-invalid"
-    return f"{caught.value.finding.message} {caught.value.finding.fix}"
+    result = _run(format_, base, **options)
+    assert (result.status, result.stdout) == (1, ""), result
+    said = _findings(result.stderr)["base-invalid"]
+    return f"{said.message} {said.fix}"
 
 
 def parts(user_data):

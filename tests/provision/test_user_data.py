@@ -74,7 +74,7 @@ def test_their_part_follows_our_boothook_byte_for_byte(name):
 )
 def test_a_multipart_keeps_its_parts_after_ours(change):
     data = change(case("multipart-two-configs.mime").encode())
-    theirs = (gzip.decompress(data) if data[0] == 0x1F else data).decode()
+    theirs = (gzip.decompress(data) if data[0] == 0x1F else data).decode().replace("\r", "")
     text = rendered("cloud-init", data)
     assert parts(text) == [("text/cloud-boothook", rendered("boothook").encode()), *parts(theirs)]
     assert text.find("%{") == -1 or text.find("%{") > text.find("#cloud-boothook")
