@@ -6,13 +6,20 @@ import pytest
 
 from tests.server.commands import check, run_json
 from tests.support.node import AGENT_CONFIG, CERTIFICATE, PASSWORD
-from tests.support.parts import free_port
+from tests.support.parts import free_port, sh
 from tests.support.pki import issue, kubelet_certificate
 from tests.support.supervisor import BOOTSTRAP_TOKEN, TOKEN_SECRET, Supervisor
 
 
 def use(node, url, token):
     node.write(AGENT_CONFIG, f"server: {url}\ntoken: '{token}'\n")
+
+
+def give_login(node, supervisor):
+    """The certificate and key that the node would have from an earlier join."""
+    issued = kubelet_certificate("node-1", supervisor.client_ca)
+    node.write(CERTIFICATE, issued.pem)
+    node.write(CERTIFICATE.replace(".crt", ".key"), issued.key_pem)
 
 
 def sent_a_secret(supervisor):
@@ -71,15 +78,49 @@ def test_a_server_asks_itself_and_a_200_while_it_starts_is_unknown(joined, super
 
 def test_the_kubelets_certificate_logs_in_once_a_bootstrap_token_has_expired(joined, supervisor):
     use(joined, supervisor.url, BOOTSTRAP_TOKEN)
-    issued = kubelet_certificate("node-1", supervisor.client_ca)
-    joined.write(CERTIFICATE, issued.pem)
-    joined.write(CERTIFICATE.replace(".crt", ".key"), issued.key_pem)
-    check(joined, "accepted")
-    assert [status for *_, status in supervisor.probes] == [401, 200]
-    supervisor.bootstrap_valid = False
-    assert check(joined, "unknown").codes == ["bad-token"]
+    give_login(joined, supervisor)
     supervisor.nodes.add("node-1")
+    supervisor.bootstrap_valid = False
     check(joined, "accepted")
+    joined.remove(CERTIFICATE)
+    assert check(joined, "unknown").codes == ["bad-token"]
+
+
+@pytest.mark.parametrize("options", [(), ("--heal",)])
+def test_with_a_bootstrap_token_a_deleted_node_is_not_accepted_and_gets_no_secret(
+    joined, supervisor, options
+):
+    use(joined, supervisor.url, BOOTSTRAP_TOKEN)
+    give_login(joined, supervisor)
+    finding = check(joined, "unknown", *options).finding("node-deleted")
+    assert supervisor.secrets == {}
+    assert finding["severity"] == "error" and "restart alone does not help" in finding["message"]
+    [removal] = re.findall(r": (rm .*)", finding["fix"])
+    assert removal == f"rm {joined.path(CERTIFICATE)}"
+    sh("sh", "-c", removal)
+    check(joined, "accepted")
+
+
+def test_with_a_static_token_a_deleted_node_is_accepted(joined, supervisor):
+    give_login(joined, supervisor)
+    check(joined, "accepted")
+
+
+@pytest.mark.parametrize("itself", ["down", "starting", "ready"])
+def test_a_server_that_cannot_judge_itself_asks_its_server(joined, supervisor, tmp_path, itself):
+    supervisor.secrets["node-1"] = "another"
+    with Supervisor(tmp_path, supervisor.ca).serving() as own:
+        own.distro = supervisor.distro = "k3s"
+        own.starting = itself == "starting"
+        port = free_port() if itself == "down" else own.port
+        options = f"--https-listen-port {port} --server {supervisor.url} --token {own.token}"
+        joined.unit("k3s", f"/usr/local/bin/k3s server {options}")
+        if itself == "ready":
+            check(joined, "accepted")
+            assert supervisor.requests == []
+        else:
+            assert check(joined, "rejected").codes == ["password-mismatch"]
+            assert own.probes == []
 
 
 @pytest.mark.parametrize(
@@ -284,9 +325,7 @@ def test_each_command_for_the_node_in_a_fix_keeps_the_root(joined, supervisor, a
 
 def test_the_empty_403_of_v1_22_is_a_wrong_token_and_the_agent_token_is_advised(joined, supervisor):
     use(joined, supervisor.url, "wrong")
-    issued = kubelet_certificate("node-1", supervisor.client_ca)
-    joined.write(CERTIFICATE, issued.pem)
-    joined.write(CERTIFICATE.replace(".crt", ".key"), issued.key_pem)
+    give_login(joined, supervisor)
     supervisor.is_v1_22 = True
     refused = check(joined, "unknown").finding("bad-token")
     use(joined, supervisor.url, "")

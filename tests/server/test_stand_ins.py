@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.server.test_check import give_login
 from tests.support.node import CERTIFICATE, ID, PASSWORD, clean_environment, vectors
 from tests.support.parts import background, free_port, need_programs, wait_until
-from tests.support.pki import kubelet_certificate
 from tests.support.supervisor import BOOTSTRAP_TOKEN, TOKEN_SECRET, basic_login
 
 AGENT = Path(__file__).parents[1] / "support/stand-in-agent"
@@ -47,13 +47,6 @@ def test_the_supervisor_gives_each_recorded_answer_in_order(supervisor):
     assert list(supervisor.secrets) == ["d-1"]
 
 
-def certify(node, supervisor):
-    """Give the node the certificate and key that it would have from an earlier join."""
-    issued = kubelet_certificate("node-1", supervisor.client_ca)
-    node.write(CERTIFICATE, issued.pem)
-    node.write(CERTIFICATE.replace(".crt", ".key"), issued.key_pem)
-
-
 @contextmanager
 def running_agent(node, url, token, *options):
     need_programs("curl")
@@ -81,7 +74,7 @@ def test_the_agent_makes_nothing_until_a_server_has_answered(node, supervisor):
 
 @pytest.mark.slow
 def test_with_a_bootstrap_token_a_deleted_node_joins_only_without_its_certificate(node, supervisor):
-    certify(node, supervisor)
+    give_login(node, supervisor)
     with running_agent(node, supervisor.url, BOOTSTRAP_TOKEN) as agent:
         for _ in range(2):
             assert "Node authorization rejected" in agent.stderr.readline()
@@ -93,7 +86,7 @@ def test_with_a_bootstrap_token_a_deleted_node_joins_only_without_its_certificat
 
 @pytest.mark.slow
 def test_with_a_static_token_a_deleted_node_joins(node, supervisor):
-    certify(node, supervisor)
+    give_login(node, supervisor)
     with running_agent(node, supervisor.url, supervisor.token):
         wait_until(lambda: has_joined(node))
     assert supervisor.secrets == {"node-1": node.password}
