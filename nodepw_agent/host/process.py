@@ -2,16 +2,22 @@
 
 import os
 import signal
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.files import reason
 from nodepw_agent.host.text import printable
 
-_STDERR_KEPT = 1 << 16
-_EXIT_POLL = 0.05
+if TYPE_CHECKING:  # A boot that starts no process should not pay for the import.
+    from subprocess import Popen
+
+_STDERR_LIMIT = 4 << 20
+# `communicate` has no limit of size, and waits for a daemon that has inherited the pipes. So it is
+# called for this long at a time, and only a few more times once the program itself has ended.
+_TURN_SECONDS = 0.02
+_TURNS_AFTER_EXIT = 10
 
 
 class ProgramError(Exception):
@@ -55,14 +61,17 @@ def run(
     pass_fds: Sequence[int] = (),
 ) -> Result:
     """Run to the end. `env` adds to our own environment; `limit` bounds stdout."""
-    stdout = bytearray()
-    child = Child(argv, deadline, stdin=stdin, env=env, pass_fds=pass_fds)
-    for chunk in child.output():
-        stdout += chunk
-        if len(stdout) > limit:
-            child.end()
-            raise TooMuchOutput(f"{argv[0]} printed more than {limit >> 10} KiB")
-    return Result(child.status, bytes(stdout), child.stderr)
+    from subprocess import PIPE
+
+    reader = _pipe_with(stdin)
+    try:
+        process = _start(argv, env, stdin=reader, stderr=PIPE, pass_fds=pass_fds)
+    finally:
+        os.close(reader)
+    try:
+        return _collect(process, argv[0], deadline, limit)
+    finally:
+        _end(process)
 
 
 def run_on_terminal(argv: Sequence[str], seconds: float, env: Mapping[str, str]) -> None:
@@ -86,93 +95,93 @@ class Child:
         argv: Sequence[str],
         deadline: Deadline,
         *,
-        stdin: bytes = b"",
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
         may_prompt: bool = False,
     ) -> None:
-        import subprocess  # A boot that starts no process should not pay for it.
+        from subprocess import DEVNULL, PIPE
 
-        self.status = -signal.SIGKILL
-        self.stderr = b""
-        self._name, self._deadline, self._unsent = argv[0], deadline, stdin
-        try:
-            self._process = subprocess.Popen(
-                argv,
-                bufsize=0,
-                stdin=None if may_prompt else subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=None if may_prompt else subprocess.PIPE,
-                env={**os.environ, **(env or {})},
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-        except FileNotFoundError:
-            raise ProgramMissing(f"{argv[0]} is not installed") from None
-        except OSError as failure:
-            raise ProgramError(f"{argv[0]} cannot be started: {reason(failure)}") from None
+        self.status, self.stderr = -signal.SIGKILL.value, b""
+        self._name, self._deadline, self._is_ended = argv[0], deadline, False
+        streams = {} if may_prompt else {"stdin": DEVNULL, "stderr": PIPE}
+        self._process = _start(argv, env, pass_fds=pass_fds, **streams)
 
     def output(self) -> Generator[bytes, None, None]:
+        import select
+
+        stdout = self._process.stdout
         try:
-            yield from self._exchange()
+            while stdout and self._deadline.remaining:
+                if select.select([stdout], [], [], self._deadline.remaining)[0]:
+                    if not (chunk := stdout.read(1 << 20)):
+                        break
+                    yield chunk
+            else:
+                raise TooSlow(f"{self._name} did not finish in time")
+            self.status, _, self.stderr = _collect(self._process, self._name, self._deadline, 0)
         finally:
             self.end()
 
     def end(self) -> None:
         """Kill the program and all that it started."""
-        import subprocess
+        if not self._is_ended:  # Later, its id could be another program's.
+            self._is_ended = True
+            _end(self._process)
 
-        process = self._process
-        if process.returncode is None:
-            # The child is not reaped yet, so its id cannot have passed to another group.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):
-                self.status = process.wait(0.2)
-        for pipe in (process.stdin, process.stdout, process.stderr):
-            if pipe:
-                pipe.close()
 
-    def _exchange(self) -> Iterator[bytes]:
-        import select
+def _start(argv: Sequence[str], env: Mapping[str, str] | None, **options: Any) -> "Popen[bytes]":
+    from subprocess import PIPE, Popen
 
-        stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
-        writing = [stdin] if stdin else []
-        for pipe in writing:
-            os.set_blocking(pipe.fileno(), False)
-        reading = [pipe for pipe in (stdout, stderr) if pipe]
-        while True:
-            if writing and not self._unsent:
-                writing.pop().close()
-            exited = self._has_exited()
-            if not exited and not self._deadline.remaining:
-                raise TooSlow(f"{self._name} did not finish in time")
-            wait = 0 if exited else _EXIT_POLL if reading else 0.0005
-            readable, writable, _ = select.select(
-                reading, writing, [], min(wait, self._deadline.remaining)
-            )
-            # A grandchild may hold the pipes open, so their end is not waited for.
-            if exited and not (readable and self._deadline.remaining):
-                return
-            for pipe in writable:
-                self._send(pipe.fileno())
-            for pipe in readable:
-                if not (chunk := os.read(pipe.fileno(), 1 << 20)):
-                    reading.remove(pipe)
-                elif pipe is stdout:
-                    yield chunk
-                else:
-                    self.stderr = (self.stderr + chunk)[-_STDERR_KEPT:]
+    env = {**os.environ, **(env or {})}
+    try:
+        return Popen(argv, bufsize=0, stdout=PIPE, env=env, start_new_session=True, **options)
+    except FileNotFoundError:
+        raise ProgramMissing(f"{argv[0]} is not installed") from None
+    except OSError as failure:
+        raise ProgramError(f"{argv[0]} cannot be started: {reason(failure)}") from None
 
-    def _send(self, pipe: int) -> None:
+
+def _pipe_with(data: bytes) -> int:
+    """The end to read from. `communicate` stops sending its input when it is called again."""
+    from threading import Thread
+
+    reader, writer = os.pipe()
+
+    def send() -> None:
+        with suppress(BrokenPipeError), open(writer, "wb") as stream:
+            stream.write(data)
+
+    Thread(target=send, daemon=True).start()
+    return reader
+
+
+def _collect(process: "Popen[bytes]", name: str, deadline: Deadline, limit: int) -> Result:
+    from subprocess import TimeoutExpired
+
+    turns_left = _TURNS_AFTER_EXIT
+    while turns_left:
+        if process.poll() is not None:
+            turns_left -= 1
+        elif not deadline.remaining:
+            raise TooSlow(f"{name} did not finish in time")
         try:
-            self._unsent = self._unsent[os.write(pipe, self._unsent) :]
-        except BrokenPipeError:
-            self._unsent = b""
+            stdout, stderr = process.communicate(timeout=_TURN_SECONDS)
+            turns_left = 0
+        except TimeoutExpired as so_far:
+            stdout, stderr = so_far.stdout or b"", so_far.stderr or b""
+        if len(stdout) > limit:
+            raise TooMuchOutput(f"{name} printed more than {limit >> 10} KiB")
+        if len(stderr or b"") > _STDERR_LIMIT:
+            raise ProgramError(f"{name} printed more than {_STDERR_LIMIT >> 20} MiB of errors")
+    return Result(process.returncode, stdout, stderr or b"")
 
-    def _has_exited(self) -> bool:
-        if not hasattr(os, "waitid"):  # macOS, where only the laptop commands run.
-            if (status := self._process.poll()) is not None:
-                self.status = status
-            return status is not None
-        return bool(os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
+def _end(process: "Popen[bytes]") -> None:
+    from subprocess import TimeoutExpired
+
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with suppress(TimeoutExpired):  # A program that is stuck in a driver cannot be killed.
+        process.wait(0.2)
+    for pipe in filter(None, (process.stdout, process.stderr)):
+        pipe.close()

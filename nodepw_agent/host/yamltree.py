@@ -1,6 +1,7 @@
 """Reading YAML within bounds. Scalars stay as typed, since each reader has its own rules."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from nodepw_agent.host.text import decode
@@ -55,11 +56,10 @@ def documents(data: bytes) -> Iterator[Node]:
 def parsed_documents(text: str) -> Iterator[Node]:
     import yaml  # A node with no configuration file should not pay for it.
 
-    events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    expansion = _Expansion()
     try:
-        for event in events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                yield _Composer(events).compose(next(events), 1)
+        for document in yaml.compose_all(text, _loader()):
+            yield expansion.of(document, depth=1)
     except yaml.MarkedYAMLError as failure:
         line = failure.problem_mark.line + 1 if failure.problem_mark else 1
         # Newer releases of libyaml have a limit of their own, which their look-ahead meets first.
@@ -69,45 +69,60 @@ def parsed_documents(text: str) -> Iterator[Node]:
         raise YamlError("it holds a control character") from None
 
 
-class _Composer:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
-        self._anchors: dict[str, tuple[Node, int, int, int]] = {}
-        self._nodes = self._text = self._deepest = 0
+@cache
+def _loader() -> Any:
+    """PyYAML's own composer, on libyaml's parser. The composer in C crashes on deep nesting."""
+    import yaml
 
-    def compose(self, event: Any, depth: int) -> Node:
-        kind, line = type(event).__name__, event.start_mark.line + 1
-        if kind == "AliasEvent":
-            if event.anchor not in self._anchors:
-                raise YamlError(f"line {line}: a value that starts with * needs quotes")
-            node, nodes, text, height = self._anchors[event.anchor]
-            self._count(nodes, text, depth + height, line)
+    parser: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+    class Bounded(yaml.composer.Composer):
+        depth = count = 0
+
+        def compose_node(self: Any, parent: Any, index: Any) -> Any:
+            event = self.peek_event()
+            line = event.start_mark.line + 1
+            if isinstance(event, yaml.AliasEvent):
+                if event.anchor not in self.anchors:  # PyYAML's own error would quote the value.
+                    raise YamlError(f"line {line}: a value that starts with * needs quotes")
+                return super().compose_node(parent, index)
+            self.anchors.pop(event.anchor, None)  # The agent lets an anchor be defined again.
+            self.depth += 1
+            self.count += 1
+            if self.depth > DEEPEST and isinstance(event, yaml.CollectionStartEvent):
+                raise YamlError(f"line {line}: {_TOO_DEEP}")
+            if self.count > _MOST_NODES:
+                raise YamlError(f"line {line}: it is too large")
+            node: Any = super().compose_node(parent, index)
+            self.depth -= 1
+            node.tag = event.tag  # Only one that was typed.
             return node
-        nodes, text, outer_deepest, self._deepest = self._nodes, self._text, self._deepest, 0
-        if kind == "ScalarEvent":
-            self._count(1, len(event.value), depth - 1, line)
-            node = Scalar(event.value, line, event.style or "", event.tag)
-        else:
-            self._count(1, 0, depth, line)
-            items = []
-            while not type(child := next(self._events)).__name__.endswith("EndEvent"):
-                items.append(self.compose(child, depth + 1))
-            if kind == "SequenceStartEvent":
-                node = Sequence(items, line, event.tag)
-            else:
-                node = Mapping(list(zip(items[::2], items[1::2], strict=True)), line, event.tag)
-        if event.anchor:
-            size = (self._nodes - nodes, self._text - text, self._deepest - depth)
-            self._anchors[event.anchor] = (node, *size)
-        self._deepest = max(self._deepest, outer_deepest)
-        return node
 
-    def _count(self, nodes: int, text: int, depth: int, line: int) -> None:
-        self._nodes += nodes
-        self._text += text
-        self._deepest = max(self._deepest, depth)
+    class Loader(Bounded, parser):  # type: ignore[misc]
+        def __init__(self, text: str) -> None:
+            parser.__init__(self, text)
+            Bounded.__init__(self)
+
+    return Loader
+
+
+class _Expansion:
+    """Turns PyYAML's nodes into ours, with a copy for each alias."""
+
+    def __init__(self) -> None:
+        self._nodes = self._text = 0
+
+    def of(self, node: Any, depth: int) -> Node:
+        line = node.start_mark.line + 1
+        self._nodes += 1
+        if self._nodes > _MOST_NODES or self._text > _MOST_TEXT:
+            raise YamlError(f"line {line}: it is too large once its aliases are expanded")
+        if node.id == "scalar":
+            self._text += len(node.value)
+            return Scalar(node.value, line, node.style or "", node.tag)
         if depth > DEEPEST:
             raise YamlError(f"line {line}: {_TOO_DEEP}")
-        if self._nodes > _MOST_NODES or self._text > _MOST_TEXT:
-            how = " once its aliases are expanded" if self._anchors else ""
-            raise YamlError(f"line {line}: it is too large{how}")
+        if node.id == "sequence":
+            return Sequence([self.of(item, depth + 1) for item in node.value], line, node.tag)
+        pairs = [(self.of(key, depth + 1), self.of(value, depth + 1)) for key, value in node.value]
+        return Mapping(pairs, line, node.tag)
