@@ -4,20 +4,25 @@ import gc
 import io
 import os
 import signal
+import stat
 import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from unittest.mock import patch
 
 import pytest
+import typer.main
 
 from nodepw_agent.__main__ import main
 
 _TEXT = {"encoding": "utf-8", "errors": "surrogateescape"}
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _set_aside = {}
+_fsync = os.fsync
+_parser_of = cache(typer.main.get_command)
 
 
 def own_environment():
@@ -32,6 +37,7 @@ def call(argv, env, stdin, cwd, timeout):
         undo.enter_context(_signals(timeout))
         _replace_streams(undo)
         _replace_surroundings(undo, argv, env, cwd)
+        _save_time(undo)
         try:
             status = main()
         except SystemExit as ending:
@@ -148,6 +154,22 @@ def _replace_surroundings(undo, argv, env, cwd):
     undo.callback(_clear_caches)
 
 
+def _save_time(undo):
+    """Half of a call would go on building the same parser, and on syncing scratch files.
+
+    Only strace can see a sync, and it gets a real child.
+    """
+
+    def fsync(file):
+        mode = os.stat(file if isinstance(file, int) else file.fileno()).st_mode
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            _fsync(file)
+
+    undo.enter_context(patch.object(typer.main, "get_command", _parser_of))
+    if os.fsync is _fsync:  # Else the test has put in its own.
+        undo.enter_context(patch.object(os, "fsync", fsync))
+
+
 def _set_environment(wanted):
     for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
@@ -164,5 +186,5 @@ def _clear_caches():
             classes = [member for member in members if isinstance(member, type)]
             members += [method for each in classes for method in vars(each).values()]
             _caches[name] = [member for member in members if hasattr(member, "cache_clear")]
-        for cache in _caches[name]:
-            cache.cache_clear()
+        for cached in _caches[name]:
+            cached.cache_clear()
