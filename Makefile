@@ -1,18 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.ready
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 BUILDER := PYTHONPATH=packaging $(BIN)/python -m builder
 
-.PHONY: demo test quick lint parts bundle dist bench lock lock-python
+.PHONY: demo test test-real lint parts bundle image dist bench lock lock-python
 
 demo: $(VENV)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/demo
 
-test: $(VENV) parts
-	$(BIN)/pytest -n 2 --dist loadgroup
+# Needs no root, and installs nothing outside the checkout.
+test: $(VENV)
+	$(PYTEST) --no-loadscope-reorder -m 'not slow'
 
-quick: $(VENV)
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
+# The real parts and the guests. If the machine goes down, test-real.log names the tests that ran.
+test-real: $(VENV)
+	@echo "This is for a machine that can be thrown away. As root it installs QEMU and more," >&2
+	@echo "which may upgrade systemd, and it boots guests on this machine's kernel." >&2
+	@if [ -t 0 ] && [ -z "$$CI" ]; then printf 'Enter goes on, Ctrl-C stops. ' >&2; read -r _; fi
+	@sh scripts/install-parts
+	$(PYTEST) -m slow --note-starts=test-real.log
 
 lint: $(VENV)
 	$(BIN)/ruff check .
@@ -25,6 +32,10 @@ parts:
 # For this processor, or for ARCHITECTURES=x86_64 or aarch64. Needs only make and Python.
 bundle: $(VENV)
 	@$(BUILDER) bundle dist $(ARCHITECTURES)
+
+# The image and the chart. Needs no RPM or squashfs tools.
+image: $(VENV)
+	$(BUILDER) $(if $(IMAGE),--image '$(IMAGE)') image dist $(or $(ARCHITECTURES),x86_64 aarch64)
 
 # IMAGE=HOST/PATH names the repository that the chart pulls the image from.
 dist: $(VENV)

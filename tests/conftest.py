@@ -1,14 +1,21 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.namespace import mount_namespace
 from tests.support.node import AGENT_CONFIG, ID, PASSWORD, Node
+from tests.support.parts import sh
 from tests.support.supervisor import Supervisor
 from tests.support.tpm import Swtpm, Tang
 
+pytest_plugins = ["tests.support.tiers"]
+
 os.umask(0o022)
+# The program can tell a disk from RAM, and a scratch root stands for a disk.
+if sh("stat", "--file-system", "--format=%T", tempfile.gettempdir()).strip() in ("tmpfs", "ramfs"):
+    os.environ["TMPDIR"] = tempfile.tempdir = "/var/tmp"
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )

@@ -19,15 +19,15 @@ jobs:
       # The tests mount loop devices and overlays, and an overlay cannot lie on the container's own.
       options: --user root --privileged --init --volume /dev:/dev --volume /tmp
     steps:
-      - name: Install what the checkout and make need
+      - name: Install what the checkout needs
         run: |
           apt-get update -qq
-          apt-get install -y -qq --no-install-recommends ca-certificates git make python3-venv
+          apt-get install -y -qq --no-install-recommends ca-certificates git
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-          # The upgrade tests build the first release from its commit.
+          # The upgrade tests build the earlier releases from their commits.
           fetch-depth: 0
       - run: sh .ci/run
       - name: Build the release
@@ -42,7 +42,7 @@ jobs:
             exit 1
           fi
           make dist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: github.ref_type == 'tag'
         with:
           name: dist
@@ -60,15 +60,15 @@ jobs:
     env:
       IMAGE: ${{ vars.IMAGE }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
           sparse-checkout: scripts
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist
-      - uses: sigstore/cosign-installer@v4.0.0
+      - uses: sigstore/cosign-installer@v4.1.2
         with:
           cosign-release: v3.0.4
       - name: Log in to the image registry

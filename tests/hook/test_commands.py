@@ -16,7 +16,7 @@ from tests.support.node import (
     Node,
     run,
 )
-from tests.support.parts import REPOSITORY, need_programs, sh
+from tests.support.parts import REPOSITORY, sh
 
 UNITS = "/etc/systemd/system"
 DROP_IN = "90-nodepw-agent.conf"
@@ -233,7 +233,6 @@ def test_the_demo_shows_the_identity_coming_back():
 def test_root_needs_no_privileges(node):
     drop = ()
     if os.geteuid() == 0:
-        need_programs("setpriv")
         drop = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
     assert node.ensure(through=drop).json["action"] == "generated"
 

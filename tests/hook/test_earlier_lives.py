@@ -123,7 +123,7 @@ def test_an_earlier_lifes_record_in_the_tpm_does_not_double_it_when_the_tools_ar
         assert node.ensure().json["node_name"] == name
 
 
-@pytest.mark.parametrize("firmware", ["tpm", "efi"])
+@pytest.mark.parametrize("firmware", [pytest.param("tpm", marks=pytest.mark.slow), "efi"])
 def test_two_containers_on_one_host_share_no_password(tmp_path, request, node, firmware):
     if firmware == "tpm":
         request.getfixturevalue("tpm")
@@ -148,6 +148,7 @@ def test_a_refused_duplicate_that_is_renamed_hears_nothing_of_the_old_node(node)
     assert "renamed" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hostname", ["localhost", "w1.lan"])
 def test_a_store_that_takes_five_seconds_does_not_cost_the_name(node, hostname):
     need_programs("strace")
@@ -229,6 +230,7 @@ def test_after_a_board_swap_the_hook_and_status_give_one_command(joined):
     assert "foreign-identity" not in joined.status().codes
 
 
+@pytest.mark.slow
 def test_a_uefi_write_that_the_firmware_drops_is_not_a_save(joined):
     need_programs("strace")
     joined.path(EFI_DIRECTORY).mkdir(parents=True)

@@ -66,6 +66,7 @@ def test_the_fix_for_a_reimage_is_one_command_and_a_fresh_image_needs_no_configu
     assert not uefi.status().json["survives"]["reimage"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ["keep-in-firmware: true", "stores: [{type: efi}]"])
 def test_it_is_written_in_one_call_and_a_second_boot_writes_and_starts_nothing(
     uefi, tmp_path, settings
@@ -187,6 +188,7 @@ def test_useless_firmware_holds_no_start_back_and_promises_nothing(
     assert "--keep-in-firmware" not in status.stdout and "nodepw-agent ensure" not in status.stdout
 
 
+@pytest.mark.slow
 def test_the_hook_hides_the_variable_again_although_it_is_immutable(kept):
     need_root()
     variable = kept.path(VARIABLE)

@@ -58,6 +58,7 @@ def test_an_unchanged_boot_writes_nothing(joined):
     assert joined.disk() == before
 
 
+@pytest.mark.slow
 def test_an_unchanged_boot_starts_no_process_and_imports_nothing_heavy(joined, tmp_path):
     need_programs("strace")
     joined.write("/etc/rancher/rke2/config.yaml", "server: https://127.0.0.1:1\ntoken: t\n")

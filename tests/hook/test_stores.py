@@ -192,7 +192,9 @@ def test_a_placeholder_uuid_is_no_machine(joined, uuid):
     assert joined.status().json["machine"] == "10000000abcdef"
 
 
-@pytest.mark.parametrize("how", ["group", "others", "owner", "symlink"])
+@pytest.mark.parametrize(
+    "how", ["group", "others", pytest.param("owner", marks=pytest.mark.slow), "symlink"]
+)
 def test_a_store_that_another_user_could_have_written_is_refused(joined, how):
     joined.remove("/etc", STORES[1])
     joined.configure(timeout=1)

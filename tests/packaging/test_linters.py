@@ -15,7 +15,8 @@ def test_shellcheck_passes_every_shell_script():
     listing = sh(
         "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=REPOSITORY
     )
-    paths = (REPOSITORY / name for name in listing.split("\0"))
+    # The tests' cases are users' files and earlier releases' outputs, kept as they were.
+    paths = (REPOSITORY / name for name in listing.split("\0") if "/cases/" not in name)
     scripts = [path for path in paths if path.is_file() and is_shell_script(path)]
     assert {REPOSITORY / ".ci/run", REPOSITORY / "packaging/files/bundle.sh"} < set(scripts)
     assert sh(part("linters") / "bin/shellcheck", *scripts) == ""

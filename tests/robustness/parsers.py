@@ -12,7 +12,8 @@ from nodepw_agent.findings import Problem
 from nodepw_agent.host import mounts, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, from_bytes
-from nodepw_agent.provision.cloud_init import render_capi, render_cloud_init
+from nodepw_agent.provision.capi import render_capi
+from nodepw_agent.provision.cloud_init import render_cloud_init
 from nodepw_agent.provision.ignition import render_butane, render_ignition
 from nodepw_agent.provision.payload import Payload
 from nodepw_agent.seeds.encoding import format_seed, parse_seed

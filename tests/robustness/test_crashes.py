@@ -59,6 +59,7 @@ def scenario(request, node, supervisor, tmp_path):
     return command, right, calls_under(node.root, tmp_path / "trace")
 
 
+@pytest.mark.slow
 def test_each_file_and_its_directory_are_synced_before_anything_depends_on_them(scenario):
     _, _, calls = scenario
     renames = [(index, call) for index, call in enumerate(calls) if call.name.startswith("rename")]

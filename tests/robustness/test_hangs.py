@@ -39,6 +39,7 @@ def test_a_held_lock_costs_a_healthy_node_neither_its_start_nor_its_name(joined)
         assert joined.ensure(status=75, through=WITHIN_5_S).codes == ["lock-busy"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_merely_slow_does_not_hold_up_a_healthy_node(node):
     need_programs("strace")
     node.write(PASSWORD, "joined")

@@ -49,18 +49,21 @@ def test_an_export_opens_whole(stored, node):
     assert {**WHOLE, "disowned": []}.items() <= node.record().items()
 
 
+@pytest.mark.slow
 def test_an_nv_index_opens(node, its_tpm):
     node.configure(stores=[{"type": "tpm-nv"}])
     assert node.ensure().json["action"] == "restored"
     assert (node.password, node.read(ID)) == (WHOLE["password"], WHOLE["id"])
 
 
+@pytest.mark.slow
 def test_the_same_tpm_gives_the_same_password(stored, node, its_tpm):
     node.ok("forget", "--yes")  # Its NV index has a record, which would come first.
     node.ensure()
     assert node.password == (stored / "tpm-password").read_text().strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["clevis", "systemd-creds"])
 def test_sealed_seeds_and_records_open(stored, node, its_tpm, tool):
     need_root()

@@ -34,6 +34,7 @@ def earlier_hook(request, tmp_path_factory):
     return ensure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent_config", ["", "with-node-id: true"])
 @pytest.mark.parametrize(
     ("earlier_hook", "has", "settings"),

@@ -58,6 +58,7 @@ def test_a_truncated_or_foreign_seal_never_gives_a_random_password(node, tpm, op
     assert node.password is None
 
 
+@pytest.mark.slow
 def test_a_seed_sealed_to_the_host_key_does_not_survive_a_reimage(node):
     seal(node)
     assert node.path("/var/lib/systemd/credential.secret").exists()
@@ -176,6 +177,7 @@ def test_sealing_to_another_file_overwrites_it_only_when_forced(node, tpm):
     assert node.read(SEED) == SEED_TEXT
 
 
+@pytest.mark.slow
 def test_a_seed_that_cannot_be_sealed_is_left_as_it_was(node):
     result = node.run("seed", "seal", node.write(SEED, SEED_TEXT), *CLEVIS_TPM)
     assert (

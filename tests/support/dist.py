@@ -12,20 +12,26 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tests.support.parts import REPOSITORY, missing, need_programs, part, sh
+from tests.support.parts import REPOSITORY, missing, need_programs, only_if_slow, part, sh
 
 BUILDER = (sys.executable, "-m", "builder")
 BUILDER_ENV = {**os.environ, "PYTHONPATH": str(REPOSITORY / "packaging")}
 _PROGRAMS = {"deb": ["dpkg-deb"], "rpm": ["rpmbuild"], "raw": ["mksquashfs"]}
 
 
-@cache
 def _built(*words: str) -> Path:
+    only_if_slow("a build")
+    return _build_once(*words)
+
+
+@cache
+def _build_once(*words: str) -> Path:
     return Path(sh(*BUILDER, *words, env=BUILDER_ENV, timeout=900).strip())
 
 
 def release_file(extension: str, architecture: str = "x86_64") -> Path:
-    need_programs(*_PROGRAMS.get(extension, []))
+    if extension in _PROGRAMS:
+        need_programs(*_PROGRAMS[extension])
     return _built("file", architecture, extension)
 
 
@@ -77,10 +83,12 @@ def cache_directory() -> Path:
 RELEASES = {
     "0.1.0": "81718cddf4eebddfb7a4820bf9506df7a5446600",
     "0.2.0": "398352e034e8b40617a421226c81297ca6341a06",
+    "0.3.0": "5fe51af3445e63ee320d646ed1ccaf5b476e3729",
 }
 
 
 def source_of(version, directory):
+    only_if_slow("the git history")
     git, commit = ("git", "-C", REPOSITORY), RELEASES[version]
     if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
         missing(f"commit {commit}, which `git fetch --unshallow` brings")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import in_process
+from tests.support.parts import need_programs
 
 PROGRAM = os.environ.get("NODEPW_TEST_PROGRAM", str(Path(sys.executable).with_name("nodepw-agent")))
 VECTORS = Path(__file__).parents[1] / "vectors"
@@ -83,6 +84,8 @@ def run(*arguments, env=None, stdin="", cwd=None, through=(), child=False):
     as does a test of what the program imports, or of what it leaves behind when it exits.
     """
     argv = [*map(str, through), PROGRAM, *map(str, arguments)]
+    if "strace" in through:
+        need_programs("strace")
     whole_env = {**clean_environment(), **(env or {})}
     if child or through or _needs_a_process(arguments, env or {}):
         done = subprocess.run(

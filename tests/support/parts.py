@@ -14,26 +14,38 @@ import pytest
 PARTS = Path(os.environ.get("NODEPW_TEST_PARTS", "/var/cache/nodepw-agent-parts"))
 REPOSITORY = Path(__file__).parents[2]
 
+quick_test = None  # The running test's name, unless it is marked slow.
+
+
+def only_if_slow(what):
+    """Fails on every machine, also one that has the part, so that `make test` never needs it."""
+    if quick_test:
+        pytest.fail(f"{quick_test} needs {what}. Mark it with @pytest.mark.slow.", pytrace=False)
+
 
 def missing(what):
-    message = f"needs {what}; as root on Debian, run: make parts"
+    only_if_slow(what)
+    message = f"needs {what}; as root on a Debian that can be thrown away, run: make test-real"
     if os.environ.get("CI") == "true":
         pytest.fail(message)
     pytest.skip(message)
 
 
 def need_programs(*names):
+    only_if_slow(", ".join(names))
     for name in names:
         if not shutil.which(name):
             missing(name)
 
 
 def need_root():
+    only_if_slow("root")
     if os.geteuid() != 0:
         missing("root")
 
 
 def part(name):
+    only_if_slow(f"the real part {name}")
     if not (PARTS / name).exists():
         missing(PARTS / name)
     return PARTS / name
