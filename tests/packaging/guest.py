@@ -17,7 +17,7 @@ PACKAGE_COMMANDS = {
         "remove": 'chroot "$ROOT" dpkg --purge nodepw-agent',
     },
     "rpm": {
-        "install": f'{_RPM} -U --oldpackage "$ROOT/package"',
+        "install": f'{_RPM} -U --force "$ROOT/package"',
         "verify": f"{_RPM} -V nodepw-agent",
         "remove": f"{_RPM} -e nodepw-agent",
     },

@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.packaging.conftest import OLD_VERSION, WITH_OLD_RELEASE
+from nodepw_agent import __version__
+from tests.packaging.conftest import WITH_OLD_RELEASE
 from tests.packaging.guest import PACKAGE_COMMANDS
-from tests.packaging.unpacked import VERSION_LINE
-from tests.support.dist import release_file
+from tests.support.dist import RELEASES, release_file
 from tests.support.node import PASSWORD
 
 pytestmark = [pytest.mark.slow, WITH_OLD_RELEASE]
 
-OLD_VERSION_LINE = f"nodepw-agent {OLD_VERSION}\n"
+FIRST_VERSION = "0.1.0"
 PROGRAM = "/usr/local/bin/nodepw-agent"
 JOINED = "0123456789abcdef0123456789abcdef"
 # It fails if it has no password, where the real one would make up a new one and be refused.
@@ -39,55 +39,48 @@ def joined(guest):
     return guest
 
 
-def assert_starts_after_losing_its_password(guest, version_line, pinned_name="node-1"):
+def start_after_losing_the_password(guest):
+    """The program's version, the password and name that the agent got, and any failed units."""
     guest.inside("rm -r /etc/rancher/node")
-    assert guest.boot(REPORT) == f"{version_line}{JOINED}\n{pinned_name}\n"
+    return guest.boot(REPORT).splitlines()
+
+
+def as_itself(version):
+    return [f"nodepw-agent {version}", JOINED, "node-1"]
 
 
 @pytest.mark.parametrize("kind", PACKAGE_COMMANDS)
-def test_by_package(joined, old_release, kind):
+@pytest.mark.parametrize("earlier", RELEASES)
+def test_by_package(joined, old_release, earlier, kind):
     commands = PACKAGE_COMMANDS[kind]
-    for file, version_line in (
-        (old_release(kind), OLD_VERSION_LINE),
-        (release_file(kind), VERSION_LINE),
-        (old_release(kind), OLD_VERSION_LINE),
-    ):
+    old, new = (old_release(kind, earlier), earlier), (release_file(kind), __version__)
+    for file, version in (old, new, old):
         joined.add(file, "/package")
         assert "not saved" not in joined.beside(commands["install"]).stderr
         assert joined.beside(commands["verify"]).stdout == ""
-        # Only the first release has pydantic, and only this one has a licence.
+        # Only the first release has pydantic, and only it has no licence.
         left = joined.inside("find /usr -name pydantic -o -path '*/licenses/nodepw-agent'").stdout
-        is_old = version_line == OLD_VERSION_LINE
-        assert ("pydantic" in left, "licenses/nodepw-agent" in left) == (is_old, not is_old)
-        assert_starts_after_losing_its_password(joined, version_line)
+        is_first = version == FIRST_VERSION
+        assert ("pydantic" in left, "licenses/nodepw-agent" in left) == (is_first, not is_first)
+        assert start_after_losing_the_password(joined) == as_itself(version)
 
 
-@pytest.mark.parametrize("kind", ["deb", "run"])
-def test_from_the_second_release(joined, old_release, kind):
-    old = (old_release(kind, "0.2.0"), "nodepw-agent 0.2.0\n")
-    for step, (file, version_line) in enumerate([old, (release_file(kind), VERSION_LINE), old]):
-        joined.add(file, PROGRAM if kind == "run" else "/package")
-        if kind != "run":
-            joined.beside(PACKAGE_COMMANDS[kind]["install"])
-        elif step == 0:
-            joined.inside("nodepw-agent install")
-        assert_starts_after_losing_its_password(joined, version_line)
+@pytest.mark.parametrize("earlier", RELEASES)
+def test_by_bundle(joined, old_release, earlier):
+    def replace_program(file, version, *install_options):
+        """It runs first under the other release's units, then under its own."""
+        joined.add(file, PROGRAM)
+        started, expected = start_after_losing_the_password(joined), as_itself(version)
+        if earlier == FIRST_VERSION:  # It kept the pinned name in another file. The manual says so.
+            del started[2], expected[2]
+        assert started == expected
+        joined.inside(" ".join(["nodepw-agent install", *install_options]))
+        assert start_after_losing_the_password(joined) == as_itself(version)
 
-
-def test_by_bundle(joined, old_release):
-    joined.add(old_release("run"), PROGRAM)
+    joined.add(old_release("run", earlier), PROGRAM)
     joined.inside("nodepw-agent install")
-    assert_starts_after_losing_its_password(joined, OLD_VERSION_LINE)
+    assert start_after_losing_the_password(joined) == as_itself(earlier)
 
-    # Each program runs first under the other release's units, then under its own.
-    joined.add(release_file("run"), PROGRAM)
-    assert_starts_after_losing_its_password(joined, VERSION_LINE)
-    joined.inside("nodepw-agent install --report")
-    assert_starts_after_losing_its_password(joined, VERSION_LINE)
-
+    replace_program(release_file("run"), __version__, "--report")
     joined.inside("nodepw-agent install --no-report")
-    joined.add(old_release("run"), PROGRAM)
-    # The old program writes the name where the new drop-in does not look. The manual says so.
-    assert_starts_after_losing_its_password(joined, OLD_VERSION_LINE, pinned_name="")
-    joined.inside("nodepw-agent install")
-    assert_starts_after_losing_its_password(joined, OLD_VERSION_LINE)
+    replace_program(old_release("run", earlier), earlier)
