@@ -107,6 +107,8 @@ def test_a_hashes_file_may_have_base64_too():
         f"node  hash\n----  ----\na  {NEW}",
         f"node,hash\na,{NEW}\nnode,hash",
         f"Password hashes\nnode,hash\na,{NEW}",
+        f"Rack 4,\nExported on Monday,\nnode,hash\na,{NEW}",
+        f'node,was,hash,notes\na,{OLD},{NEW},"two\nlines"',
     ],
 )
 def test_a_hashes_file_may_have_its_columns_in_any_order(text):
@@ -119,7 +121,12 @@ def test_a_hashes_file_may_have_its_columns_in_any_order(text):
         (f"node,rack,hash\n,r1,{NEW}", "expected a name"),
         (f"node,name,hash\npve1,a,{NEW}", "differ"),
         (f"notes,node,hash\nx,a,{NEW}\nTotal,,{NEW}", "line 3: expected a name"),
-        (f"worker,hash,role\nalpha,{OLD},node\nbeta,{NEW},server", "line 2: expected a name"),
+        (f"worker,hash,role\nalpha,{OLD},node\nbeta,{NEW},server", "line 1: .* column `node`"),
+        (f"node,old_hash,new_hash\na,{OLD},{NEW}", "`old_hash` and `new_hash` differ"),
+        (f"node,hash,hash\na,{OLD},{NEW}", "`hash` and `hash` differ"),
+        (f"hash,rack\n{NEW},r1", "line 1: .* column `node`"),
+        (f"node,secret\na,{NEW}", "no column is headed `hash`"),
+        (f"b {OLD}\nnode,hash\na,{NEW}", "line 1: a hash comes before the header"),
         (f"a {NEW}\ntotal bad", "line 2: The hash is not valid"),
         (f"node,hash\nb,no hash\na,{NEW}", "line 2"),
     ],

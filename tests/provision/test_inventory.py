@@ -4,7 +4,7 @@ import shlex
 import pytest
 import yaml
 
-from nodepw_agent.agent.inventory import parse_inventory
+from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
 from nodepw_agent.findings import Problem
 from tests.provision.rendering import CASES, FLEET
 from tests.support.node import run
@@ -37,6 +37,10 @@ SAMPLES |= {
     "a label named node": "NAME  STATUS  ROLES  NODE\nw1  Ready  a  big\nw2  Ready  a  small\n",
     "a title over a CSV": "Node list\nipv4,name\n192.0.2.1,w1\n192.0.2.2,w2\n",
     "a title in a cell": "Nodes,\nname,rack\nw1,4\nw2,4\n",
+    "two titles": "Node list\nExported on Monday\nname,rack\nw1,4\nw2,4\n",
+    "a cell of two lines": 'name,notes\nw1,"was\nw3"\nw2,\n',
+    "aligned, with blanks in cells": "Rack   Node Name\nrow 4  w1\nrow 5  w2\n",
+    "fenced, under group headings": "```\nPlace,,Size\nrack,name,cores\n4,w1,8\n4,w2,8\n```\n",
     "VMs": "vmid,name,status\n101,w1,running\n102,w2,stopped\n",
     "node beats others": "hostname,node\nfirst,w1\nsecond,w2\n",
 }
@@ -97,12 +101,15 @@ def test_a_doubtful_first_line_is_refused_until_it_is_marked_as_a_node(first):
         ("name,rack\n,r4\n", "line 2: '' is not a node name"),
         ('{"items": [{"kind": "Pod", "metadata": {"name": "a"}}]}', "not a list of Nodes"),
         ("w1 w1", "duplicate"),
+        ('name,notes\nw1,"open\nw2,x\n', "line 2: a quote is not closed"),
+        ("alpha,agent\nbeta,node\ngamma,server\n", "line 1"),
+        pytest.param("\n".join(f"w{n}" for n in range(100_001)), "more than 100,000", id="many"),
     ],
 )
 def test_refusals(text, said):
     with pytest.raises(Problem) as caught:
         parse_inventory(text.encode(), "file")
-    code, _, message, fix = caught.value.finding
+    code, _, message, fix, _ = caught.value.finding
     assert code == "inventory-invalid" and said in f"{message} {fix}"
 
 
@@ -136,3 +143,24 @@ def test_a_yaml_inventory_that_is_too_large_says_so():
     nodes = "".join(f"- metadata: {{name: w{n}}}\n" for n in range(50_000))
     with pytest.raises(Problem, match="too large"):
         parse_inventory(f"apiVersion: v1\nitems:\n{nodes}".encode(), "file")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("start", "filler", "said"),
+    [
+        ("", "a\n", "duplicate"),
+        ("name,rack\n", "a,\n", "duplicate"),
+        ("", "ab ", "duplicate"),
+        ("rack,name\n", "ab,", "columns"),
+        ('{"items": [', "{},", "not a list of Nodes"),
+    ],
+)
+def test_an_inventory_at_the_limit_fits_in_1_gib(tmp_path, start, filler, said):
+    (tmp_path / "key").write_text(FLEET["fleet_key"])
+    (tmp_path / "big").write_text(start + filler * ((INVENTORY_LIMIT - len(start)) // len(filler)))
+    options = ("--fleet-key", "key", "--out", "out", "--inventory", "big")
+    capped = run(
+        "render", "boothook", *options, cwd=tmp_path, through=("prlimit", "--as=1073741824")
+    )
+    assert said in capped.stderr

@@ -1,0 +1,193 @@
+"""The one reader of tables of nodes, for inventories and hashes. The header says what a column is.
+
+Cells are kept apart by commas, semicolons, tabs or bars, or by blanks as kubectl prints them.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from nodepw_agent.agent import names
+from nodepw_agent.findings import Problem
+from nodepw_agent.host.text import decode
+
+# Headings are compared in lower case, and without blanks, - and _.
+_NODE_HEADINGS = ("node", "nodes", "nodename", "nodenames")
+_HEADINGS = (*_NODE_HEADINGS, "name", "names", "host", "hosts", "hostname", "hostnames", "fqdn")
+_VM_HEADINGS = ("vm", "vmname", "virtualmachine", "guest", "instance")
+# Alone on a line these are likely to be a node, so they are headings only before other columns.
+_LAST_RESORT_HEADINGS = ("server", "servername", "machine", "machinename", *_VM_HEADINGS)
+_TOTAL = re.compile(r"\W*((grand|sub)[ -]?)?totals?(\W*|\W* .*)", re.I)
+_MOST_TITLES = 10
+_LONGEST_HEADER = 1 << 16
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class NodeFile:
+    """A user's file. It is read anew for each pass: a list of its lines could fill the memory."""
+
+    def __init__(self, data: bytes, where: str, code: str) -> None:
+        self.where, self._code = where, code
+        try:
+            self.text = re.sub(r"\x1b\[[\d;]*m", "", decode(data))  # Without a terminal's colours.
+        except ValueError as failure:
+            raise Problem(code, f"{where}: {failure}.", "Save it as UTF-8.") from None
+
+    def lines(self) -> Iterator[Line]:
+        """Without comment lines, empty rows, Markdown's rules and fences, and Excel's `sep=` line."""
+        for number, text in enumerate(io.StringIO(self.text), 1):
+            if text.strip(' \t\n,;|"-:=+') and not text.lstrip().startswith(("#", "```", "sep=")):
+                yield Line(number, text.rstrip("\n"))
+
+    def entries(self) -> Iterator[Line]:
+        """The lines of a file that is no table, trimmed and without comments."""
+        return (Line(number, text.partition("#")[0].strip()) for number, text in self.lines())
+
+    def refusal(self, number: int | None, cause: str, fix: str) -> Problem:
+        place = self.where if number is None else f"{self.where}, line {number}:"
+        return Problem(self._code, f"{place} {cause}.", fix)
+
+    def table(self) -> "NodeTable | None":
+        """None unless a line heads a column of names, and has nothing but titles above it."""
+        top = list(islice(self.lines(), _MOST_TITLES))
+        # From below, because a title such as `Node list` would pass for a header too.
+        for index, line in reversed(list(enumerate(top))):
+            if len(line.text) <= _LONGEST_HEADER:
+                table = NodeTable(self, line, titles=top[:index])
+                if table.name_columns and all(table.has_title(each.text) for each in top[:index]):
+                    return table
+        return None
+
+
+class NodeTable:
+    def __init__(self, file: NodeFile, header: Line, titles: list[Line]) -> None:
+        self._file, self.header, self.titles = file, header, titles
+        text = header.text.partition(" #")[0]
+        self._delimiter = (
+            max(",;\t|", key=text.count) if re.search(r"[,;\t|]", text.strip()) else ""
+        )
+        self._header_cells = self._split(text)
+        self.headings = [_heading(cell) for cell in self._header_cells]
+        self.name_columns = _name_columns(self.headings)
+
+    def has_title(self, text: str) -> bool:
+        """Whether a line above the header cannot be a row or a header itself."""
+        text = text.strip()
+        if len(self.headings) == 1 or names.is_valid(text) or len(text) > _LONGEST_HEADER:
+            return False
+        if self._delimiter:
+            filled = [_heading(cell) for cell in self._split(text) if cell]
+            spans_columns = len(filled) < sum(map(bool, self.headings))
+            return len(filled) == 1 or (spans_columns and not _name_columns(filled))
+        is_prose = self.header.text.isupper() or not (text.islower() or text.isupper())
+        return is_prose and "  " not in text and text != self.header.text.strip()
+
+    def rows(self) -> Iterator[Row]:
+        """Without repeats of the header, as where two listings were joined."""
+        below = (line for line in self._file.lines() if line.number > self.header.number)
+        rows = self._csv_rows(below) if self._delimiter else map(self._aligned_row, below)
+        return (row for row in rows if row.cells != self._header_cells)
+
+    def is_total(self, row: Row) -> bool:
+        """A row that sums the others up has that word first, and no other name."""
+        column = self.name_columns[0]
+        name = "".join(row.cells[column : column + 1])
+        has_name = re.search("[a-zA-Z]", name) and not _TOTAL.fullmatch(name)
+        return not has_name and bool(_TOTAL.fullmatch(next(filter(None, row.cells), "")))
+
+    def name_in(self, row: Row) -> str:
+        if len(self.headings) == 1:
+            return " ".join(row.cells)
+        return self.cell_in(row, self.name_columns, "node")
+
+    def cell_in(self, row: Row, columns: list[int], meaning: str) -> str:
+        """Any of these columns could be meant, so they must agree."""
+        count, expected = len(row.cells), len(self.headings)
+        # With a cell missing or split, those to its right are under the wrong headings.
+        if columns != [0] and (any(row.cells[expected:]) or count <= columns[-1]):
+            cause = f"it has {count} columns, and the header has {expected}"
+            raise self._file.refusal(row.number, cause, "Correct that line.")
+        values = [row.cells[column] for column in columns]
+        if len({value.lower() for value in values}) > 1:
+            either = " and ".join(f"`{self._header_cells[each].lower()}`" for each in columns)
+            cause = f"{either} differ, and either could be the {meaning}"
+            fix = f"Head the right column `{meaning}`, and remove the other."
+            raise self._file.refusal(row.number, cause, fix)
+        return values[0]
+
+    def _split(self, text: str) -> list[str]:
+        if self._delimiter:
+            return _trimmed(next(self._reader(iter([text]))))
+        text = text.strip().strip('"')
+        if _heading(text) in (*_HEADINGS, *_LAST_RESORT_HEADINGS):
+            return [text]
+        # Where columns are aligned, a single blank is part of a heading: `Node Name`.
+        cells = re.split(r" {2,}", text)
+        return (
+            cells if len(cells) > 1 and _name_columns(list(map(_heading, cells))) else text.split()
+        )
+
+    def _aligned_row(self, line: Line) -> Row:
+        text = line.text.partition("#")[0].strip().strip('"')
+        cells = re.split(r"\s{2,}", text, maxsplit=len(self.headings))
+        return Row(line.number, cells if len(cells) == len(self.headings) else text.split() or [""])
+
+    def _csv_rows(self, lines: Iterator[Line]) -> Iterator[Row]:
+        numbers: list[int] = []  # Of the row in hand: a quoted cell may span several lines.
+
+        def texts() -> Iterator[str]:
+            for number, text in lines:
+                numbers.append(number)
+                yield f"{text}\n"
+
+        try:
+            # An empty line at the end gives an empty row, unless an open quote swallows it.
+            for cells in self._reader(chain(texts(), ["\n"])):
+                if not cells:
+                    return
+                yield Row(first := numbers[0], _trimmed(cells))
+                numbers.clear()
+        except csv.Error:
+            first = numbers[0]
+        cause = "a quote is not closed, or a cell is too long"
+        raise self._file.refusal(first, cause, "Correct that line.")
+
+    def _reader(self, texts: Iterator[str]) -> Iterator[list[str]]:
+        texts = (text.replace("\0", "\ufffd") for text in texts)  # Python 3.10's csv refuses NUL.
+        return csv.reader(texts, delimiter=self._delimiter, skipinitialspace=True)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return [cell.partition(" #")[0].strip() for cell in cells]
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\s_-]", "", cell.lower())
+
+
+def _name_columns(headings: list[str]) -> list[int]:
+    """The columns that may hold the names. A row with a number or a hash is data: it has none."""
+    if not headings or any(re.fullmatch(r"[\d.]+|\$.*|.{80,}", each) for each in headings):
+        return []
+    if re.search(r"\d$", headings[0]) and headings[0] not in ("ipv4", "ipv6"):
+        return []
+    if headings[:3] == ["name", "status", "roles"]:
+        return [0]  # kubectl's own table, to which `-L` adds a column for any label.
+    # In a hypervisor's list of VMs, `node` and `host` are what each VM runs on.
+    rivals = ("name", *_VM_HEADINGS) if {*_NODE_HEADINGS, "host"} & set(headings) else ()
+    for tier in (_NODE_HEADINGS, _HEADINGS):
+        if set(tier) & set(headings):
+            return [index for index, each in enumerate(headings) if each in (*tier, *rivals)]
+    return [0] if len(headings) > 1 and headings[0] in _LAST_RESORT_HEADINGS else []
