@@ -1,10 +1,14 @@
-"""What starts the agent, where that is not a systemd unit that takes our drop-in."""
+"""What starts the agent, where that is not a systemd unit that takes our drop-in.
+
+A marker tells the kind of host. Its scripts are neither run nor parsed, only searched for the few
+settings that say who the node is.
+"""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Literal, NamedTuple
 
 from nodepw_agent.agent import flags, unit_syntax
@@ -23,13 +27,19 @@ _INITS = {
 _OTHER_INITS = {"init": "init scripts", "procd": "procd", "dinit": "dinit"}  # By process 1's name.
 _ROOTLESS_UNIT = "k3s-rootless.service"
 # Each has a directory for a service, with a script named `run` in it. The enabled ones come first.
-_SERVICE_DIRECTORIES = {
+_SERVICES = {
     "runit": ("/var/service", "/etc/service", "/etc/sv", "/etc/runit/sv"),
     "s6": ("/etc/s6/sv", "/etc/s6-overlay/s6-rc.d", "/etc/services.d"),
 }
 _ENGINES = ("docker", "podman", "nerdctl", "ctr", "docker-compose", "podman-compose")
 _VERBS = {"run", "start", "up", "exec", "play"}
 _COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+_VALUE = r"""[\s"',=]+([^\s"',\]]+)"""
+_FLAG = re.compile(
+    rf"(--(?:node-name|data-dir|config|server|(?:agent-)?token(?:-file)?)){_VALUE}"
+    r"|(--(?:with-node-id|rootless)(?:=\w+)?)"
+)
+_VARIABLE = re.compile(r"""\b((?:K3S|RKE2)_[A-Z_]+)(?:=|: )["']?([^\s"']*)""")
 
 
 class Launcher(NamedTuple):
@@ -96,7 +106,7 @@ def _other_services(root: Root, unit: str) -> Iterator[tuple[Launcher, str]]:
         for path in agents_in("/etc/init.d"):
             is_openrc = "openrc-run" in root.read_setting(path).partition("\n")[0]
             yield Launcher("script", "OpenRC" if is_openrc else "init scripts", path), path
-    for supervisor, directories in _SERVICE_DIRECTORIES.items():
+    for supervisor, directories in _SERVICES.items():
         for path in (f"{each}/run" for directory in directories for each in agents_in(directory)):
             yield Launcher("script", supervisor, path), path
     for home in _homes(root):
@@ -119,58 +129,67 @@ def _homes(root: Root) -> list[str]:
 
 
 def _from_file(root: Root, launcher: Launcher, path: str, unit: Unit) -> Unit:
-    """A script is read for plain assignments and the agent's command. It is never run."""
     name = os.path.basename(path.removesuffix("/run"))
-    # OpenRC's settings, runit's, and the files that K3s's installer adds.
-    settings = [f"/etc/conf.d/{name}", f"{os.path.dirname(path)}/conf"]
-    settings += [f"/etc/rancher/k3s/{name}.env"]
-    text = "\n".join(map(root.read_setting, [*settings, path])).replace("\\\n", " ")
-    text = re.sub(r"(?m)^\s*(#.*|export )", "", text)
-    variables = {**unit.environment, **unit_syntax.parse_environment(text)}
-    started = [
-        variables[key] for key in ("ExecStart", "command", "command_args") if key in variables
-    ]
-    line = " ".join(started or re.findall(r"(?m)^\s*exec (.*(?:k3s|rke2).*)", text)[-1:])
-    line = re.sub(r"\$\{?(\w+)[^}\s\"']*\}?", lambda match: variables.get(match[1], ""), line)
-    command = tuple(unit_syntax.split_words(line))
-    hook = (
-        re.search(r"(?m)^.*nodepw-agent\S* ensure\b.*", text) if launcher.kind == "script" else None
+    # OpenRC's settings, runit's, and the file that K3s's installer adds.
+    beside = (
+        f"/etc/conf.d/{name}",
+        f"{os.path.dirname(path)}/conf",
+        f"/etc/rancher/k3s/{name}.env",
     )
-    hook_line, hook_file = (hook[0].strip(), path) if hook else ("", "")
-    return Unit(name, True, command, line, variables, "/", hook_line, hook_file)
+    text = _uncommented(root, *beside, path)
+    service = _with_settings_in(text, Unit(name, True, environment=unit.environment))
+    if hook := re.search(r".*nodepw-agent\S* ensure\b.*", text):
+        return service._replace(hook=hook[0].strip(), hook_file=path)
+    return service
 
 
 def _container(root: Root, unit: Unit) -> tuple[Launcher, Unit] | None:
-    words = _engine_command(unit.command)
-    if not words:
+    if not (words := _engine_command(unit.command)):
         return None
-    is_subcommand = (
-        word in ("agent", "server") and not before.startswith("-")
-        for before, word in pairwise(words)
-    )
-    start = next((index for index, found in enumerate(is_subcommand, 1) if found), len(words))
-    options, environment = words[:start], dict(unit.environment)
-    for flag, value in _pairs(options):
-        if flag in ("-e", "--env") and "=" in value:
-            environment.update([(value.partition("=")[0], value.partition("=")[2])])
-        elif flag == "--env-file":
-            environment |= unit_syntax.parse_environment(root.read_setting(value))
-    described = " ".join(options)
-    if "up" in options:
-        named = [value for flag, value in _pairs(options) if flag in ("-f", "--file")]
-        paths = (os.path.join(unit.working_directory, each) for each in named or _COMPOSE_FILES)
-        described = re.sub(r"(?m)^\s*#.*", "", "\n".join(map(root.read_setting, paths)))
-    has_hosts_name = re.search(r"(--uts|--net|--network|network_mode)[=: ]+[\"']?host\b", described)
-    own_name = re.search(r"(?:--hostname|\s-h|\shostname)[=: ]+[\"']?([\w.-]+)", described)
+    line = " ".join(words)
+    named = re.findall(r" (?:-f|--file|--env-file)[ =](\S+)", line)
+    if "up" in words and not named:
+        named = list(_COMPOSE_FILES)
+    paths = (os.path.join(unit.working_directory, each) for each in named)
+    text = f"{_uncommented(root, *paths)}\n{line}"
+    has_hosts_name = re.search(r"(--uts|--net|--network|network_mode)[=: ]+[\"']?host\b", text)
+    own_name = re.search(r"(?:--hostname|\s-h|\shostname)[=: ]+[\"']?([\w.-]+)", text)
     launcher = Launcher(
         "container",
         os.path.basename(words[0]).removesuffix("-compose"),
-        reads_host_files=shares_node_directory(described),
+        reads_host_files=shares_node_directory(text),
         host_name=own_name[1] if own_name else "" if has_hosts_name else None,
     )
-    program = "rke2" if "rke2" in described else "k3s"
-    unit = unit._replace(command=(program, *words[start:]), environment=environment)
-    return launcher, unit
+    return launcher, _with_settings_in(text, unit)
+
+
+def _uncommented(root: Root, *paths: str) -> str:
+    text = "\n".join(map(root.read_setting, paths)).replace("\\\n", " ")
+    return re.sub(r"(?m)(^|[ \t])#.*|^[ \t]*export ", "", text)
+
+
+def _with_settings_in(text: str, unit: Unit) -> Unit:
+    """One rule for every kind of script: the agent's long flags and variables, wherever they are.
+
+    Without them the hook would take the host name for the node's, and derive another password.
+    """
+    known = {**unit.environment, **unit_syntax.parse_environment(text)}
+
+    def expanded(value: str) -> str:
+        value = re.sub(r"\$\{?(\w+)\}?", lambda match: known.get(match[1], match[0]), value)
+        return unit_syntax.UNKNOWN if "$" in value or "`" in value else value
+
+    words = re.findall(r"""[^\s"',=\[\]]+""", text)
+    roles = (
+        word
+        for before, word in pairwise(words)
+        if word in ("agent", "server") and not re.match(r"--?\w", before)  # Not `--name server`.
+    )
+    command = ["rke2" if "rke2" in text else "k3s", *islice(roles, 1)]
+    for flag, value, switch in _FLAG.findall(text):
+        command.append(switch or f"{flag}={expanded(value)}")
+    variables = {name: expanded(value) for name, value in _VARIABLE.findall(text)}
+    return unit._replace(command=tuple(command), environment={**unit.environment, **variables})
 
 
 def _engine_command(command: tuple[str, ...]) -> list[str]:
@@ -188,13 +207,6 @@ def _engine_command(command: tuple[str, ...]) -> list[str]:
         if first and _VERBS.intersection(words):
             found = words[programs.index(first) :]
     return found
-
-
-def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Each word, with what would be its value if it is a flag."""
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        flag, equals, value = word.partition("=")
-        yield flag, value if equals else following
 
 
 def shares_node_directory(described: str) -> bool:

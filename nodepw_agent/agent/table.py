@@ -46,7 +46,7 @@ class NodeFile:
             raise Problem(code, f"{where}: {failure}.", "Save it as UTF-8.") from None
 
     def lines(self) -> Iterator[Line]:
-        """Without comment lines, empty rows, Markdown's rules and fences, and Excel's `sep=` line."""
+        """Without comments, empty rows, Markdown's rules and fences, and Excel's `sep=` line."""
         for number, text in enumerate(io.StringIO(self.text), 1):
             if text.strip(' \t\n,;|"-:=+') and not text.lstrip().startswith(("#", "```", "sep=")):
                 yield Line(number, text.rstrip("\n"))

@@ -8,8 +8,34 @@ from nodepw_agent.agent.settings import Agent
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.root import Root
 
-_DIRECTORY = os.path.dirname(PASSWORD_FILE)
-_KEEP = f"Keep {_DIRECTORY} on a disk that lasts."
+_BEFORE_THE_AGENT = "in {}, before the agent is started"
+# For each kind of host, why a drop-in is of no use, and the way that works. As in the drop-in, each
+# line lets a node that has a password start, whatever becomes of the hook.
+_WAYS = {
+    "script": (
+        "This host starts its services with {name}, so nothing runs the hook.",
+        "Keep {directory} on a disk that lasts.\n"
+        "Or, to have it restored, put this line {where}: "
+        "{program} ensure || test -s {directory}/password || exit 1",
+    ),
+    "nixos": (
+        "This is NixOS, where only the system's configuration can add the hook to a unit.",
+        "Keep {directory} on a disk that lasts. With impermanence, add it to the persisted "
+        "directories.\nOr, to have it restored, in configuration.nix: "
+        "systemd.services.{service}.serviceConfig.ExecStartPre = "
+        "[ \"/bin/sh -c '{program} ensure --unit %n || test -s {directory}/password'\" ];",
+    ),
+    "rootless": (
+        "This is rootless K3s, which has its own {directory}. The hook cannot reach it.",
+        "Keep {data}/agent{directory} on a disk that lasts.",
+    ),
+    "container": (
+        "{unit} runs the agent in a {name} container, and shows no volume that gives it this "
+        "host's {directory}. It would never read what the hook writes.",
+        "If it has joined, first: {engine} cp CONTAINER:{directory} /etc/rancher/\n"
+        "Give it a fixed --hostname, and the volume: -v {directory}:{directory}\nThen: ",
+    ),
+}
 
 
 def cannot_hook(root: Root, agent: Agent) -> Finding | None:
@@ -17,42 +43,21 @@ def cannot_hook(root: Root, agent: Agent) -> Finding | None:
     launcher, unit = agent.launcher, agent.unit
     if launcher.takes_drop_in or unit.hook:
         return None
-    # As in the drop-in, a node that has a password starts whatever becomes of the hook.
-    program, has_password = shlex.quote(_program(root)), f"test -s {PASSWORD_FILE}"
-    if launcher.kind == "container":
-        message = (
-            f"{unit.name} runs the agent in a {launcher.name} container, and shows no volume that "
-            f"gives it this host's {_DIRECTORY}. It would never read what the hook writes."
-        )
-        engine = "podman" if launcher.name == "podman" else "docker"
-        fix = (
-            f"If it has joined, first: {engine} cp CONTAINER:{_DIRECTORY} /etc/rancher/\n"
-            f"Give it a fixed --hostname, and the volume: -v {_DIRECTORY}:{_DIRECTORY}\n"
-            f"Then: {root.command('install')}"
-        )
-    elif launcher.kind == "rootless":
-        data = agent.options.get("data-dir") or f"{launcher.place}/.rancher/k3s"
-        message = f"This is rootless K3s, which has its own {_DIRECTORY}. The hook cannot reach it."
-        fix = f"Keep {data}/agent{_DIRECTORY} on a disk that lasts."
-    elif launcher.kind == "nixos":
-        service = unit.name.removesuffix(".service") if unit.found else "k3s"
-        line = f"/bin/sh -c '{program} ensure --unit %n || {has_password}'"
-        message = "This is NixOS, where only the system's configuration can add the hook to a unit."
-        fix = (
-            f"{_KEEP} With impermanence, add it to the persisted directories.\n"
-            f"Or, to have it restored, in configuration.nix: "
-            f'systemd.services.{service}.serviceConfig.ExecStartPre = [ "{line}" ];'
-        )
-    else:
-        script = root.shown(launcher.place) if launcher.place else "the agent's service script"
-        where = f"first in start_pre() of {script}" if launcher.name == "OpenRC" else ""
-        message = f"This host starts its services with {launcher.name}, so nothing runs the hook."
-        fix = (
-            f"{_KEEP}\nOr, to have it restored, put this line "
-            f"{where or f'in {script}, before the agent is started'}: "
-            f"{program} ensure || {has_password} || exit 1"
-        )
-    return warning("cannot-hook", message, fix)
+    script = root.shown(launcher.place) if launcher.place else "the agent's service script"
+    where = "first in start_pre() of {}" if launcher.name == "OpenRC" else _BEFORE_THE_AGENT
+    words = {
+        "name": launcher.name,
+        "unit": unit.name,
+        "service": unit.name.removesuffix(".service") if unit.found else "k3s",
+        "directory": os.path.dirname(PASSWORD_FILE),
+        "program": shlex.quote(_program(root)),
+        "where": where.format(script),
+        "data": agent.options.get("data-dir") or f"{launcher.place}/.rancher/k3s",
+        "engine": "podman" if launcher.name == "podman" else "docker",
+    }
+    message, way = (text.format(**words) for text in _WAYS[launcher.kind])
+    then = root.command("install") if launcher.kind == "container" else ""
+    return warning("cannot-hook", message, (way, then))
 
 
 def limits_of_own_line(agent: Agent) -> list[Finding]:

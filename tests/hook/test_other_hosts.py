@@ -96,6 +96,61 @@ def test_with_the_advised_volume_a_container_is_hooked_under_its_own_name(node):
     assert status.json["node_name"] == "inner-1"
 
 
+INSTALLER = """#!/sbin/openrc-run
+command="/usr/local/bin/k3s"
+command_args="agent \\
+\t'--node-name' \\
+\t'W7' \\
+    >>/var/log/k3s-agent.log 2>&1"
+"""
+PACKAGE = '#!/sbin/openrc-run\ncommand=/usr/bin/k3s\ncommand_args="${K3S_EXEC} ${K3S_OPTS}"\n'
+RUN = "/etc/sv/k3s-agent/run"
+NAMED_CONTAINER = f"[Service]\nExecStart={DOCKER.format('-e K3S_NODE_NAME=w7')}"
+COMPOSE = "[Service]\nWorkingDirectory=/srv\nExecStart=/usr/bin/docker compose up\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        ({OPENRC_SCRIPT: INSTALLER}, "w7"),
+        (
+            {
+                OPENRC_SCRIPT: PACKAGE,
+                "/etc/conf.d/k3s-agent": 'K3S_OPTS="--node-name=w7"\nK3S_EXEC=agent',
+            },
+            "w7",
+        ),
+        (
+            {
+                OPENRC_SCRIPT: HOSTS["openrc"][0][OPENRC_SCRIPT],
+                "/etc/rancher/k3s/k3s-agent.env": "K3S_NODE_NAME='w7'",
+            },
+            "w7",
+        ),
+        ({RUN: 'N=w7\n# --node-name old\nexec k3s agent --node-name "$N" # --node-name x'}, "w7"),
+        ({RUN: "exec k3s agent --node-name $(hostname -s)"}, None),
+        ({RUN: "exec k3s agent --node-label a=b"}, "node-1"),
+        (
+            {f"{UNITS}/k3s.service": NAMED_CONTAINER},
+            "w7",
+        ),
+        (
+            {
+                f"{UNITS}/k3s.service": COMPOSE,
+                "/srv/compose.yaml": 'services:\n  a:\n    command: ["agent", "--node-name", "w7"]',
+            },
+            "w7",
+        ),
+    ],
+)
+def test_a_name_is_found_in_any_kind_of_script_or_said_to_be_unknown(node, files, name):
+    for path, text in files.items():
+        node.write(path, text)
+    status = node.status()
+    assert "cannot-hook" in status.codes
+    assert (status.json["node_name"] or None, "agent-config" in status.codes) == (name, not name)
+
+
 def test_an_image_with_no_agent_yet_takes_the_hook(node):
     assert "Hooked" in node.ok("install").stdout
     assert "the agent's unit is not here yet" in node.run("status").stdout
