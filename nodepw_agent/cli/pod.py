@@ -85,7 +85,6 @@ def _hash(_options: argparse.Namespace) -> Report:
     from nodepw_agent.agent.unit import read_unit, unit_name
     from nodepw_agent.provision.pod import host
     from nodepw_agent.provision.pod.place import Places
-    from nodepw_agent.provision.pod.program import Program
 
     # Not to the log, which log collectors keep long after the pod is gone.
     with open(_TERMINATION_MESSAGE, "w", encoding="utf-8") as message:
@@ -97,7 +96,7 @@ def _hash(_options: argparse.Namespace) -> Report:
         if answer is None:
             # The host has no copy of the program, so the image's reads the host's files from here.
             start = ("-I", "-S", "-B", f"{IMAGE_TREE}/start.py", "nodepw-agent")
-            python = Program(Root(IMAGE_TREE), "/bin/python")
+            python = host.Program(Root(IMAGE_TREE), "/bin/python")
             answer = python.order(*start, "hash", "--root", _HOST_MOUNT)
         message.write(answer.fields["hash"])
     return Report("The hash is in the termination message.", findings=findings)

@@ -196,7 +196,11 @@ def test_a_pod_that_is_deleted_halfway_takes_its_changes_back(host):
     before = host.state()
     with background(*host.pod_command("install")) as nsenter:
         wait_until(host.disk.path("/run/tried").exists, 120)
-        os.kill(int(sh("pgrep", "-P", nsenter.pid)), signal.SIGTERM)
+        # By a handle that is checked once it is open: a bare id could pass to another process.
+        pod = sh("pgrep", "-P", nsenter.pid)
+        with open(os.pidfd_open(int(pod))) as handle:
+            assert sh("pgrep", "-P", nsenter.pid) == pod
+            signal.pidfd_send_signal(handle.fileno(), signal.SIGTERM)
         assert nsenter.wait(120) == 128 + signal.SIGTERM
     assert host.state() == before
 
@@ -253,7 +257,7 @@ def test_a_packaged_host_keeps_its_program_and_units_and_gains_reports(stopped_h
 
 
 def test_an_older_program_from_elsewhere_is_left_alone_with_a_warning(host):
-    host.disk.write(PROGRAM, "#!/bin/sh\necho 'Usage: nodepw-agent install [--json]'\n", 0o755)
+    host.disk.write(PROGRAM, "#!/bin/sh\necho nodepw-agent 0.2.0\n", 0o755)
     before = host.state()
     assert "[program-too-old]" in host.chart(config={"name": "always"}).stderr
     host.chart(removeHook=True)

@@ -5,15 +5,17 @@ import json
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from nodepw_agent import __version__
 from nodepw_agent.agent.machine_config import CURRENT_CONFIG
 from nodepw_agent.config import CHART_FILE
-from nodepw_agent.findings import Problem
+from nodepw_agent.findings import NO_AIM, Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod.program import Program, why_untrusted
+from nodepw_agent.provision.pod.host import Program, why_untrusted
 from nodepw_agent.provision.pod.settings import file_content
 from tests.fleet.quick_host import (
     BUNDLE,
@@ -39,7 +41,14 @@ NOBODY = 65534
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     need_root()
-    monkeypatch.setattr(process, "run", partial(run_bundle_in_process, tmp_path / "host"))
+
+    def run(argv, *others, **options):
+        # The real program takes no --root beside --version.
+        if argv[1:] == ["--version"] and Path(argv[0]).read_bytes().startswith(BUNDLE):
+            return process.Result(0, f"nodepw-agent {__version__}\n".encode(), b"")
+        return run_bundle_in_process(tmp_path / "host", argv, *others, **options)
+
+    monkeypatch.setattr(process, "run", run)
     return QuickHost(tmp_path / "host")
 
 
@@ -174,7 +183,6 @@ def test_a_timer_that_does_not_start_fails_the_pod_unless_it_is_masked(host):
 
 @pytest.mark.parametrize("config", [UNMOUNTED, UNWRITABLE, {"seed": {"path": "/etc/no-seed"}}])
 def test_a_bad_value_is_refused_even_if_its_file_is_there_already(host, config):
-    """As release 0.2.0's pod left it, when that was killed."""
     host.install()
     host.write(CHART_FILE, file_content(config))
     assert refusal(partial(host.install, config=config)).code == "config-unworkable"
@@ -232,8 +240,14 @@ def test_uninstall_by_hand_leaves_a_machine_configs_drop_in_and_what_that_needs(
     assert host.read("/etc/systemd/system/nodepw-agent-heal@.service")
 
 
+def older(version):
+    """A bundle that tells its version, and leaves a trace if it is asked for more."""
+    script = f'echo nodepw-agent {version}; [ "$1" = --version ] || touch "$0.ran"'
+    return f"#!/bin/sh\nnodepw_payload_start=\n{script}"
+
+
 def test_a_release_that_would_rewrite_a_machine_configs_file_is_not_asked_to_install(host):
-    host.write(PROGRAM, '#!/bin/sh\necho --report; [ "$2" = --help ] || touch "$0.ran"', 0o755)
+    host.write(PROGRAM, older("0.2.0"), 0o755)
     give_to_machine_config(host, PROGRAM)
     before = host.state()
     assert codes(host.install()) == ["program-too-old"]
@@ -264,7 +278,7 @@ def test_a_purge_leaves_nothing_of_ours_but_the_live_password(host, removed_befo
 
 def test_a_purge_needs_no_help_from_an_older_bundle(host):
     host.install()
-    host.write(PROGRAM, '#!/bin/sh\nnodepw_payload_start=\n[ "$1" = --version ]', 0o755)
+    host.write(PROGRAM, older("0.2.9"), 0o755)
     host.take_off(purge=True)
     assert ours(host) == set()
 
@@ -330,7 +344,7 @@ def test_a_fix_that_needs_the_removed_program_says_how_to_get_it_back(host):
     host.install(config=GOOD)
     host.take_off()
     host.remove(PASSWORD)
-    fix = refusal(partial(host.take_off, purge=True, config=GOOD)).fix
+    fix = NO_AIM.spell(refusal(partial(host.take_off, purge=True, config=GOOD)).fix)
     assert "removeHook=false" in fix.splitlines()[0]
     host.install(config=GOOD)
     host.follow(fix)

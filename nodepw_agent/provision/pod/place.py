@@ -11,7 +11,7 @@ from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.durability import why_path_volatile
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod.program import Program, why_untrusted
+from nodepw_agent.provision.pod.host import Program, why_untrusted
 from nodepw_agent.provision.units import PACKAGED_PROGRAM
 
 # The first two are on PATH. The others serve hosts where only /var, or a part of it, lasts.

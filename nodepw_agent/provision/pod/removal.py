@@ -1,11 +1,12 @@
 """Taking the chart's work off a host. Each step can be done again after a kill."""
 
+from nodepw_agent import __version__
 from nodepw_agent.agent.unit import Unit, read_unit, unit_name
 from nodepw_agent.config import CHART_FILE
-from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.findings import Finding, Problem, on_node, warning
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod import place, rollout, services, settings
-from nodepw_agent.provision.pod.program import Program
+from nodepw_agent.provision.pod import host, place, rollout, settings
+from nodepw_agent.provision.pod.host import Program
 from nodepw_agent.provision.pod.rollout import PodLog, Wanted
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
 
@@ -17,7 +18,7 @@ def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
     rollout.end_trials(places)
     installed, log = places.installed(), PodLog([], places.passed_over())
     if stays := _why_not_the_charts(root, unit, installed):
-        if installed and unit.hook and rollout.can_serve_chart(installed, unit):
+        if installed and unit.hook and rollout.can_serve_chart(installed):
             installed.order("install", "--program", installed.path, "--no-report", *wanted.for_unit)
     elif installed or unit.hook or purge:
         try:
@@ -28,14 +29,15 @@ def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
             raise Problem.of(_with_program_gone(problem.finding), problem.status) from None
         finally:
             rollout.end_trials(places)
-    services.reload_if_stale(root, unit.name)
+    host.reload_if_stale(root, unit.name)
 
     removed = [] if stays else places.remove_bundles()
     removed += [CHART_FILE] if place.remove_with_directories(root, CHART_FILE) else []
     lines = [*filter(None, [stays]), *log.lines, *(f"Removed {path}" for path in removed)]
     if purge and stays:
+        forget = on_node("forget", "--saved", *wanted.for_unit)
         message = "The saved copies were not purged, because this host keeps its hook."
-        fix = f"Remove the hook in the way that it came, then: {root.command('forget', '--saved')}"
+        fix = ("Remove the hook in the way that it came, then: ", forget)
         log.findings.append(warning("not-purged", message, fix))
     is_purged = purge and not stays
     last = "The live password stays." if is_purged else "The password and its saved copies stay."
@@ -44,10 +46,11 @@ def remove(root: Root, wanted: Wanted, purge: bool) -> PodLog:
 
 
 def _with_program_gone(finding: Finding) -> Finding:
-    if "nodepw-agent " not in finding.fix:
-        return finding
-    first = "This needs the program back: upgrade with removeHook=false and purge=false."
-    return finding._replace(fix=f"{first}\n{finding.fix}")
+    first = (
+        "The program is no longer on this host. To run it there, upgrade with removeHook=false "
+        "and purge=false.\n"
+    )
+    return finding._replace(fix=(first, finding.fix)) if finding.fix else finding
 
 
 def _why_not_the_charts(root: Root, unit: Unit, installed: Program | None) -> str | None:
@@ -59,13 +62,13 @@ def _why_not_the_charts(root: Root, unit: Unit, installed: Program | None) -> st
 
 
 def _able_program(places: place.Places, wanted: Wanted, purge: bool) -> Program:
-    """The host's copy needs no room on the disk. But it may be gone, broken or too old."""
+    """The host's copy needs no room on the disk. But it may be gone or broken.
+
+    A purge cannot be undone, so no older guard than the image's decides on it.
+    """
     installed = places.installed()
-    if (
-        installed
-        and installed.starts()
-        and (not purge or installed.has_option("forget", "--saved"))
-    ):
+    version = installed.version() if installed else ()
+    if installed and version and (not purge or version >= host.version_in(__version__)):
         return installed
     return places.put_on_trial(wanted.bundle)
 

@@ -14,8 +14,11 @@ from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import durability, files
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod import place, services, settings
-from nodepw_agent.provision.pod.program import Printed, Program
+from nodepw_agent.provision.pod import host, place, settings
+from nodepw_agent.provision.pod.host import Printed, Program
+
+# Earlier releases lack commands that the pod gives, or would rewrite a MachineConfig's drop-in.
+_OLDEST_USABLE = (0, 3, 0)
 
 
 class Wanted(NamedTuple):
@@ -44,7 +47,7 @@ def install(root: Root, wanted: Wanted, report: bool) -> PodLog:
         log.lines.append(f"{unit.hook_file} belongs to a MachineConfig, and is left as it is.")
     if installed and not place.is_replaceable(root, installed.path):
         log.lines.append(f"{installed.path} was installed in another way, and is left as it is.")
-        if not can_serve_chart(installed, unit):
+        if not can_serve_chart(installed):
             message = f"{installed.path} is too old for the chart's configuration and for reports."
             fix = f"Upgrade it to {__version__} or later, then delete this pod."
             return PodLog(log.lines, [*log.findings, warning("program-too-old", message, fix)])
@@ -74,9 +77,9 @@ def install(root: Root, wanted: Wanted, report: bool) -> PodLog:
             _give_up(places, installed, unit)
         raise
     settings.accept(root)
-    services.reload_if_stale(root, unit.name)
+    host.reload_if_stale(root, unit.name)
     if report:
-        services.start_reports(root)
+        host.start_reports(root)
 
     is_changed = is_new or is_reconfigured or done.fields["changed"]
     log.lines.append("Nothing was restarted." if is_changed else "Nothing has changed.")
@@ -94,11 +97,8 @@ def is_machine_configs(root: Root, unit: Unit) -> bool:
     return unit.hook_file in owned_by_machine_config(root)
 
 
-def can_serve_chart(program: Program, unit: Unit) -> bool:
-    """Reports came with 0.2.0. The `install` of that release still rewrote OKD's drop-in."""
-    if is_machine_configs(program.root, unit):
-        return program.has_option("forget", "--saved")
-    return program.has_option("install", "--report")
+def can_serve_chart(program: Program) -> bool:
+    return program.version() >= _OLDEST_USABLE
 
 
 def _try_out(program: Program, wanted: Wanted, is_hooked: bool) -> None:
@@ -137,7 +137,7 @@ def _give_up(places: place.Places, had: Program | None, unit: Unit) -> None:
     """`had` and `unit` are as this run found them."""
     end_trials(places)
     if had:
-        had.starts()  # A new bundle that has run clears out the old one's tree. This unpacks it.
+        had.version()  # A new bundle that has run clears out the old one's tree. This unpacks it.
     elif not unit.hook:
         if program := places.installed():
             program.order("uninstall")

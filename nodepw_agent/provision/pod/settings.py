@@ -14,8 +14,8 @@ from nodepw_agent.config import CHART_FILE, config_files, keys_in, parse_setting
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
+from nodepw_agent.provision.pod.host import Printed
 from nodepw_agent.provision.pod.place import remove_with_directories
-from nodepw_agent.provision.pod.program import Printed
 
 Config = Mapping[str, object]
 
