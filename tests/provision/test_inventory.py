@@ -113,6 +113,7 @@ def test_refusals(text, said):
     assert code == "inventory-invalid" and said in f"{message} {fix}"
 
 
+@pytest.mark.slow
 def test_the_command_given_for_an_ansible_inventory_converts_it(tmp_path):
     (tmp_path / "key").write_text(FLEET["fleet_key"])
     command = ("render", "boothook", "--fleet-key", "key", "--out", "out", "--inventory")

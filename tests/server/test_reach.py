@@ -203,6 +203,7 @@ def test_a_default_clusters_ca_is_pinned_without_being_parsed(monkeypatch):
     assert pin(ca.pem) == (hashlib.sha256(ca.pem).hexdigest(), ca.pem)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("key", ["rsa:2048", "ed25519"])
 def test_a_chain_that_openssl_made_with_serial_0_is_pinned_by_its_root(tmp_path, key):
