@@ -1,12 +1,10 @@
 """Messages that RKE2, K3s and the kubelet log, and the forms in which logs reach people."""
 
 import json
+import tempfile
+from pathlib import Path
 
-from nodepw_agent.diagnose.clues import read_clues
-from nodepw_agent.diagnose.scan import Scanner
-from nodepw_agent.diagnose.tally import Tallies
-from nodepw_agent.diagnose.verdicts import verdicts
-from tests.support.node import vectors
+from tests.support.node import run, vectors
 
 VECTORS = [(case["line"], case["finding"]) for case in vectors("log-lines")]
 CASES = [(case["line"], case["finding"]) for case in vectors("log-cases")]
@@ -195,29 +193,38 @@ FORMS = {
 }
 
 
-def judge(*logs):
-    """The verdicts on these logs, without the cost of a process."""
-    tallies = Tallies()
-    for number, log in enumerate(logs):
-        data = log if isinstance(log, bytes) else "\n".join(log).encode()
-        scanner = Scanner()
-        tallies.add(number, read_clues(scanner.messages([data])))
-        tallies.note_ends(number, scanner.edge_stamps)
-    return verdicts(tallies.failures(), ["log"] * len(logs))
+def saved(name):
+    return (Path(__file__).with_name("cases") / name).read_text().splitlines()
+
+
+def doctor(*logs):
+    """What `doctor --json` says of these logs, on a machine that is no node."""
+    with tempfile.TemporaryDirectory() as directory:
+        names = [f"log-{number}" for number in range(len(logs))]
+        for name, log in zip(names, logs, strict=True):
+            Path(directory, name).write_bytes(
+                log if isinstance(log, bytes) else "\n".join(log).encode()
+            )
+        said = run("doctor", *names, "--json", "--root", directory, cwd=directory).stdout
+        return json.loads(said.replace(directory, "/mnt"))
 
 
 def summary(*logs):
-    return [(v.finding.code, v.finding.severity, v.node, v.times) for v in judge(*logs)]
+    return [(c["code"], c["severity"], c["node"], c["count"]) for c in doctor(*logs)["causes"]]
 
 
 def severities(*logs):
     return {node: severity for _, severity, node, _ in summary(*logs)}
 
 
-def fix_for(*logs):
-    [verdict] = judge(*logs)
-    return verdict.finding.fix
-
-
 def codes(*logs):
-    return [verdict.finding.code for verdict in judge(*logs)]
+    return [code for code, *_ in summary(*logs)]
+
+
+def finding_for(*logs):
+    [finding] = doctor(*logs)["findings"]
+    return finding
+
+
+def fix_for(*logs):
+    return finding_for(*logs)["fix"]

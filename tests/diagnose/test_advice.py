@@ -5,13 +5,6 @@ import re
 
 import pytest
 
-from nodepw_agent.diagnose import causes
-from nodepw_agent.diagnose.clues import Clue, Tally
-from nodepw_agent.diagnose.moments import Place
-from nodepw_agent.diagnose.verdicts import summed_up, verdicts
-from nodepw_agent.findings import Finding
-from nodepw_agent.host.root import Root
-from nodepw_agent.supervisor.server_errors import ERRORS, error_in
 from tests.diagnose.samples import (
     CASES,
     CERTIFICATE,
@@ -25,20 +18,21 @@ from tests.diagnose.samples import (
     VERIFY,
     WAITING,
     answer,
+    doctor,
+    finding_for,
     fix_for,
-    judge,
+    lease_conflict,
     logrus,
     mismatch,
     summary,
     syslog,
 )
 
-CAUSES = {name: cause for name, cause in vars(causes).items() if isinstance(cause, Finding)}
 CLOUD = "ip-192-0-2-9.eu-west-3.compute.internal"
 
 
 def summed(log):
-    return [each.finding for each in summed_up(judge(log), "nodepw-agent doctor LOG --json")]
+    return doctor(log)["findings"]
 
 
 def case(words):
@@ -81,9 +75,8 @@ def test_a_cloud_providers_name_is_the_one_to_set():
 
 
 def test_a_401_names_both_of_its_causes():
-    [verdict] = judge([case("401 Unauthorized")])
-    assert "token is wrong" in verdict.finding.message
-    assert "Node was deleted" in verdict.finding.message
+    message = finding_for([case("401 Unauthorized")])["message"]
+    assert "token is wrong" in message and "Node was deleted" in message
 
 
 @pytest.mark.parametrize(
@@ -143,24 +136,19 @@ def test_a_rebuilt_server_is_sent_to_audit_only_after_the_checks():
     assert fix.index("gone for good") < fix.index("nodepw-agent cluster audit cp-2")
 
 
-@pytest.mark.parametrize("name", CAUSES)
-def test_each_fix_is_a_step_and_deletes_no_node(name):
-    _, severity, _, fix = CAUSES[name]
-    assert fix or severity == "info"
-    assert not re.search("None needed|Nothing to do|node-token", fix, re.IGNORECASE)
-    assert "delete node" not in fix
+FAILURES = [[syslog(message)] for message, code in MESSAGES if code]
+FAILURES += [[line] for line, code in CASES if code]
+FAILURES += [[syslog(lease_conflict())] * 6, [syslog("odd")] * 6, [syslog("odd", level="fatal")]]
 
 
-def test_each_code_has_a_sample_line():
-    sampled = {code for _, code in MESSAGES} | {"", causes.FATAL_ERROR.code}
-    sampled.add(causes.SECOND_KUBELET.code)  # One line is no finding.
-    assert {cause.code for cause in CAUSES.values()} | {row.code for row in ERRORS} <= sampled
-
-
-def test_doctor_agrees_with_check_and_audit_on_what_a_server_says():
-    said = [(text, code) for text, code in MESSAGES if text.startswith("Sending HTTP")]
-    known = [(row.code, code) for text, code in said if (row := error_in(text))]
-    assert len(known) > 15 and [pair for pair in known if pair[0] != pair[1]] == []
+@pytest.mark.parametrize("log", FAILURES, ids=lambda log: log[0][-40:])
+def test_each_fix_is_a_step_that_keeps_the_root_and_deletes_no_node(log):
+    finding = finding_for(log)
+    fix = finding["fix"]
+    assert fix or finding["severity"] == "info"
+    assert not re.search(r"None needed|Nothing to do|node-token|delete node|\{", fix, re.IGNORECASE)
+    for command in re.findall(r"nodepw-agent (?!cluster|doctor -$).*", fix, re.M):
+        assert " --root /mnt" in command
 
 
 @pytest.mark.parametrize(
@@ -173,9 +161,8 @@ def test_doctor_agrees_with_check_and_audit_on_what_a_server_says():
     ids=["syslog", "journal", "describe pod"],
 )
 def test_a_pods_name_is_not_taken_for_the_nodes(log):
-    [verdict] = judge(log)
-    assert (verdict.finding.code, verdict.node) == ("rejected-cause-unknown", None)
-    assert "x2k9p" not in repr(verdict.finding)
+    assert summary(log) == [("rejected-cause-unknown", "error", None, 1)]
+    assert "x2k9p" not in repr(doctor(log))
 
 
 def test_a_host_name_in_a_command_is_said_to_be_one():
@@ -187,36 +174,26 @@ def test_many_nodes_with_one_cause_are_summed_up():
     log = [syslog(mismatch(f"w{number:02}"), "cp-1") for number in range(40)] * 2
     log += [syslog(CERTIFICATE + "400 Bad Request", host) for host in "abc"]
     many, *few = summed(log)
-    assert many.message.startswith("40 nodes, for one cause: w00, w01, ")
-    assert "w09 and 30 more" in many.message and "Seen 80 times" in many.message
+    assert many["message"].startswith("40 nodes, for one cause: w00, w01, ")
+    assert "w09 and 30 more" in many["message"] and "Seen 80 times" in many["message"]
     names = " ".join(f"w{number:02}" for number in range(40))
-    assert many.fix.endswith(f": nodepw-agent cluster repair {names} --yes")
-    assert [finding.message[:2] for finding in few] == ["a:", "b:", "c:"]
+    assert many["fix"].endswith(f": nodepw-agent cluster repair {names} --yes")
+    assert [finding["message"][:2] for finding in few] == ["a:", "b:", "c:"]
 
 
 def test_servers_are_not_summed_up_with_workers():
     log = [syslog(mismatch(f"w{number}"), "cp-1") for number in range(5)] + [case("node solo")]
     workers, server = summed(log)
-    assert workers.message.startswith("5 nodes") and server.message.startswith("solo: ")
+    assert workers["message"].startswith("5 nodes") and server["message"].startswith("solo: ")
 
 
 def test_a_summary_of_renamed_nodes_has_both_names_of_each():
     log = [syslog(f'node "old{n}" is not allowed to modify node "new{n}"') for n in range(5)]
     [finding] = summed(log)
-    assert "old0 (now new0), old1 (now new1)" in finding.message
-    assert finding.fix.startswith("For each node, OLD is its name in the list")
+    assert "old0 (now new0), old1 (now new1)" in finding["message"]
+    assert finding["fix"].startswith("For each node, OLD is its name in the list")
 
 
 def test_a_read_only_directory_is_mended_on_the_node():
     fix = fix_for([logrus(WAITING + "mkdir /etc/rancher: read-only file system", level="info")])
     assert fix.startswith("Make /etc/rancher writable") and "check" not in fix
-
-
-@pytest.mark.parametrize("name", CAUSES)
-def test_each_command_for_the_node_keeps_the_root(name):
-    tally = Tally(Clue(CAUSES[name], "", "elm"), Place(0, 0, b""), 1)
-    [verdict] = verdicts([tally], ["log"], lambda _: Root("/mnt"))
-    fix = verdict.finding.fix
-    for command in re.findall(r"nodepw-agent (?!cluster|doctor -$).*", fix, re.M):
-        assert " --root /mnt" in command
-    assert "{" not in fix

@@ -8,11 +8,10 @@ from shlex import quote
 
 import pytest
 
-from nodepw_agent.diagnose.doctor import diagnose
-from nodepw_agent.diagnose.sources import journal_chunks
 from nodepw_agent.host.root import Root
 from tests.diagnose.samples import KUBELET, NOISE, REJECTED, VECTORS, mismatch, syslog
 from tests.support.node import AGENT_CONFIG, PASSWORD
+from tests.support.node import run as run_program
 from tests.support.parts import need_programs
 
 AGENT = "/var/lib/rancher/rke2/agent"
@@ -186,39 +185,58 @@ def test_a_node_that_cannot_be_read_does_not_hide_the_log(node, doctor):
     assert "form a loop" in result.finding("node-unreadable")["message"]
 
 
-def test_on_the_node_itself_the_journal_is_read_and_is_about_this_node(node, tmp_path, monkeypatch):
-    node.write(AGENT_CONFIG, "node-name: chosen\n")
-    program = node.write("/bin/journalctl", f"#!/bin/sh\necho {quote(syslog(REJECTED))}\n", 0o755)
-    monkeypatch.setenv("PATH", str(program.parent))
-    monkeypatch.setenv("TPM2TOOLS_TCTI", f"swtpm:path={tmp_path}/none")
-    root = Root(str(node.root))
-    root.is_host = True  # Its files stay those of the scratch root.
-    result = diagnose(root, None, [])
-    assert result.lines_read == {"the journal of rke2-agent.service": 1}
-    assert [(each.finding.code, each.node) for each in result.verdicts] == [
+@pytest.fixture
+def with_journal(node, tmp_path, monkeypatch):
+    """Runs doctor as on the node itself, with this script as journalctl."""
+    make_root = Root.__init__
+
+    def as_the_host(root, *arguments):
+        make_root(root, *arguments)
+        root.is_host = True  # Its files stay those of the scratch root.
+
+    def run(script, *arguments):
+        node.write(AGENT_CONFIG, "node-name: chosen\n")
+        if script:
+            node.write("/bin/journalctl", f"#!/bin/sh\n{script}\n", 0o755)
+        env = {"PATH": str(node.path("/bin")), "TPM2TOOLS_TCTI": f"swtpm:path={tmp_path}/none"}
+        return run_program(
+            "doctor", "--json", "--root", node.root, *arguments, env=env, cwd=tmp_path
+        )
+
+    monkeypatch.setattr(Root, "__init__", as_the_host)
+    return run
+
+
+def test_on_the_node_itself_the_journal_is_read_and_is_about_this_node(with_journal):
+    script = f'[ "$1" = --unit=rke2-agent.service ] && echo {quote(syslog(REJECTED))}'
+    result = with_journal(script).json
+    assert result["lines_read"] == {"the journal of rke2-agent.service": 1}
+    assert [(each["code"], each["node"]) for each in result["causes"]] == [
         ("rejected-cause-unknown", "chosen")
     ]
 
 
 @pytest.mark.parametrize(
-    ("script", "output", "trouble"),
+    ("script", "lines", "trouble"),
     [
-        ('exec {real} --directory="$PWD" "$@" >/dev/null', b"", "No journal files"),
-        ('echo "$1"', b"--unit=k3s.service\n", ""),
-        ("echo some; echo 'disk error' >&2; exit 1", b"some\n", "disk error"),
-        ("echo 'Hint: You are currently not seeing messages from' >&2", b"", "not seeing"),
-        (None, b"", "journalctl is not installed"),
+        pytest.param(
+            'exec {real} --directory="$PWD" "$@" >/dev/null',
+            0,
+            "No journal files",
+            marks=pytest.mark.slow,
+        ),
+        ('[ "$1" = --unit=k3s.service ] && echo some', 1, ""),
+        ("echo some; echo 'disk error' >&2; exit 1", 1, "disk error"),
+        ("echo 'Hint: You are currently not seeing messages from' >&2", 0, "not seeing"),
+        ("", 0, "journalctl is not installed"),
     ],
     ids=["real journalctl, empty journal", "unit", "failure", "no rights", "missing"],
 )
-def test_reads_the_journal_or_says_why_not(tmp_path, monkeypatch, script, output, trouble):
-    need_programs("journalctl")
-    if script:
-        body = script.format(real=shutil.which("journalctl"))
-        (tmp_path / "journalctl").write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / "journalctl").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    troubles = []
-    assert b"".join(journal_chunks("k3s.service", troubles)) == output
-    assert [trouble in each.message for each in troubles] == [True] * bool(trouble)
+def test_reads_the_journal_or_says_why_not(node, with_journal, script, lines, trouble):
+    if "{real}" in script:
+        need_programs("journalctl")
+    node.unit("k3s", "/usr/local/bin/k3s agent")
+    result = with_journal(script.format(real=shutil.which("journalctl")), "--unit", "k3s").json
+    assert result["lines_read"] == {"the journal of k3s.service": lines}
+    troubles = [each["message"] for each in result["findings"] if each["code"] == "log-incomplete"]
+    assert [trouble in each for each in troubles] == [True] * bool(trouble)

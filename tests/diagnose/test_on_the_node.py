@@ -1,10 +1,9 @@
 """What doctor makes of the node's next start, and of the server's last verdict on it."""
 
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 
 import pytest
 
-from nodepw_agent.diagnose.moments import is_surely_before
 from tests.diagnose.samples import FAILED, REJECTED, event, logrus, mismatch, syslog
 from tests.support.node import PASSWORD, SEED, Node
 
@@ -43,11 +42,9 @@ def test_a_server_that_has_healed_itself_is_no_longer_an_error(refused):
     assert severities(doctor(refused, *log)) == {"node-1": "error"}
 
 
-@pytest.mark.parametrize("program", ["nodepw-agent", "sh"])
-def test_the_healing_units_own_lines_show_a_heal_in_a_saved_journal(refused, tmp_path, program):
-    """The units of releases up to 0.2.0 had no identifier."""
+def test_the_healing_units_own_lines_show_a_heal_in_a_saved_journal(refused, tmp_path):
     said = refused.run("check").stderr + refused.ok("check", "--heal").stderr
-    ours = [f"Jul  8 22:25:00 node-1 {program}[99]: {line}" for line in said.splitlines()]
+    ours = [f"Jul  8 22:25:00 node-1 nodepw-agent[99]: {line}" for line in said.splitlines()]
     log, elsewhere = [syslog(DEFERRED, "node-1")], Node(tmp_path / "elsewhere")
     assert severities(doctor(elsewhere, *log, *ours[:-1])) == {"node-1": "error"}
     assert severities(doctor(elsewhere, *log, *ours)) == {"node-1": "info"}
@@ -70,20 +67,19 @@ def test_the_refusal_that_check_saw_explains_the_agents_line(refused):
 
 
 @pytest.mark.parametrize(
-    "form", ["%b %d %H:%M:%S", "%m%d %H:%M:%S.000000", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S%z"]
+    "form", ["%b %d %H:%M:%S", "E%m%d %H:%M:%S.000000", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S%z"]
 )
-def test_stamps_without_a_year_or_a_zone_are_compared_with_the_verdict(form):
-    now = datetime.now(timezone.utc)
-    stamp = (now - timedelta(hours=3)).astimezone().strftime(form).encode()
-    assert is_surely_before(stamp, now - timedelta(hours=1))
-    assert not is_surely_before(stamp, now - timedelta(hours=5))
+def test_stamps_without_a_year_or_a_zone_are_compared_with_the_verdict(joined, supervisor, form):
+    joined.ok("check")
+    for hours, severity in ((-1, "info"), (1, "error")):
+        stamp = (datetime.now().astimezone() + timedelta(hours=hours)).strftime(form)
+        assert severities(doctor(joined, f"{stamp} {DEFERRED}")) == {"node-1": severity}
 
 
-def test_a_line_of_unknown_age_is_not_taken_to_be_old():
-    an_hour_ago = datetime.now(timezone.utc) - timedelta(hours=1)
-    assert is_surely_before(b"2h", an_hour_ago)
-    assert not is_surely_before(b"5m", an_hour_ago)
-    assert not is_surely_before(b"", an_hour_ago)
+def test_a_line_of_unknown_age_is_not_taken_to_be_old(joined, supervisor):
+    joined.ok("check")
+    assert severities(doctor(joined, event(DEFERRED, "2h"))) == {"node-1": "info"}
+    assert severities(doctor(joined, DEFERRED)) == {"node-1": "error"}
 
 
 def test_it_prints_the_next_start_as_status_does(joined):

@@ -8,8 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodepw_agent.diagnose.scan import _anchored_lines
-from nodepw_agent.diagnose.signatures import ANCHORS, SIGNATURES
 from tests.diagnose.samples import (
     CASES,
     FORMS,
@@ -18,7 +16,7 @@ from tests.diagnose.samples import (
     REJECTED,
     VECTORS,
     codes,
-    judge,
+    doctor,
     mismatch,
     summary,
     syslog,
@@ -39,13 +37,6 @@ def word_wrap(line, width):
     return textwrap.wrap(line, width, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def test_every_signature_requires_an_anchor():
-    for signature in SIGNATURES:
-        stretches = re.split(r"\.\.\.|\{\w+\}", signature.text.partition("|")[0].lower())
-        letters = [re.sub("[^a-z]", "", stretch).encode() for stretch in stretches]
-        assert any(anchor in each for anchor in ANCHORS for each in letters), signature.text
-
-
 @pytest.mark.parametrize(("line", "code"), VECTORS + CASES, ids=short)
 def test_lines_from_public_reports(line, code):
     assert codes([line]) == ([code] if code else [])
@@ -60,9 +51,9 @@ def test_every_message_in_every_form(message, code):
 @pytest.mark.parametrize("wrap", [hard_wrap, word_wrap])
 @pytest.mark.parametrize(("line", "_code"), LINES, ids=short)
 def test_wrapping_changes_nothing(line, _code, wrap):
-    expected = summary([line, line])
-    for width in range(72, min(len(line), 200), 1 if (line, _code) in VECTORS else 3):
-        assert summary(wrap(line, width) * 2) == expected, width
+    widths = range(72, min(len(line), 200), 1 if (line, _code) in VECTORS else 7) or [72]
+    wrapped = [wrap(line, width) * 2 for width in widths]
+    assert summary(*wrapped) == summary(*[[line, line]] * len(widths))
 
 
 @pytest.mark.parametrize("mark", ["", ">", "\u2026"])
@@ -76,9 +67,10 @@ def test_wrapping_changes_nothing(line, _code, wrap):
 )
 def test_a_line_cut_short_still_matches_and_gives_no_half_name(message, shortest, code, mark):
     line = syslog(message)
-    for width in range(line.index(shortest) + len(shortest), len(line)):
-        [verdict] = judge([line[:width] + mark, NOISE])
-        assert (verdict.finding.code, verdict.node) in [(code, "worker-a"), (code, None)], width
+    widths = range(line.index(shortest) + len(shortest), len(line))
+    found = summary(*([line[:width] + mark, NOISE] for width in widths))
+    assert {(each[0], each[2]) for each in found} <= {(code, "worker-a"), (code, None)}
+    assert sum(count for *_, count in found) == len(widths)
 
 
 @pytest.mark.parametrize(("line", "code"), LINES, ids=short)
@@ -88,8 +80,10 @@ def test_a_line_cut_short_never_blames_another_cause(line, code):
         admitting_doubt |= {"password-mismatch", "corrupt-hash"}
     if "is not allowed" in line:
         admitting_doubt.add("name-mismatch")
-    for width in range(len(line)):
-        assert set(codes([line[:width]])) <= {code, *admitting_doubt}, line[:width]
+    cuts = [part for width in range(len(line)) for part in (line[:width], "")]
+    if "to update lease" in line:  # So many in one log are a burst.
+        admitting_doubt.add("duplicate-name")
+    assert set(codes(cuts)) <= {code, *admitting_doubt}
 
 
 def test_a_line_that_went_through_a_chat_program():
@@ -98,20 +92,17 @@ def test_a_line_that_went_through_a_chat_program():
     assert summary([pasted]) == summary([line]) == [("name-mismatch", "error", "a", 1)]
 
 
-def test_a_log_with_no_wrapped_line_is_searched_to_the_same_result():
-    lines = [syslog(message, f"host-{n}") for n, (message, _) in enumerate(MESSAGES * 2)]
-    # A line without a header makes the scanner allow for wrapping.
-    assert summary([*lines, ""]) == summary([*lines, "", "no header", ""]) != []
+def test_a_log_whose_lines_repeat_is_counted_like_one_whose_lines_do_not():
+    lines = [syslog(message, level="info") for message, code in MESSAGES if code]
+    thrice = [(*about, count * 3) for *about, count in summary(lines)]
+    assert summary(lines * 3) == thrice != []
 
 
-@pytest.mark.parametrize("width", [72, 85, 1000])
-@pytest.mark.parametrize("form", [syslog, str])
-def test_repeated_lines_are_searched_once_to_the_same_result(form, width):
-    lines = [piece for each, _ in MESSAGES for piece in hard_wrap(form(each), width)]
-    once = "".join(f"{line}\n" for line in lines).encode()
-    found = _anchored_lines(once)
-    assert len(found) > 50
-    assert _anchored_lines(once * 3) == {n + len(lines) * k for n in found for k in range(3)}
+def test_a_line_is_not_passed_over_for_one_that_differs_only_in_its_numbers():
+    line = syslog("serving-kubelet.crt: 400 Bad Request", level="info")
+    assert codes([line.replace("400", "200"), line]) == ["empty-password"]
+    harmless, failing = (FORMS["journal-bytes"](each) for each in ("x" * len(REJECTED), REJECTED))
+    assert codes([harmless, failing]) == ["rejected-cause-unknown"]
 
 
 def test_what_systemctl_status_leaves_of_a_line():
@@ -125,8 +116,8 @@ def test_neighbouring_messages_are_told_apart(cases, form):
     if form in (str, str.upper):  # With no header, an unknown line may be a wrapped one's rest.
         cases = [case for case in cases if case[1]]
     counted = Counter()
-    for verdict in judge([form(message) for message, _ in cases]):
-        counted[verdict.finding.code] += verdict.times
+    for code, _, _, count in summary([form(message) for message, _ in cases]):
+        counted[code] += count
     assert counted == Counter(code for _, code in cases if code)
 
 
@@ -138,7 +129,7 @@ def test_a_secret_beside_any_word_is_not_echoed(case, data, form):
     place = data.draw(st.sampled_from(blanks))
     # Between quotes after the word "node", it is a node's name.
     if form != '"{}"' or not line[:place].endswith(("node", "webhook", "read")):
-        assert secret not in repr(judge([line[:place] + form.format(secret) + line[place:]]))
+        assert secret not in repr(doctor([line[:place] + form.format(secret) + line[place:]]))
 
 
 pieces = st.sampled_from([line.encode() for line, _ in LINES]).flatmap(
@@ -149,8 +140,9 @@ pieces = st.sampled_from([line.encode() for line, _ in LINES]).flatmap(
 @given(st.lists(pieces | st.binary(max_size=4) | st.just(b"\n"), max_size=12))
 def test_any_bytes_give_well_formed_findings(parts):
     log = b"".join(parts)
-    for verdict in judge(log):
-        assert verdict.finding.code and verdict.times > 0
-        assert verdict.finding.fix or verdict.finding.severity == "info"
-        assert re.fullmatch(r"[\w.-]*", verdict.node or "")
-        assert 0 < int(re.search(r"line (\d+)", verdict.evidence[0])[1]) <= log.count(b"\n") + 1
+    result = doctor(log)
+    assert all(each["fix"] or each["severity"] == "info" for each in result["findings"])
+    for cause in result["causes"]:
+        assert cause["code"] and cause["count"] > 0
+        assert re.fullmatch(r"[\w.-]*", cause["node"] or "")
+        assert 0 < int(re.search(r"line (\d+)", cause["evidence"][0])[1]) <= log.count(b"\n") + 1

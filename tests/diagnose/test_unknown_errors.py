@@ -2,7 +2,6 @@
 
 import pytest
 
-from nodepw_agent.diagnose import tally
 from tests.diagnose.samples import (
     KUBELET,
     NOISE,
@@ -11,8 +10,8 @@ from tests.diagnose.samples import (
     WAITING,
     answer,
     codes,
+    doctor,
     journal,
-    judge,
     logrus,
     mismatch,
     summary,
@@ -170,12 +169,11 @@ def test_a_known_cause_hides_the_errors_that_follow_from_it_on_that_host_only():
 
 def test_the_text_of_an_unknown_error_is_not_quoted():
     log = [syslog("bad flag hunter", "a", level="fatal"), *repeated("bad hunter")]
-    assert codes(log) == ["agent-error"] * 2 and "hunter" not in repr(judge(log))
+    assert codes(log) == ["agent-error"] * 2 and "hunter" not in repr(doctor(log))
 
 
-def test_a_flood_of_different_errors_hides_nothing(monkeypatch):
-    monkeypatch.setattr(tally, "_MOST_TALLIES", 20)
-    flood = [syslog(f"cannot {word(n)}", "noisy") for n in range(100)]
+def test_a_flood_of_different_errors_hides_nothing():
+    flood = [syslog(f"cannot {word(n)}", "noisy") for n in range(10_100)]
     log = [*repeated(), *flood, syslog(ODD, "b", level="fatal"), *flood, syslog(REJECTED, "c")]
     assert {node for _, _, node, _ in summary(log)} == {"worker-a", "b", "c"}
 

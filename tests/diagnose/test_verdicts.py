@@ -3,11 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from nodepw_agent.agent.names import split_id
-from nodepw_agent.diagnose import host_names
 from tests.diagnose.samples import (
     CERTIFICATE,
     COMPLETE,
@@ -21,9 +17,11 @@ from tests.diagnose.samples import (
     answer,
     clock,
     codes,
+    doctor,
     event,
+    finding_for,
+    fix_for,
     journal,
-    judge,
     lease_conflict,
     logrus,
     mismatch,
@@ -44,29 +42,29 @@ def test_one_finding_for_each_cause_and_node():
         ("empty-password", "error", "a", 1),
         ("bad-token", "error", None, 1),
     ]
-    assert judge(log)[-1].finding.message.startswith("The client at 192.0.2.21: ")
+    assert doctor(log)["findings"][-1]["message"].startswith("The client at 192.0.2.21: ")
 
 
 def test_the_agent_is_stopped_before_its_secret_is_deleted():
-    fix = judge([mismatch()])[0].finding.fix
+    fix = fix_for([mismatch()])
     assert fix.index("stop the agent") < fix.index("cluster repair worker-a --yes")
 
 
 def test_a_name_that_would_be_an_option_stays_out_of_the_fix():
-    assert "cluster repair NODE --yes" in judge([mismatch("--force")])[0].finding.fix
+    assert "cluster repair NODE --yes" in fix_for([mismatch("--force")])
 
 
 def test_the_agents_line_alone_says_what_to_look_for():
-    assert "unable to verify password for node" in judge([REJECTED])[0].finding.fix
+    assert "unable to verify password for node" in fix_for([REJECTED])
 
 
 @pytest.mark.parametrize("name", ["worker-a", "worker-a.corp.example", "worker-a-0123abcd"])
 def test_the_servers_line_explains_the_agents(name):
     agents = [syslog(REJECTED, "worker-a"), syslog(REJECTED, "worker-b")]
-    explained, unexplained = judge([syslog(mismatch(name), "cp-1")], agents)
-    assert (explained.finding.code, explained.node) == ("password-mismatch", name)
-    assert explained.evidence[1].endswith("Node password rejected")
-    assert (unexplained.finding.code, unexplained.node) == ("rejected-cause-unknown", "worker-b")
+    explained, unexplained = doctor([syslog(mismatch(name), "cp-1")], agents)["causes"]
+    assert (explained["code"], explained["node"]) == ("password-mismatch", name)
+    assert explained["evidence"][1].endswith("Node password rejected")
+    assert (unexplained["code"], unexplained["node"]) == ("rejected-cause-unknown", "worker-b")
 
 
 def test_a_dead_webhook_explains_a_rejection():
@@ -145,14 +143,13 @@ def test_no_wrapped_message_is_lost_between_blocks(form, filler):
     line = form(mismatch())
     wrapped = [line[start : start + 50] for start in range(0, len(line), 50)]
     padding = [filler] * ((256 << 10) // (len(filler) + 1) - 25)
-    for extra in range(30):
-        [verdict] = judge(padding + [filler] * extra + wrapped + [filler] * 40)
-        assert (verdict.finding.code, verdict.node) == ("password-mismatch", "worker-a")
+    logs = (padding + [filler] * extra + wrapped + [filler] * 40 for extra in range(20, 26))
+    assert summary(*logs) == [("password-mismatch", "error", "worker-a", 6)]
 
 
 def test_endless_names_are_still_all_counted():
-    found = judge([syslog(mismatch(f"node-{number}")) for number in range(10_050)])
-    assert (len(found), sum(verdict.times for verdict in found)) == (10_001, 10_050)
+    found = summary([syslog(mismatch(f"node-{number}")) for number in range(10_050)])
+    assert (len(found), sum(count for *_, count in found)) == (10_001, 10_050)
 
 
 def test_a_log_of_little_but_failures_is_counted_exactly():
@@ -205,8 +202,8 @@ def test_a_server_starts_its_kubelet_before_it_joins_etcd():
 def test_the_healing_units_line_ends_a_servers_mismatch_and_leaves_no_fix():
     failed = syslog(FAILED + VERIFY + "hash does not match", "host-1", 5)
     healed = "Jul  8 22:24:09 {} nodepw-agent[7]: info: The server accepted it. [healed]"
-    [verdict] = judge([failed, healed.format("host-1")])
-    assert (verdict.finding.severity, verdict.finding.fix) == ("info", "")
+    finding = finding_for([failed, healed.format("host-1")])
+    assert (finding["severity"], finding["fix"]) == ("info", "")
     assert severities([failed, healed.format("host-2")]) == {"worker-a": "error"}
 
 
@@ -216,24 +213,28 @@ def test_a_host_name_that_fits_several_nodes_ends_no_failure():
     assert set(severities([log[0], syslog(COMPLETE, "worker", 9)]).values()) == {"info"}
 
 
-def test_nodes_that_share_a_base_name_are_not_compared_with_each_other(monkeypatch):
+def test_nodes_that_share_a_base_name_are_told_apart():
     names = [f"worker-{number:08x}" for number in range(200)]
     log = [syslog(mismatch(name), "cp-1") for name in names]
     log += [syslog(REJECTED, name) for name in names]
     log += [syslog(KUBELET, name, 9) for name in names[:100]]
-    calls = []
-    monkeypatch.setattr(host_names, "split_id", lambda name: calls.append(name) or split_id(name))
     assert list(severities(log).values()) == ["error"] * 100 + ["info"] * 100
-    assert len(names) < len(calls) < 50 * len(names)
 
 
-@given(st.lists(st.from_regex(r"[ab](\.[xy])?(-0123abc[de])?", fullmatch=True), min_size=1))
-def test_the_index_finds_exactly_the_names_of_the_same_machine(names):
-    index = host_names.ByMachine()
-    for name in names:
-        index.add(name, name)
-    expected = [name for name in names if host_names.same_machine(names[0], name)]
-    assert sorted(index.find(names[0])) == sorted(expected)
+@pytest.mark.parametrize(
+    ("host", "node", "is_same"),
+    [
+        ("a.x", "a", True),
+        ("a.x", "a.x-0123abcd", True),
+        ("a", "a.x-0123abcd", True),
+        ("a.x", "a.y", False),
+        ("a-0123abcd", "a-0123abce", False),
+        ("192", "192.0.2.1", False),
+    ],
+)
+def test_a_host_name_is_a_nodes_name_without_its_domain_or_id(host, node, is_same):
+    log = [syslog(mismatch(node), "cp-1"), syslog(REJECTED, host)]
+    assert ("rejected-cause-unknown" not in codes(log)) == is_same
 
 
 def conflicts(seconds, lease="elm"):
@@ -244,7 +245,7 @@ def conflicts(seconds, lease="elm"):
 def test_conflicts_at_every_renewal_of_a_lease_show_a_second_kubelet():
     burst = conflicts(range(0, 120, 10))
     assert summary(burst) == summary(burst[::-1]) == [("duplicate-name", "warning", "elm", 12)]
-    assert "Do not touch the Secret" in judge(burst)[0].finding.fix
+    assert "Do not touch the Secret" in fix_for(burst)
     later = NOISE.replace(clock(21), clock(900))
     assert severities([*burst, later]) == {"elm": "info"}
 

@@ -4,6 +4,7 @@ import pytest
 
 from nodepw_agent import causes
 from nodepw_agent.findings import NO_AIM
+from tests.diagnose.samples import MESSAGES
 
 VERIFY = "unable to verify password for node n1:"
 EVENT = "Deferred node password secret validation failed:"
@@ -44,3 +45,13 @@ def test_no_row_advises_the_servers_token_or_says_that_no_fix_is_needed():
     ).lower()
     assert "agent-token" in fixes
     assert not any(each in fixes for each in ("node-token", "none needed", "nothing to do"))
+
+
+def test_check_and_audit_agree_with_doctor_on_what_a_server_says():
+    said = [(text, code) for text, code in MESSAGES if text.startswith("Sending HTTP")]
+    known = [(row.code, code) for text, code in said if (row := causes.cause_in(text))]
+    assert len(known) > 15 and [pair for pair in known if pair[0] != pair[1]] == []
+
+
+def test_each_of_a_servers_errors_has_a_sample_line():
+    assert {row.code for row in causes.SERVER_ERRORS} <= {code for _, code in MESSAGES}
