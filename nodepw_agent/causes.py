@@ -94,7 +94,7 @@ def _let_in(node: KnownNode) -> Fix:
         return mend_secret(node)
     heal = ("On the node, try the passwords that it had before: ", on_node("check", "--heal"))
     return numbered(
-        "Make sure that no other machine uses the name. If one does, rename the newcomer instead.",
+        "Make sure that no other machine uses the name. Rename a second machine instead.",
         heal if node.may_heal and not node.is_windows else "",
         mend_secret(node),
     )
@@ -117,9 +117,13 @@ def mend_secret(node: KnownNode) -> Fix:
     )
 
 
-def _delete_secret(node: KnownNode) -> Fix:
+def delete_secret_unchecked(node: KnownNode) -> Fix:
     secrets = [f"{node.name}.node-password.{each}" for each in node.distros or _DISTROS]
     either = [] if node.distros else ["--ignore-not-found"]
+    return kubectl_command("-n", "kube-system", "delete", "secret", *secrets, *either)
+
+
+def _delete_secret(node: KnownNode) -> Fix:
     return lines(
         (
             "Delete the Secret. The next agent to use the name then registers its password: ",
@@ -127,7 +131,7 @@ def _delete_secret(node: KnownNode) -> Fix:
         ),
         (
             "   With kubectl alone, which checks nothing and keeps no copy: ",
-            kubectl_command("-n", "kube-system", "delete", "secret", *secrets, *either),
+            delete_secret_unchecked(node),
         ),
         ("   ", inheritance(node), " ", avoid_inheritance(node)) if inheritance(node) else "",
     )
@@ -196,16 +200,17 @@ def delete_node(node: KnownNode) -> Fix:
             "it, and prints the commands: ",
             on_cluster("audit", node.name),
         )
-    return _delete_with_warning(node.name)
+    return delete_nodes(node.name)
 
 
-def _delete_with_warning(name: str) -> Fix:
+def delete_nodes(*names: str) -> Fix:
+    """For Nodes whose etcd member, if they have one, is meant to go."""
     return (
-        "Local volumes, such as local-path's, are tied to a Node's name (see `",
+        "Local volumes, such as local-path's, are tied to a Node's name, and pods that use them "
+        "cannot run under another. Look for any in `",
         kubectl_command("describe", "pv"),
-        f"`). Pods that use those of {name} can run only on a machine that has that name and "
-        "that disk. Then delete the Node: ",
-        kubectl_command("delete", "node", name),
+        "`. Then delete the Node: ",
+        kubectl_command("delete", "node", *names),
     )
 
 
@@ -254,7 +259,7 @@ def _rejoin_etcd(node: KnownNode) -> Fix:
         clear_annotation if place.was_removed_before else "",
         (
             "Its member and its Secret go with its Node, and it rejoins in about a minute. ",
-            _delete_with_warning(node.name),
+            delete_nodes(node.name),
         ),
     )
 
@@ -302,7 +307,7 @@ USE_AGENT_TOKEN = (
     "Give the node the agent token: server/agent-token in a server's data directory. "
     "token-file wins over token, and a bootstrap token expires. Then restart the agent's unit."
 )
-_WAIT_FOR_API = "It is retried by itself. If it goes on, look at the API server and etcd."
+WAIT_FOR_API = "It is retried by itself. If it goes on, look at the API server and etcd."
 
 # The table
 
@@ -430,7 +435,7 @@ TRANSIENT = Cause(
     "apiserver-transient",
     "warning",
     "A request to the API server failed, which says nothing about the password.",
-    _WAIT_FOR_API,
+    WAIT_FOR_API,
     reasons=(
         *("timed out", "deadline exceeded", "timeout", "connection refused", "connection reset"),
         *("etcdserver:", "unable to handle the request"),
@@ -473,7 +478,7 @@ BAD_TOKEN = Cause(
     "bad-token",
     "error",
     "The server does not accept the node's join token. The node password is not at fault.",
-    USE_AGENT_TOKEN,
+    f"{USE_AGENT_TOKEN}\nOnly a joining server needs server/token instead.",
     (
         "invalid username/password combination",
         "Sending HTTP ... 401 response ... not authorized",
@@ -493,7 +498,7 @@ STARTING = Cause(
     "apiserver-transient",
     "info",
     "The server put off requests while it started.",
-    _WAIT_FOR_API,
+    WAIT_FOR_API,
     ("runtime core not ready",),
     code_in_check="server-not-ready",
 )
@@ -587,6 +592,8 @@ _FIELDS = {
     "{secrets_webhook}": r"(?:[\w.-]{1,99}\.)?secrets?(?![\w-])[\w.-]{0,99}",
     "{address}": r"[][0-9a-f.:]{3,60}",
     "{more}": r'(?!\.\.\.)(?:[^"]|"\w)',  # A quote at the very end only closes the message.
+    "{start}": r'(?:\A|(?<=msg=")|(?<=\Aerror:))',
+    "{ellipsis}": r"\.\.\.",
 }
 FIELD = re.compile(r"(\.\.\.|\{\w+\})")
 
@@ -603,7 +610,7 @@ def wording_pattern(wording: str) -> re.Pattern[str]:
     ...       stands for a stretch of anything
     {node}    the name of the node that the message is about
     {name}    another name
-    {more}    something follows
+    {more}    anything at all follows
     """
     pieces = FIELD.split(wording)
     return re.compile("".join(_FIELDS.get(each) or re.escape(squeeze(each)) for each in pieces))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, examples, finish
 from nodepw_agent.cli.output import Report, finding_text
 from nodepw_agent.findings import exit_status
@@ -11,7 +12,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import one_line
 
 if TYPE_CHECKING:
-    from nodepw_agent.diagnose.doctor import Diagnosis
+    from nodepw_agent.diagnose.conclude import Diagnosis
 
 EXAMPLES = examples(
     "sudo nodepw-agent doctor",
@@ -43,19 +44,26 @@ def doctor(
     Reads the node's files and its unit's journal since boot. Given logs, it needs no node.
     Exits 1 if it finds an error or a warning.
     """
+    aim = aim_at(root, unit)
 
     def command() -> Report:
-        from nodepw_agent.diagnose.doctor import diagnose
+        from nodepw_agent.diagnose.conclude import diagnose
 
         result = diagnose(Root(root), unit, [*(logs or ()), *(files or ())])
-        status = exit_status(result.findings)
+        status = exit_status(each.finding for each in result.explained)
         if as_json:
-            return Report("", _fields(result), result.findings, status)
-        shown = (finding_text(*each) for each in result.explained)
+            findings = [
+                finding._replace(message="\nevidence: ".join([finding.message, *evidence]))
+                for finding, evidence, _ in result.explained
+            ]
+            return Report("", _fields(result), findings, status)
+        # The command for all the refused agents is what the reader came for, so it comes last.
+        in_order = sorted(result.explained, key=lambda each: each.lets_many_in)
+        shown = (finding_text(each.finding, each.evidence, aim) for each in in_order)
         return Report("\n\n".join([_heading(result), *shown]), status=status)
 
     nothing: dict[str, object] = {"lines_read": {}, "causes": [], "stale_secrets": []}
-    finish(command, as_json, {"node_name": None, "next_start": None, **nothing})
+    finish(command, as_json, {"node_name": None, "next_start": None, **nothing}, aim)
 
 
 def _heading(result: "Diagnosis") -> str:
@@ -64,18 +72,20 @@ def _heading(result: "Diagnosis") -> str:
         lines.append(f"Node {node.name or '(name unknown)'}.")
         if node.next_start:
             lines.append(node.next_start.summary)
-        if node.acceptance:
-            lines.append(f"The server accepted its password at {node.acceptance.time_text}.")
+        if node.accepted_at:
+            lines.append(
+                f"The server accepted its password at {node.accepted_at:%Y-%m-%dT%H:%M:%SZ}."
+            )
     lines += [f"Read {log} (lines: {count})." for log, count in result.lines_read.items()]
     if not result.lines_read:
         lines.append("The journal was not read. To read a log: nodepw-agent doctor FILE")
-    if not result.findings:
+    if not result.explained:
         lines.append("Found no known cause of a failure to join.")
     return "\n".join(map(one_line, lines))
 
 
 def _fields(result: "Diagnosis") -> dict[str, object]:
-    from nodepw_agent.diagnose.verdicts import stale_secrets
+    from nodepw_agent.diagnose.conclude import stale_secrets
 
     start = result.node.next_start if result.node else None
     return {
@@ -85,14 +95,14 @@ def _fields(result: "Diagnosis") -> dict[str, object]:
         "lines_read": result.lines_read,
         "causes": [
             {
-                "code": each.finding.code,
-                "severity": each.finding.severity,
-                "node": each.node,
-                "address": (each.lead.clue.address or None) if each.lead else None,
+                "code": each.clue.cause.code,
+                "severity": each.severity,
+                "node": each.clue.node or None,
+                "address": each.clue.address or None,
                 "count": each.times,
                 "evidence": each.evidence,
             }
-            for each in result.verdicts
+            for each in result.conclusions
         ],
-        "stale_secrets": stale_secrets(result.verdicts),
+        "stale_secrets": stale_secrets(result.conclusions),
     }

@@ -3,22 +3,23 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import NamedTuple
 
+from nodepw_agent import causes
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.agent.profiles import PROFILES
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
+from nodepw_agent.causes import KnownNode
 from nodepw_agent.config import CONFIG_DIRECTORY
-from nodepw_agent.diagnose import causes
-from nodepw_agent.diagnose.clues import Clue
+from nodepw_agent.diagnose.read import Clue
+from nodepw_agent.diagnose.signatures import DAMAGED_KEYS
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import LastVerdict
 from nodepw_agent.node.status import NextStart, assess
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
-from nodepw_agent.supervisor.advice import as_template
 
 _PEM_LIMIT = 1 << 20
 _OUR_PLACES = (CONFIG_DIRECTORY, *DEFAULT_DIRECTORIES)
@@ -26,12 +27,12 @@ _OUR_PLACES = (CONFIG_DIRECTORY, *DEFAULT_DIRECTORIES)
 
 class NodeState(NamedTuple):
     name: str
-    unit: str
+    known: KnownNode
     # Faults that a log can show too. As clues, they share one finding with the log's lines.
     clues: list[Clue]
     findings: list[Finding]
     # Set if the server's last verdict was to accept the password that the node has now.
-    acceptance: LastVerdict | None = None
+    accepted_at: datetime | None = None
     next_start: NextStart | None = None  # None if it is not known.
 
 
@@ -46,7 +47,7 @@ def examine_node(root: Root, unit: str | None) -> NodeState | None:
             f"The node was not examined: {failure.filename}: {files.reason(failure)}.",
             "Run it as root, and check that file.",
         )
-        return NodeState("", "", [], [finding])
+        return NodeState("", KnownNode(), [], [finding])
 
 
 def _is_node(root: Root, agent: Agent) -> bool:
@@ -67,7 +68,7 @@ def _examine(root: Root, agent: Agent) -> NodeState:
         next_start = NextStart() if _may_read_password(root) else None
         if next_start:
             findings = [problem.finding._replace(message=f"{next_start.summary} {problem}")]
-    clues = [Clue(causes.DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]
+    clues = [Clue(DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]
     clues += [
         Clue(causes.EMPTY_PASSWORD, finding.message, name)
         for finding in findings
@@ -75,14 +76,23 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     ]
     if verdict and verdict.refusal:
         evidence = f"The server refused this node when it was asked at {verdict.time_text}."
-        cause = verdict.refusal._replace(fix=as_template(str(verdict.refusal.fix)))
+        cause = causes.cause_with_code(verdict.refusal.code) or causes.UNEXPLAINED_REFUSAL
+        if cause is causes.MISMATCH and agent.is_server:
+            cause = causes.SERVER_MISMATCH
         clues.append(Clue(cause, evidence, verdict.node_name))
     covered = {clue.cause.code for clue in clues}
+    covered |= {verdict.refusal.code} if verdict and verdict.refusal else set()
     # The finding that holds the agent back comes first, and is always shown as the hook words it.
     kept = 1 if next_start and not next_start.can_start else 0
     others = [*findings[:kept], *(each for each in findings[kept:] if each.code not in covered)]
-    acceptance = verdict if verdict and verdict.accepted else None
-    return NodeState(name, agent.unit.name, clues, others, acceptance, next_start)
+    accepted_at = verdict.time if verdict and verdict.accepted else None
+    known = KnownNode(
+        is_server=agent.is_server,
+        distros=(agent.profile.distro,) if agent.unit.found and agent.profile.has_password else (),
+        unit=agent.unit.name,
+        certificate_file=root.shown(agent.certificate_file),
+    )
+    return NodeState(name, known, clues, others, accepted_at, next_start)
 
 
 def _may_read_password(root: Root) -> bool:

@@ -24,6 +24,7 @@ from tests.diagnose.samples import (
     lease_conflict,
     logrus,
     mismatch,
+    saved,
     summary,
     syslog,
 )
@@ -40,11 +41,23 @@ def case(words):
     return line
 
 
-@pytest.mark.parametrize("line", [syslog(REJECTED), syslog(mismatch(), "cp-1")])
-def test_a_refusal_points_to_audit_first_and_gives_the_kubectl_line(line):
-    fix = fix_for([line])
+def test_a_refusal_of_unknown_cause_points_to_audit_first_and_gives_the_kubectl_line():
+    fix = fix_for([syslog(REJECTED)])
     assert fix.splitlines()[0].endswith("nodepw-agent cluster audit worker-a")
     assert "kubectl -n kube-system delete secret worker-a.node-password.rke2\n" in fix
+
+
+@pytest.mark.parametrize(("distro", "lines"), [("rke2", 12), ("k3s", 2)])
+def test_a_bootstrap_token_and_a_deleted_node_need_the_certificate_gone(distro, lines):
+    log = [line.replace("rke2", distro) for line in saved("bootstrap-token-node-deleted.log")]
+    finding = finding_for(log[:lines])
+    assert (finding["code"], finding["severity"]) == ("node-deleted", "error")
+    assert re.findall(r": ((?:rm|systemctl) .*)", finding["fix"]) == [
+        f"rm /var/lib/rancher/{distro}/agent/client-kubelet.crt",
+        f"systemctl restart {distro}-agent",
+    ]
+    joined = log[-1].replace("Waiting to", "Running kubelet --")
+    assert finding_for([*log, joined])["severity"] == "info"
 
 
 def test_the_kubectl_line_fits_the_product_or_else_both():
@@ -58,7 +71,7 @@ def test_the_kubectl_line_fits_the_product_or_else_both():
     [
         [case("node solo")],
         [syslog(mismatch("solo"), "solo")],
-        [syslog(mismatch("solo"), "cp-2"), FAILED + VERIFY.replace("worker-a", "solo") + "h"],
+        [syslog(mismatch("solo"), "cp-2"), FAILED + VERIFY.replace("worker-a", "solo") + "hash"],
     ],
     ids=["deferred", "about itself", "among other lines"],
 )

@@ -1,11 +1,13 @@
 """What doctor makes of the node's next start, and of the server's last verdict on it."""
 
+import re
 from datetime import datetime, timedelta
 
 import pytest
 
-from tests.diagnose.samples import FAILED, REJECTED, event, logrus, mismatch, syslog
-from tests.support.node import PASSWORD, SEED, Node
+from tests.diagnose.samples import FAILED, REJECTED, event, logrus, mismatch, saved, syslog
+from tests.support.node import AGENT_CONFIG, PASSWORD, SEED, Node
+from tests.support.parts import sh
 
 DEFERRED = FAILED + "unable to verify password for node node-1: hash does not match"
 
@@ -112,3 +114,24 @@ def test_an_agent_that_could_not_start_gives_the_hooks_own_finding(node, obstacl
     assert found["message"] == f"The agent could not start. {reason['message']}"
     text = node.run("doctor").stdout
     assert "\nThe agent could not start.\n" in text and "mends this" not in text
+
+
+def test_the_certificate_to_delete_is_the_one_that_this_agent_uses(node):
+    node.set_hostname("vm-6")
+    node.unit("rke2-agent", "/usr/bin/rke2 agent")
+    node.write(AGENT_CONFIG, "data-dir: /my data\n")
+    certificate = node.write("/my data/agent/client-kubelet.crt", "")
+    result = doctor(node, *saved("bootstrap-token-node-deleted.log"))
+    [delete] = re.findall(r": (rm .*)", result.finding("node-deleted")["fix"])
+    assert str(node.root) in delete
+    sh("sh", "-c", delete)
+    assert not certificate.exists()
+
+
+def test_our_own_lines_count_only_under_our_own_name(tmp_path):
+    quoted = f"Jul  8 22:25:00 node-1 sh[99]: error: {mismatch('node-1')} [password-mismatch]"
+    healed = "Jul  8 22:25:09 host-7 sh[99]: info: The server accepted it. [healed]"
+    log = [quoted.replace(" node-1 sh", " host-7 sh"), healed]
+    assert severities(doctor(Node(tmp_path), *log)) == {"node-1": "error"}
+    ours = [line.replace("sh[99]", "nodepw-agent[99]") for line in log]
+    assert severities(doctor(Node(tmp_path), *ours)) == {"node-1": "info"}

@@ -1,6 +1,7 @@
 """Counting, attributing and resolving."""
 
 import json
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -25,6 +26,7 @@ from tests.diagnose.samples import (
     lease_conflict,
     logrus,
     mismatch,
+    saved,
     severities,
     summary,
     syslog,
@@ -45,9 +47,31 @@ def test_one_finding_for_each_cause_and_node():
     assert doctor(log)["findings"][-1]["message"].startswith("The client at 192.0.2.21: ")
 
 
-def test_the_agent_is_stopped_before_its_secret_is_deleted():
-    fix = fix_for([mismatch()])
-    assert fix.index("stop the agent") < fix.index("cluster repair worker-a --yes")
+def test_acceptance_in_a_servers_log_ends_a_refusal():
+    refused, accepted = saved("refused-then-accepted.log")
+    other = refused.replace("vm-4", "vm-5")
+    for logs in ([[refused, other, accepted]], [[accepted], [other, refused]]):
+        assert severities(*logs) == {"vm-4": "info", "vm-5": "error"}
+        assert doctor(*logs)["stale_secrets"] == ["vm-5"]
+    again = refused.replace("10:44:25", "10:44:41")
+    assert doctor([refused, accepted, again])["stale_secrets"] == ["vm-4"]
+    agent = syslog(REJECTED, "vm-4")
+    assert summary([agent], [refused, accepted]) == [("password-mismatch", "info", "vm-4", 1)]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        mismatch("vm-4-0123abcd"),
+        FAILED + "unable to verify password for node vm-4: hash does not match",
+        answer(403, "unable to verify local node password: no match for node 'vm-4'"),
+        answer(401, "not authorized"),
+    ],
+    ids=["another node", "checked later", "a server's name", "another client"],
+)
+def test_acceptance_ends_nothing_that_it_is_no_evidence_for(failure):
+    accepted = saved("refused-then-accepted.log")[1]
+    assert list(severities([syslog(failure, "server-1"), accepted]).values()) == ["error"]
 
 
 def test_a_name_that_would_be_an_option_stays_out_of_the_fix():
@@ -86,9 +110,10 @@ def test_time_zones_count():
     assert severities([logrus(COMPLETE), failure]) == {None: "info"}
 
 
-def test_a_new_year_does_not_turn_time_back():
-    log = [f"Dec 31 23:59:59 cp-1 k3s[1]: {TIMED_OUT}", f"Jan  1 00:00:04 cp-1 k3s[1]: {COMPLETE}"]
-    assert severities(log) == {"cp-1": "info"}
+def test_a_stamp_without_a_year_is_from_the_last_twelve_months():
+    long_ago, lately = (f"{datetime.now() - timedelta(days):%b %d %H:%M:%S}" for days in (360, 1))
+    log = [f"{long_ago} cp-1 k3s[1]: {TIMED_OUT}", f"{lately} cp-1 k3s[1]: {COMPLETE}"]
+    assert severities(log) == severities(log[::-1]) == {"cp-1": "info"}
 
 
 def test_described_nodes_are_kept_apart_and_ordered_by_age():
