@@ -41,7 +41,8 @@ def run_bundle_in_process(root, argv, *others, **options):
         return _run_process(argv, *others, **options)
     stdout, stderr = io.StringIO(), io.StringIO()
     with redirect_stdout(stdout), redirect_stderr(stderr), patch("sys.stdin", io.StringIO()):
-        status = app.run([*argv[1:], "--root", str(root)])
+        aim = () if "--version" in argv else ("--root", str(root))
+        status = app.run([*argv[1:], *aim])
     return process.Result(status, stdout.getvalue().encode(), stderr.getvalue().encode())
 
 

@@ -103,7 +103,7 @@ def test_syft_reads_every_component_from_the_sbom(bundled, tmp_path):
     listed = {(row["name"], row["version"], row["licence"]) for row in rows_of(bundled)}
     assert found - {("nodepw-agent", __version__, "Apache-2.0")} == listed
     kinds = {each["name"]: each["type"] for each in packages}
-    assert (kinds["requests"], kinds["pyo3"]) == ("python", "rust-crate")
+    assert (kinds["urllib3"], kinds["pyo3"]) == ("python", "rust-crate")
     # Both copies of OpenSSL can be matched against its advisories. The Rust crate is not one.
     cpes = [cpe["cpe"] for each in packages for cpe in each["cpes"] if cpe["source"] == "declared"]
     assert sum(cpe.startswith("cpe:2.3:a:openssl:openssl:") for cpe in cpes) == 2
@@ -122,7 +122,7 @@ def test_the_image_has_the_texts_of_all_in_its_sbom_and_the_chart_has_ours(tmp_p
             assert layer.extractfile("licenses/nodepw-agent/LICENSE").read().decode() == LICENCE
     listed = json.loads(Path(f"{stem}-image.cdx.json").read_text())["components"]
     packages = {each["name"] for each in listed if not each["bom-ref"].startswith("inside ")}
-    assert {"glibc", "libgcc", "python", "requests"} < packages <= with_texts
+    assert {"glibc", "libgcc", "python", "urllib3"} < packages <= with_texts
     assert packages < {each["name"] for each in read_by_syft(f"{stem}-image.cdx.json", tmp_path)}
 
 
@@ -134,4 +134,4 @@ def test_the_manual_turns_the_sbom_into_spdx(tmp_path):
     assert re.search(r"(?m)^python +3\.13\.\d+", done.stdout)
     spdx = json.loads((tmp_path / "nodepw-agent.spdx.json").read_text())
     declared = {each["name"]: each["licenseDeclared"] for each in spdx["packages"]}
-    assert declared["certifi"] == "MPL-2.0"
+    assert declared["urllib3"] == "MIT"
