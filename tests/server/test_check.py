@@ -101,6 +101,13 @@ def test_with_a_bootstrap_token_a_deleted_node_is_not_accepted_and_gets_no_secre
     check(joined, "accepted")
 
 
+def test_another_clusters_certificate_is_no_login_and_no_obstacle(joined, supervisor):
+    supervisor.client_ca = issue("another", ca=True)
+    give_login(joined, supervisor)
+    use(joined, supervisor.url, BOOTSTRAP_TOKEN)
+    check(joined, "accepted")
+
+
 def test_with_a_static_token_a_deleted_node_is_accepted(joined, supervisor):
     give_login(joined, supervisor)
     check(joined, "accepted")

@@ -2,6 +2,7 @@
 
 import ipaddress
 import ssl
+from collections import deque
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
@@ -9,6 +10,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
+
+# Who signed the latest certificates of nodes. The stand-in supervisor's handshake needs to know.
+NODE_ISSUERS = deque(maxlen=16)
 
 
 @dataclass
@@ -34,6 +38,8 @@ def issue(common_name, issuer=None, ca=False, address=None, group=None, serial_z
     parts = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group)] if group else []
     subject = x509.Name([*parts, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
     signer = issuer.key if issuer else key
+    if group == "system:nodes":
+        NODE_ISSUERS.append(issuer)
     extensions = [
         x509.BasicConstraints(ca=ca, path_length=None),
         x509.SubjectKeyIdentifier.from_public_key(key.public_key()),

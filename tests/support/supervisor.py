@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
 from nodepw_agent.cluster.secret_hash import make_hash
-from tests.support.pki import issue
+from tests.support.pki import NODE_ISSUERS, issue
 
 TOKEN_SECRET = "join-secret-marker"
 BOOTSTRAP_TOKEN = "abcdef.0123456789abcdef"
@@ -59,6 +59,7 @@ class Supervisor:
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._tls.load_cert_chain(directory / "supervisor.pem")
         self._tls.load_verify_locations(cadata=self.client_ca.pem.decode())
+        self._known_issuers = set()
         self._tls.verify_mode = ssl.CERT_OPTIONAL
         self._tls.sni_callback = lambda _, name, __: self._presented(name)
 
@@ -68,6 +69,13 @@ class Supervisor:
 
     def accepts(self, name, password):
         return self._judge(name, password, "")[0] == 200
+
+    def _let_in_node_certificates(self):
+        """A real server's handshake takes any client certificate. Python's must know its CA."""
+        for issuer in list(NODE_ISSUERS):
+            if issuer.der not in self._known_issuers:
+                self._tls.load_verify_locations(cadata=issuer.der)
+                self._known_issuers.add(issuer.der)
 
     def _presented(self, name):
         if self.is_v1_22 and name not in (None, "127.0.0.1", "::1", self.certified_for):
@@ -79,8 +87,9 @@ class Supervisor:
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                subject = (self.connection.getpeercert() or {}).get("subject", ())
-                certified = dict(part[0] for part in subject).get("commonName", "")
+                peer = self.connection.getpeercert() or {}
+                subject, issuer = (_common_name(peer.get(key, ())) for key in ("subject", "issuer"))
+                certified = subject if issuer == "client-ca" else ""
                 status, body, *extra = supervisor._answer(self.path, self.headers, certified)
                 if isinstance(body, str):
                     body = json.dumps({"kind": "Status", "code": status, "message": body}).encode()
@@ -105,6 +114,7 @@ class Supervisor:
             daemon_threads = True
 
             def finish_request(self, request, address):
+                supervisor._let_in_node_certificates()
                 with suppress(OSError), supervisor._tls.wrap_socket(request, True) as connection:
                     Handler(connection, address, self)
 
@@ -158,6 +168,10 @@ class Supervisor:
         if is_checked and not _matches(self.secrets.setdefault(name, password), password):
             return 403, f"unable to verify password for node {name}: hash does not match"
         return 200, PRIVATE_BODY.encode()
+
+
+def _common_name(name):
+    return dict(part[0] for part in name).get("commonName", "")
 
 
 def basic_login(user, password):
