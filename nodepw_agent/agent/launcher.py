@@ -64,7 +64,7 @@ def find_launcher(root: Root, unit: Unit) -> tuple[Launcher, Unit]:
     init = _init_system(root)
     if not (unit.found and init == "systemd"):
         for launcher, path in _other_services(root, unit.name):
-            service = _from_file(root, launcher, path, unit)
+            service = _from_file(root, path, unit)
             # k3s-backup may be anything.
             is_usual = service.name == _ROOTLESS_UNIT or f"{service.name}.service" in AGENT_UNITS
             if is_usual or {"agent", "server"}.intersection(service.command):
@@ -128,7 +128,7 @@ def _homes(root: Root) -> list[str]:
     return list(dict.fromkeys([*listed, *(f"/home/{name}" for name in _names_in(root, "/home"))]))
 
 
-def _from_file(root: Root, launcher: Launcher, path: str, unit: Unit) -> Unit:
+def _from_file(root: Root, path: str, unit: Unit) -> Unit:
     name = os.path.basename(path.removesuffix("/run"))
     # OpenRC's settings, runit's, and the file that K3s's installer adds.
     beside = (
@@ -146,10 +146,10 @@ def _from_file(root: Root, launcher: Launcher, path: str, unit: Unit) -> Unit:
 def _container(root: Root, unit: Unit) -> tuple[Launcher, Unit] | None:
     if not (words := _engine_command(unit.command)):
         return None
-    line = " ".join(words)
-    named = re.findall(r" (?:-f|--file|--env-file)[ =](\S+)", line)
-    if "up" in words and not named:
-        named = list(_COMPOSE_FILES)
+    line = re.sub(r"^(\S+) --config[ =]\S+", r"\1", " ".join(words))  # That one is the engine's.
+    named = re.findall(r" --env-file[ =](\S+)", line)
+    if "up" in words:
+        named += re.findall(r" (?:-f|--file)[ =](\S+)", line) or _COMPOSE_FILES
     paths = (os.path.join(unit.working_directory, each) for each in named)
     text = f"{_uncommented(root, *paths)}\n{line}"
     has_hosts_name = re.search(r"(--uts|--net|--network|network_mode)[=: ]+[\"']?host\b", text)

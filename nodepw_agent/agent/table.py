@@ -30,7 +30,7 @@ class Line(NamedTuple):
     text: str
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     number: int
     cells: list[str]
 
@@ -94,25 +94,25 @@ class NodeTable:
         is_prose = self.header.text.isupper() or not (text.islower() or text.isupper())
         return is_prose and "  " not in text and text != self.header.text.strip()
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TableRow]:
         """Without repeats of the header, as where two listings were joined."""
         below = (line for line in self._file.lines() if line.number > self.header.number)
         rows = self._csv_rows(below) if self._delimiter else map(self._aligned_row, below)
         return (row for row in rows if row.cells != self._header_cells)
 
-    def is_total(self, row: Row) -> bool:
+    def is_total(self, row: TableRow) -> bool:
         """A row that sums the others up has that word first, and no other name."""
         column = self.name_columns[0]
         name = "".join(row.cells[column : column + 1])
         has_name = re.search("[a-zA-Z]", name) and not _TOTAL.fullmatch(name)
         return not has_name and bool(_TOTAL.fullmatch(next(filter(None, row.cells), "")))
 
-    def name_in(self, row: Row) -> str:
+    def name_in(self, row: TableRow) -> str:
         if len(self.headings) == 1:
             return " ".join(row.cells)
         return self.cell_in(row, self.name_columns, "node")
 
-    def cell_in(self, row: Row, columns: list[int], meaning: str) -> str:
+    def cell_in(self, row: TableRow, columns: list[int], meaning: str) -> str:
         """Any of these columns could be meant, so they must agree."""
         count, expected = len(row.cells), len(self.headings)
         # With a cell missing or split, those to its right are under the wrong headings.
@@ -139,12 +139,14 @@ class NodeTable:
             cells if len(cells) > 1 and _name_columns(list(map(_heading, cells))) else text.split()
         )
 
-    def _aligned_row(self, line: Line) -> Row:
+    def _aligned_row(self, line: Line) -> TableRow:
         text = line.text.partition("#")[0].strip().strip('"')
         cells = re.split(r"\s{2,}", text, maxsplit=len(self.headings))
-        return Row(line.number, cells if len(cells) == len(self.headings) else text.split() or [""])
+        return TableRow(
+            line.number, cells if len(cells) == len(self.headings) else text.split() or [""]
+        )
 
-    def _csv_rows(self, lines: Iterator[Line]) -> Iterator[Row]:
+    def _csv_rows(self, lines: Iterator[Line]) -> Iterator[TableRow]:
         numbers: list[int] = []  # Of the row in hand: a quoted cell may span several lines.
 
         def texts() -> Iterator[str]:
@@ -157,7 +159,7 @@ class NodeTable:
             for cells in self._reader(chain(texts(), ["\n"])):
                 if not cells:
                     return
-                yield Row(first := numbers[0], _trimmed(cells))
+                yield TableRow(first := numbers[0], _trimmed(cells))
                 numbers.clear()
         except csv.Error:
             first = numbers[0]

@@ -5,11 +5,9 @@ import json
 import os
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-from nodepw_agent import __version__
 from nodepw_agent.agent.machine_config import CURRENT_CONFIG
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import NO_AIM, Problem
@@ -41,14 +39,7 @@ NOBODY = 65534
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     need_root()
-
-    def run(argv, *others, **options):
-        # The real program takes no --root beside --version.
-        if argv[1:] == ["--version"] and Path(argv[0]).read_bytes().startswith(BUNDLE):
-            return process.Result(0, f"nodepw-agent {__version__}\n".encode(), b"")
-        return run_bundle_in_process(tmp_path / "host", argv, *others, **options)
-
-    monkeypatch.setattr(process, "run", run)
+    monkeypatch.setattr(process, "run", partial(run_bundle_in_process, tmp_path / "host"))
     return QuickHost(tmp_path / "host")
 
 

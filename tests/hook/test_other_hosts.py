@@ -106,7 +106,7 @@ command_args="agent \\
 PACKAGE = '#!/sbin/openrc-run\ncommand=/usr/bin/k3s\ncommand_args="${K3S_EXEC} ${K3S_OPTS}"\n'
 RUN = "/etc/sv/k3s-agent/run"
 NAMED_CONTAINER = f"[Service]\nExecStart={DOCKER.format('-e K3S_NODE_NAME=w7')}"
-COMPOSE = "[Service]\nWorkingDirectory=/srv\nExecStart=/usr/bin/docker compose up\n"
+COMPOSE = "[Service]\nWorkingDirectory=/srv\nExecStart=/usr/bin/docker compose --env-file a up\n"
 
 
 @pytest.mark.parametrize(
@@ -149,6 +149,12 @@ def test_a_name_is_found_in_any_kind_of_script_or_said_to_be_unknown(node, files
     status = node.status()
     assert "cannot-hook" in status.codes
     assert (status.json["node_name"] or None, "agent-config" in status.codes) == (name, not name)
+
+
+def test_the_engines_own_config_flag_is_not_the_agents(node):
+    node.unit("k3s-agent", DOCKER.format("").replace("docker run", "docker --config /login run"))
+    node.write("/etc/rancher/k3s/config.yaml", "node-name: w7")
+    assert node.status().json["node_name"] == "w7"
 
 
 def test_an_image_with_no_agent_yet_takes_the_hook(node):
