@@ -9,8 +9,6 @@ from nodepw_agent.identity import PASSWORD_LIMIT, from_bytes, to_bytes, trim, us
 
 PASSWORD_FILE = "/etc/rancher/node/password"
 ID_FILE = "/etc/rancher/node/id"
-# Shared by all units, with a line for each variable. The first release's drop-in reads this one.
-NAME_FILE = "/run/nodepw-agent/node.env"
 PIN_DIRECTORY = "/run/nodepw-agent.d"
 _READ_LIMIT = 1 << 20
 _MOVE_AWAY = "The agent could not start with it. Mend it, or move it away to have it restored."

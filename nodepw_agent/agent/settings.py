@@ -100,8 +100,10 @@ def read_agent(root: Root, name: str, inherited: Mapping[str, str] | None = None
     launcher, unit = agent.launcher, agent.unit
     if not launcher.reads_host_files:
         agent = agent._replace(unit=unit._replace(hook="", hook_file=""))
-    if launcher.kind == "unit" or (launcher.kind == "nixos" and unit.has_own_pin_file):
+    if launcher.kind in ("unit", "nixos") and unit.has_own_pin_file:
         return agent
+    if launcher.kind == "unit" and not unit.hook:
+        return agent  # `install` would let it hold a name.
     if agent.name_source == "hostname" and launcher.host_name:
         options = {**agent.options, "node-name": launcher.host_name}
         agent = agent._replace(options=options, name_source="flag")

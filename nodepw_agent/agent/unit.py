@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nodepw_agent.agent import unit_syntax
-from nodepw_agent.agent.live import NAME_FILE, pin_file
+from nodepw_agent.agent.live import pin_file
 from nodepw_agent.agent.profiles import AGENT_UNITS, DEFAULT_UNIT, SERVER_UNITS, distro_by_name
 from nodepw_agent.findings import Aim, usage
 from nodepw_agent.host.machine import read_hostname
@@ -107,8 +107,7 @@ def read_unit(root: Root, name: str, inherited: Mapping[str, str] | None) -> Uni
     # With no unit to read, the caller's own environment is all that there is to go by.
     environment = dict(inherited or ({} if main else os.environ))
     has_own_pin_file = any(pin_file(name) in each for each in expanded("EnvironmentFile"))
-    our_file = pin_file(name) if has_own_pin_file else NAME_FILE
-    pins = unit_syntax.parse_environment(root.read_setting(our_file))
+    pins = unit_syntax.parse_environment(root.read_setting(pin_file(name)))
     for variable, value in pins.items():
         if environment.get(variable) == value:  # Ours, and not the operator's.
             del environment[variable]
@@ -208,8 +207,7 @@ def _unit_files(root: Root, name: str) -> tuple[str, list[str]]:
 
 def _environment_files(root: Root, settings: list[str], unit: str) -> Iterator[str]:
     for path in (setting.removeprefix("-") for setting in settings):
-        is_ours = path in (NAME_FILE, pin_file(unit))
-        if is_ours or not path.startswith("/") or unit_syntax.UNKNOWN in path:
+        if path == pin_file(unit) or not path.startswith("/") or unit_syntax.UNKNOWN in path:
             continue
         if any(character in path for character in "*?["):
             yield from sorted(glob.glob(path.lstrip("/"), root_dir=root.directory or "/"))

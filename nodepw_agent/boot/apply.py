@@ -5,9 +5,7 @@ from contextlib import suppress
 
 from nodepw_agent.agent.live import (
     ID_FILE,
-    NAME_FILE,
     PASSWORD_FILE,
-    PIN_DIRECTORY,
     Live,
     LiveFile,
     pin_file,
@@ -27,28 +25,18 @@ from nodepw_agent.stores.efi import EfiStore
 
 def pin_name(root: Root, observation: Observation, name: str) -> list[Finding]:
     """Hand the name to the agent through its environment; with none, take back any earlier one."""
-    prefix = f"{observation.agent.profile.variable('NODE_NAME')}="
-    own_file, line = pin_file(observation.agent.unit.name), [prefix + name] if name else []
+    path = pin_file(observation.agent.unit.name)
+    line = f"{observation.agent.profile.variable('NODE_NAME')}={name}"
     try:
-        _set_lines(root, own_file, line)
-        # In the shared file, a line that another unit has pinned stays.
-        others = [] if name else root.names_in(PIN_DIRECTORY)
-        pinned = {root.read_setting(pin_file(unit)).strip() for unit in others}
-        shared = root.read_setting(NAME_FILE).split()
-        kept = [each for each in shared if not each.startswith(prefix) or each in pinned]
-        _set_lines(root, NAME_FILE, sorted(kept + line))
+        if not name:
+            files.remove_file(root.path(path))
+        elif root.read_setting(path).strip() != line:
+            files.make_directory(os.path.dirname(root.path(path)), 0o700)
+            write_live(root, path, line)
     except OSError as failure:
-        message = f"The name is not pinned: {root.shown(own_file)}: {files.reason(failure)}."
+        message = f"The name is not pinned: {root.shown(path)}: {files.reason(failure)}."
         return [warning("name-not-pinned", message, "Check that /run is writable and has room.")]
     return []
-
-
-def _set_lines(root: Root, path: str, lines: list[str]) -> None:
-    if not lines:
-        files.remove_file(root.path(path))
-    elif root.read_setting(path).split() != lines:
-        files.make_directory(os.path.dirname(root.path(path)), 0o700)
-        write_live(root, path, "\n".join(lines))
 
 
 def hide_variable(root: Root) -> list[Finding]:

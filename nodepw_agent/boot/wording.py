@@ -148,6 +148,8 @@ class Wording:
         profile = self._seen.agent.profile
         how = f"give the kubelet --hostname-override=${{{profile.variable('NODE_NAME')}}}"
         how = "remove the empty `node-name`" if profile.has_password else how
+        if (unit := self._seen.agent.unit).hook and not unit.has_own_pin_file:
+            how = "renew the hook's drop-in"
         return self.renamed(old, new, f" To have the name held, {how}.")
 
     def renamed(self, old: str, new: str, remark: str = "") -> Finding:

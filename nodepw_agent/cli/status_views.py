@@ -7,7 +7,7 @@ from nodepw_agent import __version__
 from nodepw_agent.findings import Finding
 from nodepw_agent.node.status import Status
 from nodepw_agent.policy.witnesses import hear_witnesses
-from nodepw_agent.stores.base import UNASKED, Reading
+from nodepw_agent.stores.base import CONFIGURED, FOUND, UNASKED, Reading
 
 _NAME_SOURCES = {
     "flag": "a flag",
@@ -94,7 +94,7 @@ def text(status: Status) -> str:
         notes = [_store_state(status, reading)]
         notes += [f"sealed with {reading.seal.tool}"] if reading.seal else []
         notes += [] if reading.state == "unavailable" else [_lasting(reading)]
-        notes += ["read but not written"] if reading.retired else []
+        notes += [] if reading.role.is_written else ["read but not written"]
         kept_aside = status.kept_aside.get(reading.store.location)
         notes += [f"{kept_aside} set aside"] if kept_aside else []
         rows.append(("Store", f"{reading.store.shown}: {', '.join(notes)}"))
@@ -208,7 +208,7 @@ def _store(status: Status, reading: Reading) -> dict[str, object]:
         "state": _store_state(status, reading),
         "durable": _is_durable(reading),
         "sealed_with": reading.seal.tool if reading.seal else None,
-        "configured": not reading.retired,
+        "configured": reading.role in (CONFIGURED, FOUND),
         "set_aside": status.kept_aside.get(reading.store.location, 0),
     }
 
@@ -218,8 +218,8 @@ def _stores_in_use(status: Status) -> list[Reading]:
     observation = status.observation
     readings = [each for each in hear_witnesses(observation).readings if each.role != UNASKED]
     readings += [each for each in observation.having(UNASKED) if each.data]
-    in_use = [each for each in readings if not each.found or each.data]
-    if any(each.store.in_firmware and not each.retired for each in in_use):
+    in_use = [each for each in readings if each.role not in (FOUND, UNASKED) or each.data]
+    if any(each.store.in_firmware and each.role.is_written for each in in_use):
         return in_use
     unused = [each for each in readings if each not in in_use]
     return in_use + sorted(unused, key=lambda each: not each.is_writable)[:1]

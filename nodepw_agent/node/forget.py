@@ -2,7 +2,7 @@
 
 import shlex
 
-from nodepw_agent.agent.live import ID_FILE, NAME_FILE, PASSWORD_FILE, leftover_file, pin_file
+from nodepw_agent.agent.live import ID_FILE, PASSWORD_FILE, leftover_file, pin_file
 from nodepw_agent.agent.names import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
@@ -18,7 +18,7 @@ from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Naming
 from nodepw_agent.policy.witnesses import hear_witnesses
-from nodepw_agent.stores.base import FOUND, Reading, Store, StoreError
+from nodepw_agent.stores.base import FOUND, UNASKED, Reading, Store, StoreError
 from nodepw_agent.stores.record import FORMAT
 from nodepw_agent.stores.registry import store_at
 
@@ -30,8 +30,7 @@ def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Findi
         cleared, findings = _clear_copies(root, observation)
         live = _live_files(observation)
         cleared += [root.shown(path) for path in live if files.remove_file(root.path(path))]
-        for path in (NAME_FILE, pin_file(observation.agent.unit.name)):
-            files.remove_file(root.path(path))
+        files.remove_file(root.path(pin_file(observation.agent.unit.name)))
     return cleared, [*findings, *_remains(root, observation)]
 
 
@@ -100,7 +99,7 @@ def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list
     readings = [each for each in observation.readings if each.role.is_written or _may_clear(each)]
     # A broken TPM that nobody asked for must not keep a template from being cleaned.
     # A newer release's record there is left alone too, until it is named.
-    unread = [r for r in readings if r.found and r.state == "unavailable"]
+    unread = [r for r in readings if r.role in (FOUND, UNASKED) and r.state == "unavailable"]
     readings = [each for each in readings if each not in unread]
     readings.sort(key=lambda each: (each.state != "unavailable", not each.store.in_firmware))
     cleared = [reading.store.shown for reading in readings if _clear(reading.store)]

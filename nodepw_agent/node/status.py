@@ -45,9 +45,9 @@ class Status(NamedTuple):
     seed: SeedState
     survival: Survival
     findings: list[Finding]
-    next_start: NextStart = NextStart()
-    verdict: LastVerdict | None = None
-    kept_aside: Mapping[str, int] = {}  # How many records, by the store's location.
+    next_start: NextStart
+    verdict: LastVerdict | None
+    kept_aside: Mapping[str, int]  # How many records, by the store's location.
 
     @property
     def installed(self) -> bool:
@@ -95,13 +95,17 @@ def assess(root: Root, unit: str | None) -> Status:
         findings.insert(0, error(blocker.code, f"{summary} {blocker.message}", blocker.fix))
         next_start = next_start._replace(can_start=False, summary=summary)
         survival = Survival(False, False, [])
-    name = name_in_use(observation, plan)
-    found = Status(observation, plan, name, seed, survival, one_about_the_tpm(findings))
     deadline = Deadline(COMMAND_SECONDS / 2)
     readable = (each for each in observation.readings if each.state != "unavailable")
-    return found._replace(
-        next_start=next_start,
-        verdict=last_verdict(root, observation),
+    return Status(
+        observation,
+        plan,
+        name_in_use(observation, plan),
+        seed,
+        survival,
+        one_about_the_tpm(findings),
+        next_start,
+        last_verdict(root, observation),
         kept_aside={r.store.location: r.store.count_asides(deadline) for r in readable},
     )
 

@@ -53,14 +53,14 @@ class Survival(NamedTuple):
 
 
 def examine_seed(
-    root: Root, observation: Observation, plan: Outcome, forecast: Forecast | None = None
+    root: Root, observation: Observation, plan: Outcome, forecast: Forecast
 ) -> SeedState:
     agent = observation.agent
     if not agent.profile.has_password:
         return SeedState("none", "none")
     # A node that has lost everything holds no name, so it would derive for the present one.
     name = plan.naming.present if is_real(plan.naming.present) else plan.naming.chosen
-    answer = (forecast or Forecast(root, observation)).ask_seed(observation, name)
+    answer = forecast.ask_seed(observation, name)
     if answer.failure:
         finding = answer.failure.finding._replace(severity="warning")
         if observation.seed_kind == "found-tpm":
@@ -81,9 +81,8 @@ def judge(
     plan: Outcome,
     seed: SeedState,
     installed: bool,
-    forecast: Forecast | None = None,
+    forecast: Forecast,
 ) -> Survival:
-    forecast = forecast or Forecast(root, observation)
     if isinstance(forecast.next_start, Wait | Refuse):
         return Survival(False, False, [])
     lasting = [store for store in forecast.stores() if store.why_volatile() is None]

@@ -11,10 +11,10 @@ from nodepw_agent.host import durability, efi, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.other_hosts import cannot_hook, limits_of_own_line
+from nodepw_agent.node.units import unit_files, unusual_leftovers
 
 FIRMWARE_UNIT = "nodepw-agent-firmware.service"
 EXTENSION_MARK = "/usr/lib/extension-release.d/extension-release.nodepw-agent"
-_OWN_UNITS = (FIRMWARE_UNIT, "nodepw-agent-heal@.service", "nodepw-agent-report.service")
 INTO_IMAGE = (
     "Put the hook in the OS image: install the nodepw-agent package there, or run "
     "`nodepw-agent install` in its build."
@@ -42,7 +42,7 @@ def examine_wiring(root: Root, agent: Agent) -> Wiring:
     is_lost_for_good = lost is not None and durability.is_provisioned_once(root)
     if broken and is_lost_for_good:
         broken = broken._replace(fix=f"{how_to_keep(root)}\nUntil the next boot: {broken.fix}")
-    findings = [broken] if broken else [*_outdated(root, unit), *limits_of_own_line(agent)]
+    findings = [broken] if broken else [*_outdated(root, agent), *limits_of_own_line(agent)]
     findings += _limits_of_extension(root, unit)
     if is_late:
         message = (
@@ -131,29 +131,35 @@ def _renew(root: Root) -> str:
     return f"{root.command('install')}\nIf provisioning supplies the file, render that again."
 
 
-def _outdated(root: Root, unit: Unit) -> list[Finding]:
-    """An earlier release's file is a warning only where it fails, so an upgrade alone is silent."""
-    if unit.hook_file.endswith(f"/{DROP_IN}") and not unit.has_own_pin_file:
-        message = (
-            f"{root.shown(unit.hook_file)} is from an earlier release. It keeps a healthy node "
-            "down if the unit's PATH lacks /usr/bin."
-        )
-        path = unit.environment.get("PATH", "/usr/bin") if unit.found else "/usr/bin"
-        works = not {"/usr/bin", "/bin"}.isdisjoint(path.split(":"))
-        return [(info if works else warning)("hook-outdated", message, _renew(root))]
-    for path in filter(None, (_earlier_file(root, name) for name in _OWN_UNITS)):
-        message = f"{root.shown(path)} is from an earlier release."
-        return [info("hook-outdated", message, _renew(root))]
+def _outdated(root: Root, agent: Agent) -> list[Finding]:
+    """A unit that differs from what `install` would write. A warning if that costs the name."""
+    unit, program = agent.unit, agent.unit.hook_program
+    if not unit.hook_file.endswith(f"/{DROP_IN}"):
+        return []  # The operator wrote the hook's line.
+    wanted = unit_files(program, [unit.name], unusual_leftovers([agent]))
+    usual = unit_files(program, [unit.name])  # Packages and `render` cannot know the data-dir.
+    for name in wanted:
+        path = unit.hook_file if name == f"{unit.name}.d/{DROP_IN}" else _in_force(root, name)
+        found = _settings(root.read_setting(path)) if path else []
+        if found and found not in (_settings(wanted[name]), _settings(usual[name])):
+            message = f"{root.shown(path)} differs from what `install` would write."
+            if agent.name_source == "hostname" and not unit.has_own_pin_file:
+                message += " With it, the node's name is not held when the host name drifts."
+                return [warning("hook-outdated", message, _renew(root))]
+            return [info("hook-outdated", message, _renew(root))]
     return []
 
 
-def _earlier_file(root: Root, name: str) -> str:
-    """The unit's file, if it is from release 0.1.0 or 0.2.0."""
+def _in_force(root: Root, name: str) -> str:
     with suppress(OSError):
-        text = root.read_setting(path := unit_file(root, name))
-        if "ExecStart=" in text and "SyslogIdentifier=" not in text:
-            return path
+        return unit_file(root, name)
     return ""
+
+
+def _settings(text: str) -> list[str]:
+    """A unit's lines without its comments, which provisioning leaves out to save room."""
+    lines = (line.strip() for line in text.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def _firmware_unit_flaws(root: Root, is_hooked: bool) -> list[Finding]:
@@ -162,12 +168,6 @@ def _firmware_unit_flaws(root: Root, is_hooked: bool) -> list[Finding]:
         return []
     effect = "so after each boot every user can read the password"
     effect += " until the agent starts" if is_hooked else ""
-    is_enforcing = root.read_setting("/sys/fs/selinux/enforce").strip() == "1"
-    if is_enforcing and (path := _earlier_file(root, FIRMWARE_UNIT)):
-        message = (
-            f"{root.shown(path)} is from an earlier release and fails under SELinux, {effect}."
-        )
-        return [warning("firmware-readable", message, _renew(root))]
     if root.is_host and os.path.isdir("/run/systemd/system"):
         with suppress(process.ProgramError):
             if not process.run(["systemctl", "is-failed", FIRMWARE_UNIT], Deadline(10)).status:

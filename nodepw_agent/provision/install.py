@@ -20,7 +20,7 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep
-from nodepw_agent.provision import units as texts
+from nodepw_agent.node import units as texts
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
 _PROGRAM = "nodepw-agent"
@@ -73,12 +73,7 @@ def wire(
         for name, agent in agents.items()
         if name not in (*AGENT_UNITS, "kubelet.service") and not agent.unit.found
     ]
-    leftovers = {
-        name: leftover_file(agent.data_dir)
-        for name, agent in agents.items()
-        if agent.data_dir != agent.profile.data_dir
-    }
-    wanted = texts.unit_files(program, units, leftovers)
+    wanted = texts.unit_files(program, units, texts.unusual_leftovers(agents.values()))
     was_reporting = is_reporting(root)
     if report or (report is None and was_reporting):
         wanted |= texts.report_files(program, unit)

@@ -81,20 +81,15 @@ class Reading(NamedTuple):
     fix: str = ""
     seal: Seal | None = None
     sealed_as_configured: bool = True
-    retired: bool = False  # These two make up `role`.
-    found: bool = False
+    role: Role = CONFIGURED
     is_hopeless: bool = False  # Unavailable, and waiting will not change that.
     own_aside: Record | None = None  # This machine's record, which another machine's displaced.
 
     def __repr__(self) -> str:
         return f"Reading({self.store.shown!r}, {self.state!r})"
 
-    @property
-    def role(self) -> Role:
-        return (CONFIGURED, FORMER, FOUND, UNASKED)[self.retired + 2 * self.found]
-
     def having(self, role: Role) -> "Reading":
-        return self._replace(retired=not role.is_written, found=role in (FOUND, UNASKED))
+        return self._replace(role=role)
 
     @property
     def is_late(self) -> bool:
