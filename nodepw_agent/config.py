@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.findings import Problem
 from nodepw_agent.host import files, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
@@ -70,6 +70,13 @@ class Section:
             raise self.invalid(key, f"`{key}` is neither true nor false", "Write true or false.")
         return value
 
+    def switch_or_auto(self, key: str) -> bool | None:
+        """None for `auto`, which is the default."""
+        word = self.text(key).lower() if key in self else "auto"
+        if word != "auto" and word not in _SWITCHES:
+            raise self.invalid(key, f"`{key}` has an unknown value", "Write auto, true or false.")
+        return _SWITCHES.get(word)
+
     def integer(self, key: str, default: int, lowest: int, highest: int, base: int = 10) -> int:
         try:
             # Base 0 refuses 010, which some YAML readers take for eight and others for ten.
@@ -119,16 +126,20 @@ class Settings(NamedTuple):
     bind_to_machine: bool = True
     heal: bool = True
     timeout: int = 60
-    keep_in_firmware: bool = False
+    keep_in_firmware: bool | None = None  # None is `auto`.
 
 
 def config_files(root: Root) -> list[str]:
-    names = [name for name in root.names_in(f"{CONFIG_FILE}.d") if not name.startswith(".")]
+    """In the order that they are read. Either ending will do, as for the agent's drop-ins."""
     if root.has_entry(CONFIG_DIRECTORY) and not root.exists(CONFIG_DIRECTORY):
         return [CONFIG_DIRECTORY]  # A dangling link, which reading it will report.
-    paths = [CONFIG_FILE, *(f"{CONFIG_FILE}.d/{name}" for name in names if name.endswith(".yaml"))]
+    paths = []
+    for main in (f"{CONFIG_DIRECTORY}/config.yml", CONFIG_FILE):
+        names = (name for name in root.names_in(f"{main}.d") if not name.startswith("."))
+        paths += [main] if root.has_entry(main) else []
+        paths += [f"{main}.d/{name}" for name in names if name.lower().endswith((".yaml", ".yml"))]
     # The chart's settings are the fleet's defaults, so every file of the host's own overrides them.
-    return sorted(filter(root.has_entry, paths), key=lambda path: path != CHART_FILE)
+    return sorted(paths, key=lambda path: path != CHART_FILE)
 
 
 def keys_in(root: Root, path: str) -> list[str]:
@@ -137,17 +148,6 @@ def keys_in(root: Root, path: str) -> list[str]:
         return list(_merged([(path, root.read(path, yamltree.YAML_LIMIT))])._entries)
     except (OSError, Problem):
         return []
-
-
-def ignored_files(root: Root) -> list[Finding]:
-    """The agent reads .yml too, so people expect it of us."""
-    places = (CONFIG_DIRECTORY, f"{CONFIG_FILE}.d")
-    paths = (f"{place}/{name}" for place in places for name in root.names_in(place))
-    return [
-        warning("config-ignored", f"{root.shown(path)} is not read.", "Rename it to end in .yaml.")
-        for path in paths
-        if path.endswith(".yml")
-    ]
 
 
 def load_settings(root: Root) -> Settings:
@@ -201,7 +201,7 @@ _READERS: dict[str, Callable[[Section], Any]] = {
     "bind_to_machine": lambda top: top.switch("bind-to-machine", True),
     "heal": lambda top: top.switch("heal", True),
     "timeout": lambda top: top.integer("timeout", 60, 1, _LONGEST_TIMEOUT),
-    "keep_in_firmware": lambda top: top.switch("keep-in-firmware", False),
+    "keep_in_firmware": lambda top: top.switch_or_auto("keep-in-firmware"),
 }
 
 

@@ -17,6 +17,7 @@ _BLANKS = (
     "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000"
 )
+_CONTROLS = frozenset(map(chr, [*range(0x20), 0x7F])) - {"\t"}
 
 
 class Identity(NamedTuple):
@@ -47,9 +48,20 @@ class Record(NamedTuple):
     displaced: tuple[str, ...] = ()
     # Made while firmware that may have the real identity did not answer. Never set in firmware.
     stopgap: bool = False
+    # Which of "password" and "id" the hook made, for as long as the node has not joined with them.
+    provisional: tuple[str, ...] = ()
+    refused: bool = False  # The server refused this name, and has not accepted it since.
 
     def __repr__(self) -> str:
         return f"Record(name={self.name!r}, serial={self.serial})"
+
+    @property
+    def holds_name(self) -> bool:
+        """A name is worth holding only if the node may have joined under it."""
+        return "password" not in self.provisional and not self.refused
+
+    def as_joined(self) -> "Record":
+        return self._replace(provisional=(), refused=False)
 
     def identities(self) -> tuple[Identity, ...]:
         """Every password in here: the current one, the standby, then the newest earlier one."""
@@ -83,7 +95,7 @@ class Record(NamedTuple):
             return self._replace(id=node_id)
         standby = "" if password == self.standby else self.standby
         switched = self._replace(password=password, id=node_id, standby=standby)
-        switched = switched._replace(derived=False, stopgap=False)
+        switched = switched._replace(derived=False, stopgap=False).as_joined()
         return switched.with_earlier(Identity(self.password, self.id), *self.earlier)
 
 
@@ -113,8 +125,7 @@ def to_bytes(text: str) -> bytes:
 
 def usable(text: str) -> bool:
     """Whether the agent could send it: an HTTP header has no control character but the tab."""
-    has_control = any((c < " " and c != "\t") or c == "\x7f" for c in text)
-    return bool(text) and text == trim(text) and not has_control
+    return bool(text) and text == trim(text) and _CONTROLS.isdisjoint(text)
 
 
 def random_identity() -> Identity:

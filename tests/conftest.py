@@ -43,6 +43,19 @@ def namespace():
 
 
 @pytest.fixture
+def diskless(node, namespace):
+    """A node whose /etc and /var are in RAM. `reboot` empties them."""
+
+    def reboot():
+        for place in ("/etc", "/var", "/run"):
+            namespace.tmpfs(node.root / place[1:])
+
+    reboot()
+    node.reboot = reboot
+    return namespace.adopt(node)
+
+
+@pytest.fixture
 def tpm(node):
     with Swtpm() as started:
         node.env.update(started.env)

@@ -18,6 +18,7 @@ ROWS = [
     {"sealing"},
     {"agent", "config"},
     {"host"},
+    {"causes"},
     {"identity", "findings", "__init__"},
     {"__version__"},
 ]

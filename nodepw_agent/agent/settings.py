@@ -30,6 +30,7 @@ _VARIABLES = {
     "agent-token-file": "AGENT_TOKEN_FILE",
     "node-name": "NODE_NAME",
     "data-dir": "DATA_DIR",
+    "datastore-endpoint": "DATASTORE_ENDPOINT",
     "cloud-provider-name": "CLOUD_PROVIDER_NAME",
     "node-name-from-cloud-provider-metadata": "NODE_NAME_FROM_CLOUD_PROVIDER_METADATA",
 }
@@ -64,6 +65,12 @@ class Agent(NamedTuple):
     def is_server(self) -> bool:
         by_name = self.unit.name in SERVER_UNITS
         return _subcommand(self.unit) == "server" if _subcommand(self.unit) else by_name
+
+    @property
+    def founds_cluster(self) -> bool:
+        """Whether it is a server that, with an empty disk, would start a cluster of its own."""
+        has_cluster = self.options.get("server") or self.options.get("datastore-endpoint")
+        return self.is_server and not has_cluster
 
     @property
     def is_wrapped(self) -> bool:

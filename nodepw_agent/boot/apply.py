@@ -58,6 +58,17 @@ def readable_variable(root: Root) -> list[Finding]:
     return [warning("firmware-readable", message, fix)]
 
 
+def drop_template_identity(root: Root, found: Observation, seen: Observation) -> Observation:
+    """`found` has the live files as they are. The template's record keeps what is deleted here."""
+    try:
+        for path in seen.from_template:
+            files.remove_file(root.path(path))
+    except OSError as failure:  # The node starts with what it has.
+        finding = _unwritable(root, path, failure).finding._replace(severity="warning")
+        return seen._replace(live=found.live, from_template=(), findings=(*seen.findings, finding))
+    return seen
+
+
 def fill_in(root: Root, live: Live, record: Record, needs_id: bool = True) -> list[Finding]:
     """Write only what is missing: a usable password or id is never touched."""
     findings = []

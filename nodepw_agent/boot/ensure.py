@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nodepw_agent.agent.live import read_live
+from nodepw_agent.agent.live import PASSWORD_FILE, read_live
 from nodepw_agent.agent.settings import Agent, read_agent
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.boot import apply
-from nodepw_agent.boot.observe import observe, observe_without_stores, read_stores
+from nodepw_agent.boot.observe import observe_without_stores, read_stores
 from nodepw_agent.boot.save import save
 from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.boot.store_findings import store_findings
@@ -50,9 +50,10 @@ def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> HookResu
     while True:
         agent = read_agent(root, name, os.environ)
         waited = Waited(is_last_try or not name_patience.remaining, is_last_try)
+        result, is_bounded_wait = None, True
         if not agent.profile.has_password or read_live(root, agent.data_dir).password:
-            result, is_bounded_wait = _with_password(root, setup, agent, quick, waited), True
-        else:
+            result = _with_password(root, setup, agent, quick, waited)
+        if result is None:
             result, is_bounded_wait = _without_password(root, setup, agent, patience, waited)
         if result.status != TRY_LATER or is_last_try:
             return result
@@ -69,7 +70,8 @@ def ensure(root: Root, unit: str | None, log: Callable[[str], None]) -> HookResu
 
 def _with_password(
     root: Root, setup: Setup, agent: Agent, deadline: Deadline, waited: Waited
-) -> HookResult:
+) -> HookResult | None:
+    """None if the password was a template's, and is gone now."""
     # Whatever stalls the reading of the agent's own files would stall the agent too.
     seen = observe_without_stores(root, setup, agent)._replace(waited=waited)
     if is_at_stake(seen):  # Starting late is better than starting as another Node.
@@ -80,7 +82,11 @@ def _with_password(
         with watchdog(deadline.remaining + (_GRACE if has_slow_store else _HEALTHY_GRACE)):
             try:
                 with locked(root, Deadline(min(_HEALTHY_LOCK_SECONDS, deadline.remaining))):
-                    seen = read_stores(root, seen, deadline)
+                    seen = apply.drop_template_identity(
+                        root, seen, read_stores(root, seen, deadline)
+                    )
+                    if PASSWORD_FILE in seen.from_template:
+                        return None
                     outcome = _decide(root, seen, deadline)
                     if has_slow_store and all(r.state != "unavailable" for r in seen.readings):
                         deadline = deadline.at_least(_HEALTHY_SECONDS)
@@ -100,7 +106,8 @@ def _without_password(
     deadline = patience.at_least(_LEAST_ATTEMPT)
     try:
         with watchdog(deadline.remaining + _GRACE), locked(root, deadline):
-            seen = observe(root, setup, agent, deadline)._replace(waited=waited)
+            found = observe_without_stores(root, setup, agent)._replace(waited=waited)
+            seen = apply.drop_template_identity(root, found, read_stores(root, found, deadline))
             outcome = _decide(root, seen, deadline)
             result = _carry_out(root, seen, outcome, deadline.at_least(_LEAST_SAVE))
             return result, isinstance(outcome, BoundedWait)

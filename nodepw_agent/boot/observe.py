@@ -16,8 +16,13 @@ from nodepw_agent.host import durability, files, machine
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.lock import locked
 from nodepw_agent.host.root import Root
+from nodepw_agent.identity import trim
 from nodepw_agent.policy.observation import Observation, Setup
-from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.policy.witnesses import (
+    hear_witnesses,
+    with_firmware_kept_up,
+    without_template_identity,
+)
 from nodepw_agent.stores.base import (
     CONFIGURED,
     DEFAULT_DIRECTORIES,
@@ -58,10 +63,14 @@ def observe_without_stores(root: Root, setup: Setup, agent: Agent) -> Observatio
         read_live(root, agent.data_dir) if agent.profile.has_password else Live(),
         tuple(Reading(store, "unavailable", cause=cause, fix=fix) for store in setup.stores),
         certified_name,
-        findings=(*setup.findings, *agent.findings, *certificate_findings),
-        accepted_name=_accepted_name(root),
+        findings=(
+            *([setup.problem.finding] if setup.problem else []),
+            *agent.findings,
+            *certificate_findings,
+        ),
         is_running=machine.is_running(root),
     )
+    seen = _with_tokens(root, seen._replace(accepted_name=_accepted_name(root, seen.machine)))
     if certified_name and seen.machine_id:
         return seen._replace(clone_could_hide=not _store_goes_with_certificate(root, setup, agent))
     return seen
@@ -78,11 +87,16 @@ def read_stores(
     if everything or not (seen.unavailable or any(each.record for each in seen.readings)):
         for store in retired_stores(root, setup):
             seen = _with_reading(seen, store, FORMER, deadline)
+    seen = without_template_identity(seen)
     is_lost = agent.profile.has_password and not seen.live.password
-    if everything or (is_lost and not hear_witnesses(seen).installation.password):
+    stored = hear_witnesses(seen).installation.password
+    # Other firmware may have a lost password, or a record that must learn of a changed one.
+    is_changed = bool(stored and seen.live.password) and stored != seen.live.password
+    if everything or (is_lost and not stored) or is_changed:
         for store in unconfigured_firmware(root, setup):
-            allowed = deadline.share().at_least(_LEAST_FIRMWARE_SECONDS)
+            allowed = deadline.share().at_least(_LEAST_FIRMWARE_SECONDS if is_lost else 0)
             seen = _with_reading(seen, store, UNASKED, allowed)
+        seen = with_firmware_kept_up(seen)
     if everything or is_lost:
         seen = seen._replace(seed_kind=setup.seed.kind(root), missing_mount=_missing_mount(root))
         seen = seen._replace(sees_hosts_firmware=hides_hosts_firmware(root))
@@ -107,6 +121,8 @@ def changing_node(root: Root, unit: str | None) -> Iterator[Observation]:
     with locked(root, Deadline(COMMAND_SECONDS)):
         observation = observe_node(root, unit)
         observation.setup.require_valid()
+        for path in observation.from_template:  # A save would leave nothing to know them by.
+            files.remove_file(root.path(path))
         yield observation
 
 
@@ -124,11 +140,25 @@ def _with_reading(seen: Observation, store: Store, role: Role, deadline: Deadlin
     return seen._replace(readings=(*seen.readings, reading))
 
 
-def _accepted_name(root: Root) -> str:
+def _accepted_name(root: Root, this_machine: str) -> str:
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         verdict = json.loads(root.read_setting(VERDICT_FILE))
-        return "" if verdict["refusal"] else str(verdict["node_name"])
+        if not verdict["refusal"] and verdict["machine"] == this_machine:
+            return str(verdict["node_name"])
     return ""
+
+
+def _with_tokens(root: Root, seen: Observation) -> Observation:
+    agent, setting = seen.agent, ""
+    tokens = [agent.options.get(key, "") for key in ("token", "agent-token")]
+    for key in filter(agent.options.get, ("token-file", "agent-token-file")):
+        path = agent.path(agent.options[key])
+        tokens.append(root.read_setting(path))
+        with suppress(OSError):
+            if root.reachable_path(path) == root.reachable_path(PASSWORD_FILE):
+                setting = key
+    join_tokens = frozenset(filter(None, map(trim, tokens)))
+    return seen._replace(join_tokens=join_tokens, token_file_setting=setting)
 
 
 def _missing_mount(root: Root) -> Finding | None:

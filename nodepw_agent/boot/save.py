@@ -10,7 +10,7 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.saving import is_wanted, next_serial, targets
+from nodepw_agent.policy.saving import is_wanted, next_serial, targets, without_tokens
 from nodepw_agent.stores.base import FOUND, UNASKED, Reading, Store, StoreError
 
 
@@ -33,6 +33,7 @@ def write_stores(
     root: Root, observation: Observation, record: Record, deadline: Deadline
 ) -> tuple[list[Store], list[tuple[Reading, Finding]], dict[str, str]]:
     """Returns the stores that hold the record, those that failed, and the files set aside."""
+    record = without_tokens(observation, record)
     record = record._replace(serial=next_serial(observation, record, int(time.time())))
     holders: list[Store] = []
     failures, asides = [], {}

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from nodepw_agent.config import Section, Settings, ignored_files, load_settings, salvage_settings
+from nodepw_agent.config import Section, Settings, load_settings, salvage_settings
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.policy.observation import Setup
@@ -14,13 +14,13 @@ from nodepw_agent.stores.registry import default_stores, firmware_stores, store_
 def load_setup(root: Root) -> Setup:
     """An invalid configuration gives what can be salvaged of it, no seed, and its problem."""
     try:
-        return setup_from(root, load_settings(root))._replace(findings=tuple(ignored_files(root)))
+        return setup_from(root, load_settings(root))
     except Problem as problem:
         settings = salvage_settings(root)._replace(seed=None)
         setup = setup_from(root, settings._replace(stores=None))
         if stores := [store for each in settings.stores or () for store in _salvage(root, each)]:
             setup = setup._replace(settings=settings, stores=tuple(stores))
-        return setup._replace(problem=problem, findings=(problem.finding,))
+        return setup._replace(problem=problem)
 
 
 def setup_from(root: Root, settings: Settings) -> Setup:
@@ -32,8 +32,11 @@ def setup_from(root: Root, settings: Settings) -> Setup:
         if any(store.location == other.location for other in stores):
             raise section.invalid("type", "this store is listed twice", "Remove one.")
         stores.append(store)
-    setup = Setup(settings, tuple(stores))
-    if settings.keep_in_firmware:
+    directories = (store for store in stores if isinstance(store, DirectoryStore))
+    is_diskless = not any(store.may_last() for store in directories)
+    setup = Setup(settings, tuple(stores), is_diskless=is_diskless)
+    is_auto = settings.keep_in_firmware is None and settings.stores is None
+    if settings.keep_in_firmware or (is_auto and is_diskless):
         return setup._replace(firmware=tuple(unconfigured_firmware(root, setup)))
     return setup
 

@@ -12,6 +12,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.stores.base import FOUND, UNASKED, Store
+from nodepw_agent.stores.registry import firmware_stores
 
 
 def hook_findings(
@@ -47,6 +48,8 @@ def not_durable(root: Root, observation: Observation, survives: bool) -> Finding
         fix = root.command("ensure" if observation.agent.unit.hook else "install")
     else:
         fix = firmware_command(root, observation) or where_to_store(root)
+        if not firmware_stores(root):
+            reasons += "; and this machine has no TPM or UEFI variables of its own"
     if survives:
         return info(
             "not-durable", f"The agent's own file is the only lasting copy: {reasons}.", fix
@@ -72,4 +75,7 @@ def where_to_store(root: Root) -> str:
         fix = f"{mount} would do. Configure `stores: [{json.dumps(store)}]`"
     else:
         fix = "Mount a disk, say at /var/mnt/state, and name a directory on it under `stores`"
-    return f"{fix} in {root.shown(CONFIG_FILE)}."
+    return (
+        f"{fix} in {root.shown(CONFIG_FILE)}.\n"
+        "Or give the node a seed (`render --fleet-key`), or turn on the chart's `autoRepair`."
+    )

@@ -1,9 +1,11 @@
 """The words for the notes of a decision. Every command in a fix keeps `--root` and `--unit`."""
 
+import os
+import shlex
 from collections.abc import Callable, Iterable
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.live import too_large
+from nodepw_agent.agent.live import PASSWORD_FILE, too_large
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.findings import Finding, error, info, warning
 from nodepw_agent.host.root import Root
@@ -63,6 +65,9 @@ class Wording:
     def too_large(self) -> Finding:
         finding = too_large(self._root.shown(self._seen.live.effective.path)).finding
         return finding._replace(severity="warning")
+
+    def token_file(self) -> Finding:
+        return token_file_finding(self._root, self._seen)
 
     def not_started(self) -> Finding:
         fix = f"Start the agent, or: {self._root.command('ensure')}"
@@ -213,3 +218,17 @@ def unavailable_finding(reading: Reading) -> Finding:
         message = f"The store {reading.store.shown} is unavailable: {reading.cause}."
     is_skipped = reading.role.is_awaited == "until the timeout" and reading.store.uses_tpm
     return warning("tpm-skipped" if is_skipped else "store-unavailable", message, reading.fix)
+
+
+def token_file_finding(root: Root, seen: Observation) -> Finding:
+    setting, shared = seen.token_file_setting, root.shown(PASSWORD_FILE)
+    own = f"{os.path.dirname(seen.agent.profile.config_file)}/{setting.removesuffix('-file')}"
+    copy = shlex.join(["cp", "-p", shared, root.shown(own)])
+    return warning(
+        "password-is-token",
+        f"The agent's `{setting}` is {shared}, so the join token is also the node's password. "
+        "That file is neither saved nor changed.",
+        f"1. Give the token a file of its own: {copy}\n"
+        f"2. In the agent's settings, and wherever they are provisioned, set `{setting}: {own}`.\n"
+        f"3. Move to a password of the node's own: {root.command('rotate')}",
+    )

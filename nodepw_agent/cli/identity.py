@@ -8,7 +8,7 @@ import typer
 from nodepw_agent.agent.unit import node_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report
-from nodepw_agent.findings import Problem, usage
+from nodepw_agent.findings import FINE, NEEDS_PERSON, Problem, usage
 
 
 def export(
@@ -96,7 +96,9 @@ def forget(
             _confirm("Delete this node's identity? The cluster will refuse it under its name.", yes)
             cleared, findings = forgetting.forget_identity(node, unit)
         lines = [f"Cleared {place}" for place in cleared] or ["There was nothing to delete."]
-        return Report("\n".join(lines), {"cleared": cleared}, findings)
+        is_incomplete = any(each.severity == "error" for each in findings)
+        status = NEEDS_PERSON if is_incomplete else FINE
+        return Report("\n".join(lines), {"cleared": cleared}, findings, status)
 
     finish(command, as_json)
 

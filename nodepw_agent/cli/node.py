@@ -149,7 +149,7 @@ def uninstall(
         removed, findings = remove_wiring(node, unit)
         findings += name_let_go(node, unit) if removed else []
         lines = [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
-        lines.append("Only `nodepw-agent forget` deletes an identity and its stores.")
+        lines.append(f"To delete the saved copies too: {node.command('forget', '--saved')}")
         return Report("\n".join(lines), {"removed": removed}, findings)
 
     finish(command, as_json)

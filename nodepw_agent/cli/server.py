@@ -40,16 +40,12 @@ def check(
         from nodepw_agent.supervisor import unattended as loop
 
         node = Root(root)
-        if unattended:
-            print_findings(loop.save_to_slow_stores(node, unit), sys.stderr)
         if not unattended:
             from nodepw_agent.supervisor.check import check as ask
 
             verdict = ask(node, unit, heal)
-        elif loop.needs_healing_unit(node, unit):
-            verdict = loop.heal_until_verdict(
-                node, unit, lambda new: print_findings(new, sys.stderr)
-            )
+        elif last := loop.run_unit(node, unit, lambda new: print_findings(new, sys.stderr)):
+            verdict = last
         else:
             return Report(
                 "There is no need to ask the server.", {"verdict": "unknown", "healed_with": None}

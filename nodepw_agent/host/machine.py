@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from nodepw_agent.host.root import Root
@@ -20,9 +21,11 @@ class Hypervisor(NamedTuple):
     when: str  # When it discards them. A guest cannot see whether its own VM is exempt.
 
 
+_UNLESS_PERSISTENT = "at shutdown, unless the VM sets `persistent: true`"
 _FICKLE = (
-    Hypervisor("KubeVirt", "KubeVirt", "at shutdown, unless the VM sets `persistent: true`"),
-    Hypervisor("Harvester", "Harvester", "at shutdown, unless the VM sets `persistent: true`"),
+    Hypervisor("KubeVirt", "KubeVirt", _UNLESS_PERSISTENT),
+    Hypervisor("Harvester", "Harvester", _UNLESS_PERSISTENT),
+    Hypervisor("OpenShift Virtualization", "OpenShift Virtualization", _UNLESS_PERSISTENT),
     Hypervisor("OpenStack", "OpenStack", "at a rebuild, and before nova 33 at a stop"),
     Hypervisor("Azure", "7783-7084-3265-9085-8269-3286-77", "at a re-image"),
 )
@@ -45,6 +48,7 @@ def is_real_uuid(uuid: str) -> bool:
     return not same_machine(uuid, _PLACEHOLDER_UUID) and not _is_blank(uuid)
 
 
+@cache  # Asked of every record, at each step of a decision.
 def machine_id(machine: str) -> str:
     """Empty unless it tells this machine from others."""
     return machine if is_real_uuid(machine) else ""
@@ -59,6 +63,7 @@ def other_byte_order(uuid: str) -> str:
     return "-".join([*swapped, *fields[3:]])
 
 
+@cache
 def same_machine(one: str, other: str) -> bool:
     return one in (other, other_byte_order(other))
 
@@ -76,7 +81,7 @@ def is_container(root: Root) -> bool:
 def fickle_hypervisor(root: Root) -> Hypervisor | None:
     """The hypervisor, if it is one that may discard a VM's TPM state and UEFI variables."""
     about = " ".join(root.read_setting(f"/sys/class/dmi/id/{field}") for field in _DMI_FIELDS)
-    return next((each for each in _FICKLE if each.dmi_mark in about), None)
+    return next((each for each in _FICKLE if each.dmi_mark.lower() in about.lower()), None)
 
 
 def is_running(root: Root) -> bool:

@@ -1,23 +1,26 @@
 """The only deletions of an identity."""
 
 import shlex
+from contextlib import suppress
 
-from nodepw_agent.agent.live import ID_FILE, PASSWORD_FILE, leftover_file, pin_file
+from nodepw_agent.agent.live import ID_FILE, PASSWORD_FILE, LiveFile, leftover_file, pin_file
 from nodepw_agent.agent.names import is_real
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import save
 from nodepw_agent.boot.volatility import why_live_volatile
-from nodepw_agent.boot.wording import old_node_advice
-from nodepw_agent.findings import Finding, Problem, info, warning
+from nodepw_agent.boot.wording import old_node_advice, token_file_finding
+from nodepw_agent.findings import Finding, Problem, error, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
+from nodepw_agent.node.current import claim_command
 from nodepw_agent.node.last_verdict import forget_verdict, was_password_accepted
 from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.policy.outcomes import Naming
 from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.stores import asides
 from nodepw_agent.stores.base import FOUND, UNASKED, Reading, Store, StoreError
 from nodepw_agent.stores.record import FORMAT
 from nodepw_agent.stores.registry import store_at
@@ -29,6 +32,9 @@ def forget_identity(root: Root, unit: str | None) -> tuple[list[str], list[Findi
         # What may fail goes first, and the live files last, so that a failure loses nothing.
         cleared, findings = _clear_copies(root, observation)
         live = _live_files(observation)
+        if observation.token_file_setting:
+            live = tuple(path for path in live if path != PASSWORD_FILE)
+            findings.append(token_file_finding(root, observation))
         cleared += [root.shown(path) for path in live if files.remove_file(root.path(path))]
         files.remove_file(root.path(pin_file(observation.agent.unit.name)))
     return cleared, [*findings, *_remains(root, observation)]
@@ -84,8 +90,16 @@ def require_spare_copies(root: Root, observation: Observation) -> None:
                 f"`{root.command('check')}` passes, this copy is out of date: {clear}",
             )
 
-    saved = {each.password for record in records for each in record.identities()}
-    if saved - {live.password} and not was_password_accepted(root, observation):
+    if _saved_passwords(root, observation) - {live.password, *observation.join_tokens} and (
+        not was_password_accepted(root, observation)
+    ):
+        if claim := claim_command(root, observation, current_plan(observation)):
+            raise refusal(
+                "foreign-identity",
+                "The only copy of this name's password is in another machine's record",
+                f"Only if this is that node, on a new board: {claim}\n"
+                f"Else let the server accept this node first: {root.command('check')}",
+            )
         raise refusal(
             "password-changed",
             "An earlier password is saved, and the server is not known to accept the live one",
@@ -93,6 +107,19 @@ def require_spare_copies(root: Root, observation: Observation) -> None:
             "If no server can be asked, and you are sure of the live password, clear each store: "
             f"{root.command('forget', '--store', 'PLACE')}",
         )
+
+
+def _saved_passwords(root: Root, observation: Observation) -> set[str]:
+    """All that clearing the copies would delete, whichever machine's record has them."""
+    deadline, records = Deadline(COMMAND_SECONDS), list[Record | None]()
+    for reading in observation.readings:
+        records += [reading.record, reading.record and reading.record.displaced_record()]
+        with suppress(StoreError):  # Then it cannot be cleared either.
+            records += reading.store.asides(deadline).values()
+    saved = {each.password for record in records if record for each in record.identities()}
+    for path in (PASSWORD_FILE, leftover_file(observation.agent.data_dir)):
+        saved |= {LiveFile(data=data).value for data in asides.read_all(root.path(path)).values()}
+    return saved - {""}
 
 
 def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list[Finding]]:
@@ -111,8 +138,9 @@ def _clear_copies(root: Root, observation: Observation) -> tuple[list[str], list
 
 
 def _live_files(observation: Observation) -> tuple[str, ...]:
+    """The id is before the password: an old id with a new password is refused for good."""
     agent = observation.agent
-    paths = (leftover_file(agent.data_dir), PASSWORD_FILE, ID_FILE)
+    paths = (leftover_file(agent.data_dir), ID_FILE, PASSWORD_FILE)
     return paths if agent.profile.has_password else ()
 
 
@@ -144,7 +172,7 @@ def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
             )
         if doubted := hear_witnesses(observation).doubted:
             record = record._replace(disowned=(*record.disowned, doubted))
-        record = record._replace(name=name, renamed_from="", stopgap=False)
+        record = record.as_joined()._replace(name=name, renamed_from="", stopgap=False)
         record = record.claiming(agent.full_name(name, plan.node_id))
         holders, findings = save(root, observation, record, Deadline(COMMAND_SECONDS))
     if not holders:
@@ -182,12 +210,12 @@ def _not_cleared(root: Root, reading: Reading) -> Finding:
     clear = root.command("forget", "--store", reading.store.type)
     fix = f"To clear it, once it can be reached: {clear}"
     # Without its tools, this system cannot have written it, and no second try would clear it.
-    return (info if reading.is_hopeless else warning)("store-unavailable", message, fix)
+    return (info if reading.is_hopeless else error)("store-unavailable", message, fix)
 
 
 def _remains(root: Root, observation: Observation) -> list[Finding]:
     findings, agent = [], observation.agent
-    if agent.profile.has_password and observation.seed_kind != "none":
+    if agent.profile.has_password and observation.derives:
         message = (
             "This node has a seed, which will bring its derived password back at the next start."
         )

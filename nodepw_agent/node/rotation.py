@@ -9,7 +9,7 @@ from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node
 from nodepw_agent.boot.save import Saved, save
 from nodepw_agent.boot.volatility import firmware_command, where_to_store
 from nodepw_agent.boot.wording import unavailable_finding
-from nodepw_agent.findings import TRY_LATER, Finding, Problem
+from nodepw_agent.findings import TRY_LATER, Finding, Problem, warning
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.machine import read_machine
 from nodepw_agent.host.root import Root
@@ -18,6 +18,7 @@ from nodepw_agent.node.current import current_record, name_in_use
 from nodepw_agent.policy.decision import current_plan
 from nodepw_agent.policy.observation import Observation
 from nodepw_agent.seeds.base import Skipped
+from nodepw_agent.stores.base import CONFIGURED, Reading, Store
 
 
 class Candidate(NamedTuple):
@@ -90,25 +91,20 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
     with changing_node(root, unit) as observation:
         record = current_record(root, observation)
         plan = current_plan(observation)
-        name, generation = plan.naming.chosen, observation.setup.seed.generation
-        _refuse_risks(root, observation, record, name, force)
-        try:
-            from_seed = _seed_password(root, observation, name, generation)
-        except Problem:
-            if observation.seed_kind != "found-tpm":
-                raise
-            from_seed = ""  # As at a start, a TPM that we merely found is passed over.
-        if from_seed == record.password:
+        standby = record.standby or random_identity().password
+        from_seed = _next_from_seed(root, observation, record, plan.naming.chosen, force)
+        # A password that the node has had is no new one.
+        is_spent = from_seed in record.irreplaceable() - {record.standby}
+        from_seed = "" if is_spent else from_seed
+        staged = record._replace(standby=from_seed or standby)
+        staged = staged.with_earlier(Identity(record.standby, record.id), *record.earlier)
+        lasting = _lasting_stores(observation, staged)
+        if is_spent and not lasting:
             raise Problem(
                 "seed-already-live",
-                "The seed's password is the live one already.",
+                "The node has had the seed's password already, and no store would keep another.",
                 f"First {observation.setup.seed.how_to_renew(root)}.",
             )
-        standby = from_seed or record.standby or random_identity().password
-        staged = record._replace(standby=standby)
-        staged = staged.with_earlier(Identity(record.standby, record.id), *record.earlier)
-        stores = (*observation.setup.stores, *observation.setup.firmware)
-        lasting = [s for s in stores if s.fit(staged).standby and not s.why_volatile()]
         holders, findings = Saved([], [])
         if from_seed or lasting:
             holders, findings = save(root, observation, staged, Deadline(COMMAND_SECONDS))
@@ -119,7 +115,54 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
         fix = findings[-1].fix if lasting and findings else None
         advice = fix or firmware_command(root, observation) or where_to_store(root)
         raise Problem("not-durable", message, advice)
-    return Staged(standby, name_in_use(observation, plan), findings)
+    if is_spent and not any(store.in_firmware for store in holders):
+        message = (
+            "The node has had the seed's password already, so the standby is a random one. "
+            "The seed will not bring that back after a re-image."
+        )
+        renew = observation.setup.seed.how_to_renew(root)
+        fix = f"To stay with the seed, {renew}, and repeat: {root.command('rotate')}"
+        findings.append(warning("seed-not-in-use", message, fix))
+    return Staged(staged.standby, name_in_use(observation, plan), findings)
+
+
+def _lasting_stores(observation: Observation, staged: Record) -> list[Store]:
+    """Those that should keep the standby through a reboot, whether or not they answer now."""
+    readings = (each for each in observation.readings if each.role.is_written)
+    stores = [each.store for each in readings if each.is_writable or each.role == CONFIGURED]
+    return [store for store in stores if store.fit(staged).standby and not store.why_volatile()]
+
+
+def _next_from_seed(
+    root: Root, observation: Observation, record: Record, base_name: str, force: bool
+) -> str:
+    """The password of the operator's seed. A TPM's counts only if no store could keep another."""
+    if not base_name:
+        raise Problem(
+            "name-unknown",
+            "The node's name is unknown, so healing could never make a standby live.",
+            f"See why it is unknown: {root.command('status')}",
+        )
+    is_found_tpm = observation.seed_kind == "found-tpm"
+    if not observation.derives or (is_found_tpm and any(map(_lasts, observation.writable))):
+        return ""
+    if not (force or _may_derive(observation, record, base_name)):
+        raise Problem(
+            "foreign-identity",
+            f"This identity was not made under the name {base_name}, so the seed's password for "
+            "that name may be another machine's.",
+            "If no other machine has this name, add --force.",
+        )
+    try:
+        return _seed_password(root, observation, base_name, observation.setup.seed.generation)
+    except Problem:
+        if is_found_tpm:  # As at a start, a TPM that we merely found is passed over.
+            return ""
+        raise
+
+
+def _lasts(reading: Reading) -> bool:
+    return reading.store.why_volatile() is None
 
 
 def promote(root: Root, unit: str | None, displaced: str, candidate: Candidate) -> list[Finding]:
@@ -133,25 +176,6 @@ def promote(root: Root, unit: str | None, displaced: str, candidate: Candidate) 
         if candidate.derived:
             record = record._replace(derived=True, made_under=record.name)
         return switch_identity(root, observation, record)
-
-
-def _refuse_risks(
-    root: Root, observation: Observation, record: Record, base_name: str, force: bool
-) -> None:
-    if not base_name:
-        raise Problem(
-            "name-unknown",
-            "The node's name is unknown, so healing could never make a standby live.",
-            f"See why it is unknown: {root.command('status')}",
-        )
-    may_derive = force or _may_derive(observation, record, base_name)
-    if observation.setup.seed.source(root) and not may_derive:
-        raise Problem(
-            "foreign-identity",
-            f"This identity was not made under the name {base_name}, so the seed's password for "
-            "that name may be another machine's.",
-            "If no other machine has this name, add --force.",
-        )
 
 
 def _may_derive(observation: Observation, record: Record, base_name: str) -> bool:

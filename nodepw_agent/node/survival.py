@@ -34,6 +34,7 @@ class SeedState(NamedTuple):
     seal: Seal | None = None
     gives_password: bool = False
     gives_id: bool = False
+    is_spent: bool = False  # The node has moved away from its password.
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -56,7 +57,7 @@ def examine_seed(
     root: Root, observation: Observation, plan: Outcome, forecast: Forecast
 ) -> SeedState:
     agent = observation.agent
-    if not agent.profile.has_password:
+    if not (agent.profile.has_password and observation.derives):
         return SeedState("none", "none")
     # A node that has lost everything holds no name, so it would derive for the present one.
     name = plan.naming.present if is_real(plan.naming.present) else plan.naming.chosen
@@ -72,7 +73,11 @@ def examine_seed(
     password = observation.live.password or (plan.record.password if plan.record else "")
     gives_id = not agent.uses_id or plan.node_id in ("", answer.identity.id)
     gives_password = password in ("", answer.identity.password)
-    return SeedState(answer.type, "ok", answer.origin, answer.seal, gives_password, gives_id)
+    earlier = plan.record.earlier if plan.record else ()
+    is_spent = any(each.password == answer.identity.password for each in earlier)
+    return SeedState(
+        answer.type, "ok", answer.origin, answer.seal, gives_password, gives_id, is_spent
+    )
 
 
 def judge(
@@ -100,6 +105,8 @@ def judge(
     reboot = why_live_volatile(root, observation) is None and not needs_hook
     if installed and forecast.next_start.record:
         reboot = forecast.survives(rebooted)
+    if observation.token_file_setting:  # Nothing is saved, and its own finding says what to do.
+        return Survival(reboot, False, [])
     reimage = forecast.survives(reimaged, reimage=True)
 
     findings = []
@@ -117,7 +124,13 @@ def judge(
     has_copy = forecast.survives(without_own_files)
     if not has_copy or not reboot:
         findings.append(_no_copy(root, observation, reboot))
-    if reimage and not forecast.keeps_standby(reimaged):
+    if observation.agent.founds_cluster:
+        findings += [_founds_cluster(root, observation)] if reimage else []
+        reimage = False
+    elif observation.live.password in observation.join_tokens and not reimage:
+        message = "The node's password is the join token, which is never kept in firmware."
+        findings.append(info("password-is-token", message, root.command("rotate")))
+    elif reimage and not forecast.keeps_standby(reimaged):
         reimage = False
         findings.append(_standby_not_kept(root, observation))
     elif hypervisor and not reimage and seed.type in ("none", "tpm"):
@@ -148,6 +161,18 @@ def _needs(
         ),
     }
     return tuple(need for need, applies in needs.items() if applies)
+
+
+def _founds_cluster(root: Root, observation: Observation) -> Finding:
+    message = (
+        "This server's password would survive a re-image, but it has no `server` to join: "
+        "with an empty disk it would found a new cluster."
+    )
+    fix = (
+        f"Give its next image `server` and `token`, in {observation.agent.profile.config_file}, "
+        "for another server of this cluster. If it is the only one, restore a snapshot instead."
+    )
+    return info("reimage-unprotected", message, fix)
 
 
 def _standby_not_kept(root: Root, observation: Observation) -> Finding:
@@ -206,7 +231,8 @@ def _about_reimage(
         fix = fix or "Set `node-name` in the agent's configuration."
         return [info("reimage-unprotected", message, fix)]
     if is_unused:
-        rotate = f"To survive a re-image, move to the seed: {root.command('rotate')}"
+        renew = f"{observation.setup.seed.how_to_renew(root)}, and " if seed.is_spent else ""
+        rotate = f"To survive a re-image, {renew}move to the seed: {root.command('rotate')}"
         keep_id = "Set `node-name` to the node's whole name, and turn `with-node-id` off."
         return [
             info("seed-not-in-use", unused, fix or (keep_id if seed.gives_password else rotate))

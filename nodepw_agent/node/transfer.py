@@ -6,7 +6,7 @@ from nodepw_agent import sealing
 from nodepw_agent.agent import names
 from nodepw_agent.boot.apply import switch_identity
 from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node, observe_node
-from nodepw_agent.boot.wording import Wording
+from nodepw_agent.boot.wording import Wording, token_file_finding
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import efi
 from nodepw_agent.host.deadline import Deadline
@@ -43,11 +43,13 @@ def import_identity(
     with changing_node(root, unit) as observation:
         if not observation.agent.profile.has_password:
             raise Problem("no-password", "A kubelet has no password to import.", "Check --unit.")
+        if observation.token_file_setting:
+            raise Problem.of(token_file_finding(root, observation))
         if not force:
             _refuse_surprises(observation, incoming, path)
         plan = current_plan(observation)
         present = plan.record or hear_witnesses(observation).installation
-        record = incoming._replace(
+        record = incoming.as_joined()._replace(
             id=incoming.id or plan.node_id,
             name=incoming.name or present.name,
             machine=observation.machine_id,

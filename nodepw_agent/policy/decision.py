@@ -21,8 +21,8 @@ from nodepw_agent.policy.outcomes import (
     Restore,
     Wait,
 )
-from nodepw_agent.policy.witnesses import hear_witnesses
-from nodepw_agent.stores.base import FOUND, UNASKED
+from nodepw_agent.policy.witnesses import hear_witnesses, with_verdict
+from nodepw_agent.stores.base import FOUND, KEPT_UP, UNASKED
 
 _MOST_DISOWNED = 8
 
@@ -44,7 +44,22 @@ class Start(NamedTuple):
 
 def decide(seen: Observation, start: Start | None) -> Outcome:
     """With no `start`, the agent is not starting: nothing is made, and no rename is accepted."""
-    node = _Decision(seen, start)
+    outcome = _choose_password(_Decision(seen, start))
+    record = outcome.record
+    if (
+        record
+        and not record.holds_name
+        and not (record.derived and seen.setup.seed.depends_on_name)
+    ):
+        # An agent that is given no name reads the host's at each retry, so a rename lets it in.
+        return outcome._replace(naming=outcome.naming._replace(to_pin=""))
+    return outcome
+
+
+def _choose_password(node: "_Decision") -> Outcome:
+    seen, start = node.seen, node.start
+    if seen.token_file_setting:
+        return Keep(node.naming, seen.live.id, "unchanged", None, (Note("token-file"),))
     if seen.live.password or not seen.agent.profile.has_password:
         return node.await_name() or node.keep()
     is_provisioned = seen.seed_kind == "provisioned"
@@ -57,7 +72,6 @@ def decide(seen: Observation, start: Start | None) -> Outcome:
         or (node.derive() if is_provisioned else None)
         or node.restore_same_name(node.past.unasked)
         or node.await_firmware()
-        or node.restore_other_name()
         or (None if is_provisioned else node.derive())
         or node.generate()
     )
@@ -81,7 +95,7 @@ class _Decision:
         if self.past.is_stopgap:
             self.naming = self.naming.noting(Note("stopgap"))
         # Firmware that is not asked for cannot beat a provisioned seed, so it is not awaited then.
-        roles = (FOUND,) if seen.seed_kind == "provisioned" else (FOUND, UNASKED)
+        roles = (FOUND,) if seen.seed_kind == "provisioned" else (FOUND, UNASKED, KEPT_UP)
         self.late = [each for each in seen.having(*roles) if each.is_late]
         unread = (each for each in seen.having(*roles) if each.state == "unavailable")
         self.passed_over = [Note("passed-over", each) for each in unread]
@@ -141,19 +155,11 @@ class _Decision:
         is_due = self.late and not self.seen.waited.for_hardware
         return self.block(BoundedWait, Note("unavailable", self.late[0])) if is_due else None
 
-    def restore_other_name(self) -> Outcome | None:
-        """The host may only have been renamed. Nothing but the password and id carries over."""
-        for life in (*self.past.board, *self.past.unasked):
-            if life.password:
-                node_id = existing_id(self.seen, self.past, "") or self._id(life.id)
-                return self._restore(self._new_record(life.password, node_id), *self.passed_over)
-        return None
-
     def derive(self) -> Outcome | None:
         seen, kind = self.seen, self.seen.seed_kind
         if awaited := self.await_firmware():
             return awaited
-        if kind == "none":
+        if not seen.derives:
             return None
         if not self.start:
             return self.block(Wait, Note("not-started"))
@@ -164,7 +170,7 @@ class _Decision:
             return self.block(BoundedWait, failure.finding)
         if failure:
             self.passed_over.append(Note("tpm-skipped", failure.finding))
-        if identity is None or self._is_another_machines(identity.password):
+        if identity is None or self._is_another_nodes(identity.password):
             return None
         # A derived id follows the UUID's byte order, which firmware can change. A stored one stays.
         records = seen.own_records(self.past.readings)
@@ -188,12 +194,18 @@ class _Decision:
         )
         return next((each for each in records if cannot_tell or each.name == self.naming.own), None)
 
-    def _is_another_machines(self, password: str) -> bool:
-        """Whether a seed that came with a cloned disk would make two machines one Node."""
-        # With a fleet key, whoever has the name has the password.
-        if self.naming.own or self.seen.setup.seed.scope == "fleet":
+    def _is_another_nodes(self, password: str) -> bool:
+        """Whether the seed would hand this node a password that is known to be another's."""
+        seen = self.seen
+        if seen.seed_kind == "found-tpm" and any(each.is_writable for each in seen.having(FOUND)):
+            # The board has it on record under another name, and can keep a new one instead.
+            earlier = (each for each in self.past.board if each.name or each.password != password)
+            if any(password in record.irreplaceable() for record in earlier):
+                return True
+        # A seed that came with a cloned disk. With a fleet key, the name gives the password.
+        if self.naming.own or seen.setup.seed.scope == "fleet":
             return False
-        foreign = (each.record for each in self.past.readings if self.seen.is_foreign(each))
+        foreign = (each.record for each in self.past.readings if seen.is_foreign(each))
         return any(record and password in record.irreplaceable() for record in foreign)
 
     def _id(self, recorded: str) -> str:
@@ -211,7 +223,14 @@ class _Decision:
     def _make(self, kind: type[Derive | Generate], identity: Identity) -> Outcome:
         is_derived, notes = kind is Derive, self.passed_over
         node_id = existing_id(self.seen, self.past, self.past.installation.id) or identity.id
-        record = self._new_record(identity.password, node_id)._replace(derived=is_derived)
+        name = self.naming.own and self.naming.chosen
+        record = self._record(self.past.installation, identity.password, node_id)._replace(
+            made_under=name * names.is_real(name),
+            stopgap=any(each.role == FOUND for each in self.late),
+            derived=is_derived,
+            provisional=("password", "id") if node_id == identity.id else ("password",),
+        )
+        record = with_verdict(self.seen._replace(accepted_name=""), record, self.past.certified)
         # With no store to look in, deriving the same password again is what every start does.
         is_routine = is_derived and not self.seen.setup.stores
         if (self.past.certified or self.past.doubted) and not is_routine:
@@ -220,19 +239,23 @@ class _Decision:
             self.naming, node_id, "derived" if is_derived else "generated", record, (*notes,)
         )
 
-    def _new_record(self, password: str, node_id: str) -> Record:
-        name = self.naming.own and self.naming.chosen
-        return self._record(self.past.installation, password, node_id)._replace(
-            made_under=name * names.is_real(name),
-            stopgap=any(each.role == FOUND for each in self.late),
-        )
-
     def _record(self, life: Record, password: str, node_id: str) -> Record:
         """One life, whole. Every other gives only its passwords, which are never destroyed."""
         seen, past = self.seen, self.past
-        others = (each for held in seen.own_records(past.readings) for each in held.identities())
+        # Firmware that is only read keeps its own, and another name's is no business of this disk.
+        sources = (
+            each
+            for each in past.readings
+            if each.role != UNASKED or (each.record and each.record.name == self.naming.own)
+        )
+        others = (each for held in seen.own_records([*sources]) for each in held.identities())
         record = life.switched_to(password, node_id)
         record = self._named(record.with_earlier(*record.earlier, *others))
+        if record.name != life.name:  # The server has refused only the old name.
+            record = record._replace(refused=False)
+        if self.start and node_id == self.start.random.id and "id" not in record.provisional:
+            record = record._replace(provisional=(*record.provisional, "id"))
+        record = with_verdict(seen, record, past.certified)
         # A record with a name vouches for its disk, so it must not leave a certificate in doubt.
         disowned = [past.doubted] if past.doubted and record.name else []
         disowned = list(dict.fromkeys([*disowned, *past.disowned, *life.disowned]))

@@ -37,6 +37,7 @@ def after_first_start(seen: Observation, record: Record, as_configured: Observat
     for reading in targets(as_configured, record):
         written += [reading.store] if is_wanted(reading, written) else []
     places = {store.location for store in written}
+    record = record.as_joined()
     serial = 1 + max((each.record.serial for each in seen.readings if each.record), default=0)
     record = record._replace(serial=serial)
     readings = (

@@ -26,7 +26,8 @@ def choose_name(seen: Observation, past: Witnesses) -> Naming:
             agent.profile.has_password and names.is_placeholder(present)
         )
         # A node that has a password is never kept waiting.
-        may_wait = not (seen.waited.for_name or seen.live.password or past.installation.password)
+        is_known = bool(past.installation.password) and past.installation.holds_name
+        may_wait = not (seen.waited.for_name or seen.live.password or is_known)
         is_awaited = may_wait and needs_name and not names.is_real(present)
         old = _OldName() if is_awaited else old
 
@@ -61,7 +62,8 @@ def existing_id(seen: Observation, past: Witnesses, recorded: str) -> str:
 
 def _of_installation(seen: Observation, past: Witnesses, node_id: str) -> _OldName:
     """The record's name while the host has it. Else the certificate says what was registered."""
-    agent, recorded = seen.agent, past.installation.name
+    agent = seen.agent
+    recorded = past.installation.name if past.installation.holds_name else ""
     certified = names.without_id(past.certified, node_id, agent.with_node_id)
     if certified and (not recorded or recorded != seen.present_name):
         return _OldName(certified, past.certified, "certificate")
@@ -74,10 +76,15 @@ def _of_board(seen: Observation, past: Witnesses) -> _OldName:
     if past.owner == "theirs" and seen.live.password:
         return _OldName()
     password = seen.live.password or past.installation.password
-    for record in past.board[:1]:
+    for record in past.board[:1] if past.installation.holds_name else ():
         full = seen.agent.full_name(record.name, record.id) or record.name
         may_hold = seen.agent.can_hold and seen.would_hold(record.name, seen.present_name)
-        if may_hold and password in ("", record.password) and full not in past.disowned:
+        if (
+            may_hold
+            and record.holds_name
+            and password in ("", record.password)
+            and full not in past.disowned
+        ):
             return _OldName(record.name, full, "record")
     return _OldName()
 

@@ -9,7 +9,7 @@ from nodepw_agent.config import Settings
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.machine import machine_id, same_machine
 from nodepw_agent.identity import Record, SeedKind
-from nodepw_agent.stores.base import Reading, Role, Store
+from nodepw_agent.stores.base import FOUND, Reading, Role, Store
 
 if TYPE_CHECKING:
     from nodepw_agent.seeds.seed import Seed
@@ -21,8 +21,8 @@ class Setup(NamedTuple):
     settings: Settings
     stores: tuple[Store, ...]
     problem: Problem | None = None
-    findings: tuple[Finding, ...] = ()
     firmware: tuple[Store, ...] = ()  # What `keep-in-firmware` adds, the preferred one first.
+    is_diskless: bool = False  # None of `stores` is a directory that outlasts a reboot.
 
     @property
     def seed(self) -> "Seed":
@@ -55,6 +55,11 @@ class Observation(NamedTuple):
     clone_could_hide: bool = False
     findings: tuple[Finding, ...] = ()
     accepted_name: str = ""  # The name under which `check` was accepted during this boot.
+    refused_name: str = ""  # The name under which the running `check` has just been refused.
+    # The live files that came with a template's disk. `live` is as if they were gone already.
+    from_template: tuple[str, ...] = ()
+    join_tokens: frozenset[str] = frozenset()  # Never to be copied into firmware.
+    token_file_setting: str = ""  # The agent's setting that names the password file as a token's.
     # The hook fills in these only for a node that has no password and no record of one.
     seed_kind: SeedKind = "none"
     missing_mount: Finding | None = None
@@ -89,6 +94,20 @@ class Observation(NamedTuple):
     @property
     def firmware_records(self) -> list[Record]:
         return self.own_records([each for each in self.readings if each.store.in_firmware])
+
+    @property
+    def derives(self) -> bool:
+        """Whether a new password would come from the seed.
+
+        A TPM that nobody named gives the board's next owner the same password, and no rotation
+        can change it. So it serves only where no directory, or no firmware that was asked for, can.
+        """
+        if self.seed_kind != "found-tpm":
+            return self.seed_kind != "none"
+        can_write = any(each.is_writable for each in self.having(FOUND))
+        return self.setup.is_diskless or bool(
+            self.setup.settings.keep_in_firmware and not can_write
+        )
 
     def having(self, *roles: Role) -> list[Reading]:
         return [each for each in self.readings if each.role in roles]

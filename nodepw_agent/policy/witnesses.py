@@ -6,9 +6,10 @@ A board outlives its installations, and a disk its boards, so their records are 
 from typing import NamedTuple
 
 from nodepw_agent.agent import names
+from nodepw_agent.agent.live import ID_FILE, PASSWORD_FILE, LiveFile
 from nodepw_agent.identity import Record
 from nodepw_agent.policy.observation import Observation, Owner
-from nodepw_agent.stores.base import CONFIGURED, FORMER, FOUND, UNASKED, Reading
+from nodepw_agent.stores.base import CONFIGURED, FORMER, FOUND, KEPT_UP, UNASKED, Reading
 
 
 class Witnesses(NamedTuple):
@@ -38,13 +39,16 @@ def hear_witnesses(seen: Observation) -> Witnesses:
     installation = _completed_by_board(seen, on_disk, board, directories)
     if seen.agent.profile.has_password and not (seen.live.password or installation.password):
         readings += seen.having(UNASKED)
-        unasked += seen.own_records(seen.having(UNASKED))
+        unasked += seen.own_records(seen.having(UNASKED, KEPT_UP))
+    readings += seen.having(KEPT_UP)
 
     foreign = [each.record for each in readings if each.record and seen.is_foreign(each)]
     is_confirmed = bool(on_disk.name) or _certifies(seen, installation)
     owner = _whose_installation(seen, is_confirmed, bool(foreign), directories)
     disowned = [certified] if owner == "theirs" else []
-    disowned += [seen.agent.full_name(record.name, record.id) for record in foreign]
+    # A template's random password never joined, so its name is free. A seed's may be copied too.
+    claimants = (each for each in foreign if each.derived or "password" not in each.provisional)
+    disowned += [seen.agent.full_name(record.name, record.id) for record in claimants]
     nameless = [record for record in (*board, *unasked) if not record.name]
     disowned += [name for each in (*foreign, installation, *nameless) for name in each.disowned]
     own_name = seen.agent.full_name(installation.name, installation.id)  # `import` can claim one.
@@ -53,9 +57,63 @@ def hear_witnesses(seen: Observation) -> Witnesses:
     certified, doubted = "" if certified in disowned else certified, ""
     if owner != "ours" and not _host_vouches(seen, _base_name(seen, installation)):
         certified, doubted = "", certified
+    installation = with_verdict(seen, installation, certified)
+    board = [with_verdict(seen, record, "") for record in board]
     return Witnesses(
         owner, installation, board, unasked, readings, certified, doubted, disowned, is_stopgap
     )
+
+
+def with_verdict(seen: Observation, record: Record, certified: str) -> Record:
+    """The record, with what a certificate that is this node's, or `check`, shows about joining."""
+    name = seen.agent.full_name(record.name, record.id)
+    if certified:
+        record = record._replace(provisional=())
+    if name and name in (certified, seen.accepted_name):
+        return record.as_joined()
+    return record._replace(refused=True) if name and name == seen.refused_name else record
+
+
+def without_template_identity(seen: Observation) -> Observation:
+    """On another machine, an identity that never joined is a template's, and every clone has it.
+
+    A stock agent makes nothing until a server answers, so its clones would each make their own.
+    """
+    live = seen.live
+    if seen.certified_name or seen.accepted_name or live.leftover.value or seen.token_file_setting:
+        return seen
+    if any(live.password in each.irreplaceable() for each in seen.own_records([*seen.readings])):
+        return seen
+    foreign = (each.record for each in seen.readings if each.record and seen.is_foreign(each))
+    newest = max(foreign, key=lambda record: record.serial, default=Record())
+    paths: tuple[str, ...] = ()
+    if "id" in newest.provisional and live.id == newest.id:
+        live, paths = live._replace(id_file=LiveFile(ID_FILE)), (ID_FILE,)
+    if "password" in newest.provisional and live.password == newest.password:
+        live, paths = live._replace(file=LiveFile(PASSWORD_FILE)), (*paths, PASSWORD_FILE)
+    return seen._replace(live=live, from_template=paths)
+
+
+def with_firmware_kept_up(seen: Observation) -> Observation:
+    """Under `keep-in-firmware: auto`, firmware is written if its record is this node's own."""
+    if seen.setup.settings.keep_in_firmware is not None or not seen.having(UNASKED):
+        return seen
+    installation = hear_witnesses(seen).installation
+    current = {seen.live.password, installation.password} - {""}
+
+    def is_this_nodes(held: Record | None) -> bool:
+        if held is None or not held.password:
+            return False
+        is_behind = held.id == installation.id and held.password in installation.irreplaceable()
+        return held.password in current or is_behind
+
+    readings = (
+        each.having(KEPT_UP)
+        if each.role == UNASKED and not seen.is_foreign(each) and is_this_nodes(each.record)
+        else each
+        for each in seen.readings
+    )
+    return seen._replace(readings=tuple(readings))
 
 
 def _whose_installation(
@@ -92,7 +150,8 @@ def _on_disk(seen: Observation, directories: list[Reading]) -> tuple[Record, lis
             is_another_node_now = seen.certified_name and not _certifies(seen, aside)
             # The disk has run elsewhere with this password, and this may be a copy of it.
             may_live_on = aside.password == reading.record.password
-            if is_another_node_now or (may_live_on and aside.name != seen.present_name):
+            is_same_node = (aside.name, aside.id) == (seen.present_name, reading.record.id)
+            if is_another_node_now or (may_live_on and not is_same_node):
                 outdated.append(aside)
     current = [record for record in seen.own_records(directories) if record not in outdated]
     return current[0] if current else Record(), outdated

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from nodepw_agent.agent.live import leftover_file
 from nodepw_agent.agent.machine_config import owned_by_machine_config
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
@@ -19,8 +18,8 @@ from nodepw_agent.host import durability, efi, files, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep
 from nodepw_agent.node import units as texts
+from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
 _PROGRAM = "nodepw-agent"

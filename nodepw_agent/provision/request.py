@@ -139,7 +139,7 @@ def unprotected_hosts(options: RenderOptions, inputs: Inputs) -> list[Finding]:
     setup = _setup(options, inputs)
     settings, seed = setup.settings, seed_from(setup.settings.seed)
     has_seed = options.embedded_file or options.is_per_node or seed.scope == "fleet"
-    in_firmware = options.keep_in_firmware or settings.keep_in_firmware
+    in_firmware = bool(options.keep_in_firmware or settings.keep_in_firmware)
     in_firmware |= any(store.in_firmware for store in setup.stores)
     if has_seed or in_firmware or seed.type not in ("auto", "none"):
         return []

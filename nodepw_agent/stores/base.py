@@ -68,6 +68,9 @@ CONFIGURED = Role("configured", True, "without end", "always")
 FOUND = Role("found", True, "until the timeout", "if no other firmware works")
 # This machine's firmware, without that setting. An earlier image may have left a record there.
 UNASKED = Role("unasked", False, "until the timeout", "never")
+# Such firmware, if its record is this very node's. A re-image would restore from it, so it must
+# not fall behind.
+KEPT_UP = Role("kept up", True, "until the timeout", "if no other firmware works")
 # A default directory that `stores` has replaced.
 FORMER = Role("former", False, "never", "never")
 

@@ -89,6 +89,14 @@ class DirectoryStore(Store):
     def why_volatile(self) -> str | None:
         return durability.why_path_volatile(self._root, self.location)
 
+    def may_last(self) -> bool:
+        """Also if its disk is yet to be mounted, so that a late disk is not taken for none."""
+        with suppress(OSError):
+            return not self.why_volatile() or bool(
+                durability.missing_mount(self._root, self.location, self._mount)
+            )
+        return True
+
     def _interpret(self, data: bytes, deadline: Deadline) -> Reading:
         reading, plain = Reading(self, "ok", data=data), data
         if not data.startswith(b"{"):

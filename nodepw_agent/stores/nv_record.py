@@ -12,14 +12,16 @@ _VERSION = 1
 _HEADER, _CHECKSUM = 14, 4
 _ROOM = SIZE - _CHECKSUM
 _REQUIRED_TEXTS, _OPTIONAL_TEXTS = 6, 3 + 2 * MOST_EARLIER
-_DERIVED = 1
+_DERIVED, _REFUSED = 1, 32
 _ORIGINS = {"": 0, "host-without-id": 2, "import": 4}
+_PROVISIONAL = {"password": 8, "id": 16}
 
 
 def fit(record: Record) -> Record:
     """The current identity, and as much of the rest as there is room for, the most needed first."""
     fitted = Record(record.password, record.id, machine=record.machine, serial=record.serial)
     fitted = fitted._replace(derived=record.derived, origin=record.origin)
+    fitted = fitted._replace(provisional=record.provisional, refused=record.refused)
 
     def add(larger: Record) -> Record:
         return larger if len(_body(larger)) <= _ROOM else fitted
@@ -67,6 +69,8 @@ def decode(data: bytes) -> Record:
         renamed_from=renamed,
         displaced=tuple(displaced.split("\n")) if displaced else (),
         origin=next((origin for origin, bit in _ORIGINS.items() if body[5] & bit), ""),
+        provisional=tuple(part for part, bit in _PROVISIONAL.items() if body[5] & bit),
+        refused=bool(body[5] & _REFUSED),
     )
     return validated(record)
 
@@ -93,6 +97,8 @@ def _body(record: Record) -> bytes:
     while optional and not optional[-1]:
         optional.pop()
     flags = record.derived | _ORIGINS.get(record.origin, 0)
+    flags |= _REFUSED if record.refused else 0
+    flags |= sum(bit for part, bit in _PROVISIONAL.items() if part in record.provisional)
     header = MAGIC + bytes([_VERSION, flags]) + record.serial.to_bytes(8, "big")
     texts = map(to_bytes, (*required, *optional))
     return header + b"".join(len(text).to_bytes(2, "big") + text for text in texts)

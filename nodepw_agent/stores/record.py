@@ -19,7 +19,7 @@ RECORD_CREDENTIAL = "nodepw-agent.record"
 FORMAT, _VERSION = "nodepw-agent-record", 1
 _HIGHEST_SERIAL = 1 << 62
 # The first release neither writes nor reads these, and opens a record that has them.
-_OPTIONAL = ("renamed_from", "origin", "displaced", "stopgap")
+_OPTIONAL = ("renamed_from", "origin", "displaced", "stopgap", "provisional", "refused")
 
 
 class Damaged(ValueError):
@@ -83,7 +83,8 @@ def validated(record: Record) -> Record:
             and all(usable(text) for text in secrets if text)
             and type(record.serial) is int
             and 0 <= record.serial < _HIGHEST_SERIAL
-            and type(record.derived) is type(record.stopgap) is bool
+            and type(record.derived) is type(record.stopgap) is type(record.refused) is bool
+            and all(part in ("password", "id") for part in record.provisional)
             and len(record.earlier) <= MOST_EARLIER
             and len(record.displaced) in (0, 4)
         )
@@ -99,6 +100,7 @@ def _record(fields: Any) -> Record:
     known = {name: fields[name] for name in names}
     known["earlier"] = tuple(Identity(each["password"], each["id"]) for each in known["earlier"])
     known["disowned"] = tuple(known["disowned"])
+    known["provisional"] = tuple(known.get("provisional", ()))
     return Record(**known)
 
 

@@ -3,14 +3,14 @@
 import os
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.live import pin_file
+from nodepw_agent.agent.live import pin_file, read_live
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.boot.observe import observe_node
-from nodepw_agent.boot.wording import unavailable_finding
+from nodepw_agent.boot.wording import token_file_finding, unavailable_finding
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.current import claim_command, current_record
+from nodepw_agent.node.current import claim_command, current_record, save_standing
 from nodepw_agent.node.last_verdict import remember_verdict
 from nodepw_agent.node.rotation import known_passwords, promote
 from nodepw_agent.policy.decision import current_plan
@@ -34,7 +34,9 @@ def check(root: Root, unit: str | None, heal: bool, only_as: str | None = None) 
         verdict = _ask(root, supervisor, name, observation.live.password)
         verdict = _remember(root, observation, name, verdict)
         if heal and verdict.has("password-mismatch"):
-            return _heal(root, observation, supervisor, base_name, name, verdict)
+            verdict = _heal(root, observation, supervisor, base_name, name, verdict)
+        if only_as is None:  # The report, which gives a name, runs where it can write no store.
+            verdict = _note_in_stores(root, observation, name, verdict)
     except Problem as problem:
         return Verdict("unknown", (problem.finding,))
     return verdict
@@ -60,6 +62,17 @@ def _remember(root: Root, observation: Observation, name: str, verdict: Verdict)
     return verdict
 
 
+def _note_in_stores(root: Root, asked: Observation, name: str, verdict: Verdict) -> Verdict:
+    unit = asked.agent.unit.name
+    if read_live(root, asked.agent.data_dir).password != asked.live.password:
+        return verdict  # The verdict is on a password that has been replaced since.
+    is_refused = verdict.word == "rejected" and verdict.has("password-mismatch")
+    if save_standing(root, unit, name if is_refused else ""):
+        # The kept verdict goes by the times of the files that were just written.
+        return _remember(root, observe_node(root, unit), name, verdict)
+    return verdict
+
+
 def _heal(
     root: Root,
     observation: Observation,
@@ -71,6 +84,8 @@ def _heal(
     # With an invalid configuration the stores are unknown, so a switch could not be saved.
     if problem := observation.setup.problem:
         return refusal._replace(findings=(*refusal.findings, problem.finding))
+    if observation.token_file_setting:
+        return refusal._replace(findings=(*refusal.findings, token_file_finding(root, observation)))
     unit, record = observation.agent.unit.name, current_record(root, observation)
     (live, *others), findings = known_passwords(root, observation, record, base_name)
 

@@ -12,11 +12,14 @@ from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.host.durability import why_path_volatile
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.current import save_current
+from nodepw_agent.node.current import save_current, save_standing
 from nodepw_agent.node.last_verdict import refusal_findings
 from nodepw_agent.node.rotation import knows_several
 from nodepw_agent.policy.decision import current_plan
+from nodepw_agent.policy.saving import stale_stores
+from nodepw_agent.stores.registry import firmware_stores
 
 if TYPE_CHECKING:
     from nodepw_agent.supervisor.client import Verdict
@@ -31,18 +34,47 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 def save_to_slow_stores(root: Root, unit: str | None) -> list[Finding]:
     """A sealing tool or a TPM may need longer than the hook, which holds up the agent, can give."""
     setup = load_setup(root)
-    stores = (*setup.stores, *setup.firmware)
-    if setup.problem or not any(store.is_sealed or store.in_firmware for store in stores):
+    is_slow = any(store.is_sealed or store.in_firmware for store in setup.stores)
+    if setup.problem or not (is_slow or firmware_stores(root)):
         return []
     _await_hook(root, unit)
     try:
         observation = observe_node(root, unit)
-        password = observation.live.password
-        held = (each.record and each.record.password for each in observation.writable)
-        is_behind = bool(password) and any(each != password for each in held)
+        record = current_plan(observation).record
+        is_behind = record and observation.live.password and stale_stores(observation, record)
         return save_current(root, unit)[1] if is_behind else []
     except Problem as problem:
         return [problem.finding._replace(severity="warning")]
+
+
+def run_unit(
+    root: Root, unit: str | None, report: Callable[[list[Finding]], None]
+) -> "Verdict | None":
+    """Returns the server's last verdict, or None if there was no need for one."""
+    report(save_to_slow_stores(root, unit))
+    verdict = heal_until_verdict(root, unit, report) if needs_healing_unit(root, unit) else None
+    _await_hook(root, unit)
+    certificate = read_agent(root, unit_name(root, unit)).certificate_file
+    is_refused = verdict is not None and verdict.word == "rejected"
+    # A certificate that lasts tells the next start. So this unit may end, and show the refusal.
+    may_end = not root.is_host or (is_refused and why_path_volatile(root, certificate) is None)
+    while True:
+        before = root.read_setting(certificate)
+        save_standing(root, unit)
+        if may_end or not _awaits_joining(root, unit):
+            return verdict
+        if verdict and is_refused:
+            report(list(verdict.findings))
+            verdict = None
+        while root.read_setting(certificate) == before:
+            time.sleep(1)
+
+
+def _awaits_joining(root: Root, unit: str | None) -> bool:
+    """Whether a store that lasts has yet to learn that the node has joined."""
+    observation = observe_node(root, unit)
+    lasting = [each for each in observation.writable if not each.store.why_volatile()]
+    return any(held != held.as_joined() for held in observation.own_records(lasting))
 
 
 def needs_healing_unit(root: Root, unit: str | None) -> bool:
@@ -79,6 +111,7 @@ def heal_until_verdict(
         is_final = verdict.word == "accepted" or (verdict.word == "rejected" and not may_learn_more)
         if is_final or verdict.has("name-unknown") or _joined_anyway(root, unit, verdict):
             return verdict
+        save_standing(root, unit)
         report([finding for finding in verdict.findings if finding not in reported])
         reported = set(verdict.findings)
         # Spread out, so that a fleet that lost power does not ask all at once.

@@ -59,11 +59,14 @@ def test_a_node_waits_for_its_store_and_then_starts_by_itself(guest, content):
     assert boot.tries == [("joined", "node-1", password)]
 
 
-def test_the_name_is_held_when_the_host_name_changes_after_the_hook(guest):
+@pytest.mark.parametrize(("had_joined", "name"), [(True, "app-1"), (False, "elsewhere")])
+def test_a_joined_name_is_held_when_the_host_name_changes_after_the_hook(guest, had_joined, name):
+    if had_joined:
+        guest.image.write(PASSWORD, "joined")
     rename = "[Service]\nExecStartPre=/bin/hostname elsewhere\n"
     guest.image.write("/etc/systemd/system/rke2-agent.service.d/99-dhcp.conf", rename, 0o644)
     boot = guest.boot("await joined; hostname", hostname="app-1")
-    assert (boot.joined.name, boot.stdout) == ("app-1", "elsewhere\n")
+    assert (boot.joined.name, boot.stdout) == (name, "elsewhere\n")
 
 
 def test_the_operators_name_wins_at_once_and_nothing_goes_stale(guest):
@@ -146,6 +149,7 @@ def test_an_image_made_before_it_had_the_program_boots_with_odd_fstab_lines(tmp_
 
 
 def test_another_hooked_unit_and_a_typo_leave_the_name_held(guest):
+    guest.image.write(PASSWORD, "joined")
     guest.image.unit("k3s-other", "/bin/sleep infinity", "Environment=RKE2_NODE_NAME=other")
     guest.image.ok("install", "--unit", "k3s-other", "--program", PROGRAM_IN_GUEST)
     # It starts and stops between the agent's hook and the agent.

@@ -103,6 +103,24 @@ def test_a_dangling_configuration_is_not_taken_for_none(node):
     assert "dangling" in node.ensure(status=1).finding("config-invalid")["message"]
 
 
-def test_a_yml_file_is_not_passed_over_in_silence(joined):
-    joined.write(f"{CONFIG}.d/50.yml", "name: never")
-    assert "50.yml is not read" in joined.ensure().finding("config-ignored")["message"]
+@pytest.mark.parametrize(
+    "name", ["config.yml", "config.yaml.d/50.yml", "config.yaml.d/50.YAML", "config.yml.d/50.yml"]
+)
+def test_either_ending_is_read(node, name):
+    node.write(CONFIG.replace("config.yaml", name), "stores: [{path: /state}]")
+    assert node.ensure().codes == []
+    assert node.record("/state/identity.json")["password"] == node.password
+
+
+def test_where_both_exist_config_yaml_has_the_last_word(node):
+    node.write(CONFIG.replace(".yaml", ".yml"), "stores: [{path: /old}]")
+    node.write(CONFIG, "stores: [{path: /state}]")
+    node.ensure()
+    assert node.path("/state").exists() and not node.path("/old").exists()
+
+
+def test_keep_in_firmware_names_its_three_values(node):
+    node.write(CONFIG, "keep-in-firmware: Auto")
+    assert node.ensure().codes == []
+    node.write(CONFIG, "keep-in-firmware: always")
+    assert "auto, true or false" in node.ensure(status=1).finding("config-invalid")["fix"]

@@ -35,7 +35,8 @@ def live_as(node, name, **settings):
     node.path(EFI_DIRECTORY).mkdir(parents=True, exist_ok=True)
     reimage(node, name, keep_in_firmware=True, **settings)
     name = node.ensure().json["node_name"]
-    node.write(CERTIFICATE, kubelet_certificate(name).pem)
+    node.has_joined_as(name)
+    node.ensure()
     return name
 
 
@@ -177,7 +178,7 @@ def test_a_hypervisor_that_discards_firmware_gets_no_promise_and_another_way(nod
 
 def test_in_mid_rotation_only_firmware_with_the_standby_survives_a_reimage(node):
     live_as(node, "w1")
-    node.configure()
+    node.configure(keep_in_firmware=False)
     node.ok("rotate")
     status = node.status()
     assert not status.json["survives"]["reimage"]
@@ -250,9 +251,10 @@ def test_forget_zeroes_an_index_that_it_may_not_remove(joined, tpm):
 def test_a_container_that_would_have_used_the_tpm_is_told_how_to_get_that_back(
     node, tpm, supervisor
 ):
+    node.configure(stores=[])
     node.ensure()
     supervisor.secrets["node-1"] = derived = node.password
-    node.remove("/etc/rancher/node", "/var")
+    node.remove("/etc/rancher/node", CONFIG)
     node.write("/run/systemd/container", "lxc")
     assert node.status().finding("no-firmware")["severity"] == "info"
     fix = node.ensure().finding("no-firmware")["fix"]

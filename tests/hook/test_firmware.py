@@ -14,6 +14,7 @@ from tests.support.node import (
     MACHINE_A,
     MACHINE_B,
     PASSWORD,
+    RECORDS,
     SEED,
     SEED_PASSWORD,
     SEED_TEXT,
@@ -60,9 +61,10 @@ def test_the_fix_for_a_reimage_is_one_command_and_a_fresh_image_needs_no_configu
     assert uefi.ensure().json == {"action": "restored", "node_name": "node-1", "findings": []}
     assert (uefi.password, uefi.read(ID)) == ("the-joined-password", "0a1b2c3d")
     assert uefi.status().json["survives"]["reimage"]
+    uefi.configure(keep_in_firmware=False)
     uefi.write(PASSWORD, "another")
     uefi.ensure()
-    assert uefi.path(VARIABLE).stat().st_mtime_ns == written, "it is written only if configured"
+    assert uefi.path(VARIABLE).stat().st_mtime_ns == written, "false never writes"
     assert not uefi.status().json["survives"]["reimage"]
 
 
@@ -156,7 +158,7 @@ def test_a_value_that_is_not_ours_or_is_newer_is_left_alone(uefi, value, code, c
     uefi.configure(keep_in_firmware=True, timeout=1)
     assert cause in uefi.ensure().finding(code)["message"]
     assert not uefi.status().json["survives"]["reimage"]
-    uefi.ok("forget", "--yes")
+    assert uefi.run("forget", "--yes").status == (cause == "newer release")
     assert uefi.path(VARIABLE).read_bytes() == value
 
 
@@ -245,13 +247,19 @@ def test_forget_clears_both_kinds_although_neither_is_configured(uefi, tpm):
     assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
 
 
-def test_a_silent_tpm_that_nobody_asked_for_does_not_stop_forget(joined, tpm):
+@pytest.mark.parametrize("flags", [(), ("--saved",)])
+def test_forget_clears_all_else_but_fails_while_a_silent_tpm_may_keep_the_password(
+    joined, tpm, flags
+):
+    joined.ok("install", "--keep-in-firmware")
+    joined.remove("/etc/rancher/nodepw-agent")
     tpm.cut_power()
-    assert (
-        "still there"
-        in joined.ok("forget", "--yes", "--json").finding("store-unavailable")["message"]
-    )
-    assert joined.password is None
+    result = joined.run("forget", *flags, "--yes", "--json")
+    assert result.status == 1 and "still there" in result.finding("store-unavailable")["message"]
+    assert (joined.password is None) == (not flags) and not joined.read(RECORDS[0])
+    tpm.start()
+    joined.follow(result.finding("store-unavailable")["fix"], stdin="y\n")
+    assert tpm.tool("tpm2_getcap", "handles-nv-index") == ""
 
 
 def test_uninstall_keeps_hiding_a_variable_that_remains(kept):

@@ -71,7 +71,7 @@ def test_a_kubelet_with_only_its_certificate_is_held(node):
     node.unit("kubelet", "/usr/bin/kubelet --hostname-override=${KUBELET_NODE_NAME}")
     node.ok("install", *KUBELET)
     assert boot(node, "ip-192-0-2-9.corp.example", *KUBELET).codes == ["name-held"]
-    assert node.read(NAME_FILE) == f"KUBELET_NODE_NAME={name}"
+    assert node.read(NAME_FILE.replace("rke2-agent", "kubelet")) == f"KUBELET_NODE_NAME={name}"
     assert not node.path("/etc/rancher").exists()
     status = node.status(*KUBELET)
     assert (status.status, status.json["node_name"], status.json["distro"]) == (0, name, "kubelet")
@@ -92,7 +92,7 @@ def test_a_new_node_waits_for_a_real_host_name(node):
     node.set_hostname("localhost")
     threading.Timer(2, node.set_hostname, ["alder"]).start()
     assert node.ensure().json["node_name"] == "alder"
-    assert node.read(NAME_FILE) == "RKE2_NODE_NAME=alder"
+    assert node.record()["name"] == "alder"
 
 
 def test_it_goes_on_without_one_but_never_writes_the_placeholder(node):
@@ -131,7 +131,10 @@ def test_an_id_suffix_is_added_once(node, has_record):
         node.ensure()
         node.remove("/etc/rancher")
     assert boot(node, "pi-a.lan").json["node_name"] == "pi-a-0a1b2c3d"
-    assert (node.read(NAME_FILE), node.read(ID)) == ("K3S_NODE_NAME=pi-a", "0a1b2c3d")
+    assert (node.read(NAME_FILE.replace("rke2", "k3s")), node.read(ID)) == (
+        "K3S_NODE_NAME=pi-a",
+        "0a1b2c3d",
+    )
 
 
 @pytest.mark.parametrize(("old", "new"), [("m-alpha", "rancher-1111"), ("10.0.0.1", "10.0.0.2")])

@@ -165,7 +165,7 @@ def test_an_image_with_no_agent_yet_takes_the_hook(node):
 @pytest.mark.parametrize("is_member", [True, False])
 def test_an_etcd_member_must_be_removed_before_a_reimage(node, is_member):
     node.path(EFI_DIRECTORY).mkdir(parents=True)
-    node.unit("k3s", "/usr/local/bin/k3s server")
+    node.unit("k3s", "/usr/local/bin/k3s server --server https://first:6443")
     node.write(PASSWORD, "joined")
     node.write(f"/var/lib/rancher/k3s/server/db/{'etcd/name' if is_member else 'state.db'}", "x")
     node.ok("install", "--keep-in-firmware")
@@ -230,27 +230,43 @@ def test_a_hook_that_only_an_extension_supplies_is_limited_until_install(joined)
     assert "hook-limited" not in joined.status().codes
 
 
-@pytest.mark.parametrize(("path", "severity"), [("/usr/bin", "info"), ("/opt/bin", "warning")])
-def test_an_earlier_drop_in_is_a_warning_only_where_it_fails(joined, path, severity):
-    joined.unit("rke2-agent", "/usr/local/bin/rke2 agent", f"Environment=PATH={path}")
-    hook = "ExecStartPre=/bin/sh -c 'timeout -k 5 300 /usr/bin/nodepw-agent ensure --unit %n'"
-    joined.write(f"{UNITS}/{DROP_IN}", f"[Service]\n{hook}\n")
+@pytest.mark.parametrize(
+    ("old", "new", "severity"),
+    [
+        ("# Keeps", "# Another comment", None),
+        ("timeout -k 5 300", "timeout 300", "info"),
+        ("nodepw-agent.d/%N/node.env", "nodepw-agent/node.env", "warning"),
+    ],
+)
+def test_a_drop_in_that_differs_is_outdated_and_a_warning_where_it_costs_the_name(
+    joined, old, new, severity
+):
+    joined.unit("rke2-agent", "/usr/local/bin/rke2 agent")
+    joined.ok("install")
+    joined.has_joined_as("node-1")
+    path = f"{UNITS}/{DROP_IN}"
+    assert old in joined.read(path)
+    joined.write(path, joined.read(path).replace(old, new))
     status = joined.status()
-    assert status.finding("hook-outdated")["severity"] == severity
+    assert ("hook-outdated" in status.codes) == bool(severity)
     assert status.status == (severity == "warning")
+    joined.set_hostname("node-1.lan")
+    assert joined.status().json["node_name"] == ("node-1.lan" if status.status else "node-1")
+    if severity:
+        assert status.finding("hook-outdated")["severity"] == severity
+        joined.follow(status.finding("hook-outdated")["fix"].splitlines()[0])
+        assert "hook-outdated" not in joined.status().codes
 
 
 @pytest.mark.parametrize("then", ["install", "uninstall"])
-def test_an_earlier_firmware_unit_is_renewed_since_it_fails_under_selinux(joined, then):
+def test_an_outdated_firmware_unit_is_renewed(joined, then):
     joined.path(EFI_DIRECTORY).mkdir(parents=True)
     joined.ok("install", "--keep-in-firmware")
     assert joined.path(VARIABLE).exists()
     unit = f"{UNITS}/nodepw-agent-firmware.service"
     present = joined.read(unit)
     joined.write(unit, "[Service]\nExecStart=-systemd-tmpfiles --create -\n")
-    assert joined.status().status == 0
-    joined.write("/sys/fs/selinux/enforce", "1")
-    assert "fails under SELinux" in joined.status().finding("firmware-readable")["message"]
+    assert "firmware.service differs" in joined.status().finding("hook-outdated")["message"]
     joined.ok(then)
     assert joined.read(unit) == present
 

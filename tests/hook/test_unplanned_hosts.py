@@ -15,7 +15,6 @@ from tests.support.node import (
     MACHINE_A,
     MACHINE_A_SWAPPED,
     MACHINE_B,
-    NAME_FILE,
     PASSWORD,
     PROGRAM,
     RECORDS,
@@ -161,7 +160,7 @@ def test_a_second_unit_leaves_the_first_ones_name_alone(joined):
         "RKE2_NODE_NAME=node-1",
         None,
     )
-    assert joined.read(NAME_FILE).split() == ["KUBELET_NODE_NAME=node-1", "RKE2_NODE_NAME=node-1"]
+    assert pinned(joined, "kubelet") == "KUBELET_NODE_NAME=node-1"
 
 
 @pytest.fixture
@@ -214,11 +213,12 @@ def test_a_pods_host_name_is_not_the_nodes(joined, namespace):
 def test_two_machines_that_share_a_store_each_find_their_own_record(node):
     passwords = {}
     for machine, name in [(MACHINE_A, "a"), (MACHINE_B, "b")] * 3:
-        node.remove("/etc")
+        node.remove("/etc", "/var/lib/rancher/rke2")
         node.set_machine(machine)
         node.set_hostname(f"{name}.lan" if name in passwords else name)
         assert node.ensure().json["node_name"] == name
         assert passwords.setdefault(name, node.password) == node.password
+        node.has_joined_as(name)
         node.ok("rotate")  # The record changes, so the next copy is not the same bytes.
     assert passwords["a"] != passwords["b"]
     asides = [json.loads(p.read_text()) for p in node.path(STORES[0]).glob("*.aside-*")]

@@ -63,6 +63,11 @@ def seeded(*readings, **fields):
     return node(*readings, seed_kind="provisioned", **fields)
 
 
+def diskless(*readings, **fields):
+    setup = Setup(Settings(), (DISK,), is_diskless=True)
+    return node(*readings, seed_kind="found-tpm", setup=setup, **fields)
+
+
 def start(seen, seed=None, waited=AT_TIMEOUT):
     def ask(name):
         assert seed, "The seed was asked for nothing."
@@ -83,6 +88,7 @@ AWAY = Reading(DISK, "unavailable")
 ASKED_EFI, UNASKED_EFI = holding(OWN, EFI, FOUND), holding(OWN, EFI, UNASKED)
 DEAD_TPM = Reading(TPM, "unavailable").having(UNASKED)
 NO_TOOLS = DEAD_TPM._replace(is_hopeless=True)
+USELESS_TPM = Reading(TPM, "empty", cause="it has a password").having(FOUND)
 NO_MOUNT = error("not-mounted", "", "")
 COPIED_SEED = holding(THEIRS._replace(password="derived"))
 ALWAYS, FLEET = configured("name: always"), configured("seed: {type: file, scope: fleet}")
@@ -110,14 +116,41 @@ TABLE = {
     "a late seed": (seeded(), LATE, "Wait w1 seed-unavailable"),
     "a bad seed": (seeded(), BAD, "Refuse w1 seed-invalid"),
     "a chosen TPM": (node(seed_kind="tpm"), LATE, "Wait w1 seed-unavailable"),
-    "a hopeless TPM": (node(seed_kind="found-tpm"), HOPELESS, "Generate w1 random tpm-skipped"),
+    "a TPM beside a disk": (node(seed_kind="found-tpm"), None, "Generate w1 random"),
+    "a TPM and no disk": (diskless(), SEED, "Derive w1 derived"),
+    "a TPM that cannot be written": (
+        node(USELESS_TPM, seed_kind="found-tpm", setup=configured("keep-in-firmware: true")),
+        SEED,
+        "Derive w1 derived",
+    ),
+    "a TPM whose password was another name's": (
+        diskless(holding(OWN._replace(password="derived"), TPM, FOUND), hostname="w9"),
+        SEED,
+        "Generate w9 random",
+    ),
+    "a hopeless TPM": (diskless(), HOPELESS, "Generate w1 random tpm-skipped"),
+    "a provisional identity holds no name": (
+        node(holding(OWN._replace(provisional=("password",))), hostname="w1.lan"),
+        None,
+        "Restore w1.lan stored",
+    ),
+    "until it has a certificate": (
+        node(holding(OWN._replace(provisional=("password",))), hostname="", certified_name="w1"),
+        None,
+        "Restore w1 stored name-held",
+    ),
+    "nor does a refused one": (
+        node(holding(OWN._replace(refused=True)), hostname="w1.lan"),
+        None,
+        "Restore w1.lan stored",
+    ),
     "no tools to read it": (node(NO_TOOLS), None, "Generate w1 random passed-over"),
     "firmware": (node(UNASKED_EFI), None, "Restore w1 stored"),
     "firmware beats the TPM": (node(UNASKED_EFI, seed_kind="tpm"), None, "Restore w1 stored"),
     "a seed beats it": (seeded(UNASKED_EFI), SEED, "Derive w1 derived"),
     "but not if asked for": (seeded(ASKED_EFI), None, "Restore w1 stored"),
     "unless it has another name": (seeded(ASKED_EFI, hostname="w9"), SEED, "Derive w9 derived"),
-    "another name, and no seed": (node(ASKED_EFI, hostname="w9"), None, "Restore w9 stored"),
+    "another name, and no seed": (node(ASKED_EFI, hostname="w9"), None, "Generate w9 random"),
     "a copy of firmware": (
         node(holding(THEIRS, EFI, UNASKED)),
         None,
@@ -149,12 +182,12 @@ TABLE = {
     "only if asked for": (
         node(holding(IN_PROD, EFI, UNASKED), hostname="w1.staging"),
         None,
-        "Restore w1.staging stored",
+        "Generate w1.staging random",
     ),
     "even with `always`": (
         node(UNASKED_EFI, hostname="db7", setup=ALWAYS),
         None,
-        "Restore db7 stored",
+        "Generate db7 random",
     ),
     "the disk's name beats the board's": (
         node(
@@ -189,7 +222,7 @@ def test_what_the_next_start_does(case, waited):
             "Restore w1 stored name-held",
         ),
         (
-            node(seed_kind="found-tpm"),
+            diskless(),
             LATE,
             "w1 seed-unavailable",
             "Generate w1 random tpm-skipped",
@@ -207,10 +240,11 @@ def test_a_record_that_a_seed_beats_becomes_an_earlier_one():
     assert start(seeded(UNASKED_EFI), SEED).record.earlier == (Identity("stored", "0a"),)
 
 
-def test_a_life_under_another_name_gives_only_its_password_and_id():
+def test_a_record_of_another_name_is_kept_only_for_healing():
     earlier_life = OWN._replace(standby="next", renamed_from="w0", made_under="w1")
     record = start(node(holding(earlier_life, EFI, FOUND), hostname="w9")).record
-    assert (record.password, record.id, record.name) == ("stored", "0a", "w9")
+    assert (record.password, record.id, record.name) == ("random", "0c", "w9")
+    assert [each.password for each in record.earlier] == ["stored", "next"]
     assert (record.standby, record.renamed_from, record.made_under) == ("", "", "w9")
 
 

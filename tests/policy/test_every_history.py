@@ -3,6 +3,7 @@
 NODEPW_HISTORY_STEPS sets their length. With `-s`, each test prints how many states it reached.
 """
 
+import gc
 import os
 from functools import cache
 
@@ -18,17 +19,20 @@ STEPS = int(os.environ.get("NODEPW_HISTORY_STEPS", "3"))
 FIRMWARE, BOTH = "keep-in-firmware: true\n", ("tpm", "efi")
 FLEET = "seed: {type: file, scope: fleet}\n"
 KINDS = {
-    "no firmware": Kind(),
-    "a TPM that is merely there": Kind("", "found-tpm", BOTH),
+    "no settings, no firmware": Kind(),
+    "no settings": Kind("", "found-tpm", BOTH),
+    "no settings, an id": Kind("", "found-tpm", BOTH, with_id=True),
+    "no settings, diskless, UEFI": Kind("", "none", ("efi",), diskless=True),
+    "no settings, diskless, TPM": Kind("", "found-tpm", BOTH, diskless=True),
+    "no settings, diskless, an id": Kind("", "found-tpm", BOTH, diskless=True, with_id=True),
+    "firmware in the first image, an id": Kind("", "none", ("efi",), with_id=True, first=FIRMWARE),
     "firmware": Kind(FIRMWARE, "found-tpm", BOTH),
-    "UEFI, diskless": Kind(FIRMWARE, "none", ("efi",), diskless=True),
     "firmware, name always": Kind(FIRMWARE + "name: always", "none", ("efi",)),
     "firmware, name never": Kind(FIRMWARE + "name: never", "none", ("efi",)),
     "firmware and a seed": Kind(FIRMWARE, "node", BOTH),
     "firmware and a fleet key": Kind(FIRMWARE + FLEET, "fleet", BOTH),
     "a seed, diskless": Kind("", "node", BOTH, diskless=True),
     "firmware and an id": Kind(FIRMWARE, "found-tpm", BOTH, with_id=True),
-    "firmware and an id, diskless": Kind(FIRMWARE, "found-tpm", BOTH, diskless=True, with_id=True),
 }
 
 
@@ -54,11 +58,12 @@ def run_hook(kind, world, index, trouble):
     if outcome.record is None:
         assert not disk.password and (kind.seed, trouble) == ("fleet", "no name"), "it starts"
         return world, outcome, seen
-    assert disk.password in ("", outcome.record.password), "a usable password stays"
+    assert seen.live.password in ("", outcome.record.password), "a usable password stays"
+    assert seen.live.password == disk.password or not disk.certificate, "a joined one stays"
     before = known_passwords(machine, seen)
     machine.take(seen, outcome.record)
     assert before <= known_passwords(machine, machine.observe()), "no password is destroyed"
-    check_second_start(machine, seen.hostname)
+    check_second_start(machine, seen)
     return machine.left(), outcome, seen
 
 
@@ -68,39 +73,49 @@ def known_passwords(machine, seen):
     return {each.password for record in records for each in record.identities()}
 
 
-def check_second_start(machine, hostname):
+def check_second_start(machine, first):
     again = Machine(machine.kind, machine.left(), machine.index, machine.is_silent)
-    seen = again.observe(hostname)
+    seen = again.observe(first.hostname)
     again.take(seen, again.decide(seen).record)
-    assert not any(store.writes for store in again.firmware), "firmware is written only on change"
+    up_to_date = {each.store.type for each in first.writable}
+    written = {store.type for store in again.firmware if store.writes}
+    assert not written & up_to_date, "firmware is written only on change"
 
 
 def join(machine, outcome, seen, trouble):
     kind, index, world = machine.kind, machine.index, machine.world
     name = kind.agent.full_name(outcome.naming.chosen, outcome.node_id)
     if outcome.naming.chosen == NO_NAME:  # All such hosts are one Node with a stock agent too.
-        own_name = kind.agent.full_name(machine.disk.hostname, outcome.node_id)
-        is_refused = not world.accepts(own_name, machine.disk.password)
-        return world.with_board(index, refused_as=own_name) if is_refused else world
+        return world
     if holds_name_of_moved_disk(world.boards[1 - index].disk, name, seen, outcome):
+        assert not kind.is_default, "under default settings there is no exception"
         return None
     if not world.accepts(name, machine.disk.password):
         heal(machine, name, outcome.naming.chosen, seen.hostname)
     if not world.accepts(name, machine.disk.password):
         stock_name = kind.agent.full_name(seen.hostname, seen.live.id or "new")
         is_stock_in = seen.hostname != NO_NAME and world.accepts(stock_name, seen.live.password)
-        # A limit in docs/limits.md: an identity that was refused is kept like any other.
-        holds_refused_name = name in refused_before(world) and name != stock_name
-        assert holds_refused_name or not is_stock_in, "it is refused, and a stock agent is not"
-        return machine.left().with_board(index, refused_as=name)
+        assert not is_stock_in, "it is refused, and a stock agent is not"
+        return learn(kind, machine.left(), index, trouble, name)
     assert name != world.boards[1 - index].node, "two machines are one Node"
     machine.disk = machine.disk._replace(certificate=name)
-    world = machine.left().with_secret(name, machine.disk.password).with_board(index, node=name)
+    world = learn(kind, machine.left(), index, trouble)
+    world = world.with_secret(name, machine.disk.password).with_board(index, node=name)
     return world if trouble else world.with_board(index, home=name)
 
 
-def refused_before(world):
-    return {board.refused_as for board in world.boards}
+def learn(kind, world, index, trouble, refused_as=""):
+    """What the healing unit saves once the server has answered."""
+    return world.joined_by(run_unit(kind, world.alone(index), index, trouble, refused_as), index)
+
+
+@cache
+def run_unit(kind, world, index, trouble, refused_as):
+    machine = Machine(kind, world, index, trouble == "silent TPM")
+    seen = machine.observe(NO_NAME if trouble == "no name" else None)
+    seen = seen._replace(refused_name=refused_as)
+    machine.take(seen, current_plan(seen).record)
+    return machine.left()
 
 
 def holds_name_of_moved_disk(other_disk, name, seen, outcome):
@@ -151,14 +166,14 @@ def reboot(kind, world, index, trouble):
     promise = foretold(kind, world, index, is_reimage=False)
     if later and promise and (not trouble or (trouble == "late name" and promise.to_pin)):
         assert later.boards[index].node == board.node, '"reboot: yes" comes true'
-    if later and not trouble and board.home and kind.settings.keep_in_firmware:
+    if later and not trouble and board.home and kind.keeps_in_firmware:
         assert later.boards[index].node == board.home, "it goes back to what it was"
     return later
 
 
-def reimage(kind, world, index, name, trouble):
+def reimage(kind, world, index, name, trouble, is_first=False):
     board = world.boards[index]
-    later = world.with_board(index, disk=Disk(name, name), home="")
+    later = world.with_board(index, disk=Disk(name, name, is_first=is_first), home="")
     later = boot(kind, later if board.disk else later._replace(spare=None), index, trouble)
     is_same_image = board.disk and board.disk[:2] == (name, name)
     if (
@@ -199,6 +214,31 @@ def clone(kind, world, index, name, trouble):
     )
 
 
+def from_template(kind, world, index, name, clones_name):
+    """An image is booted once with no server to answer, and then cloned to the other board."""
+    world = world._replace(spare=None).with_board(index, disk=Disk(name, name), node="", home="")
+    after, outcome, _ = run_hook(kind, world.alone(index), index, "")
+    if outcome.action == "restored":  # The board has been that node, so this is no new image.
+        return None
+    world = world.joined_by(after, index)
+    disk = world.boards[index].disk._replace(hostname=clones_name)
+    world = boot(kind, world.with_board(1 - index, disk=disk, home=""), 1 - index)
+    world = world and boot(kind, world, index)
+    if world and kind.seed in ("none", "found-tpm"):  # Nodes that share a seed share a password.
+        clone = world.boards[1 - index].disk
+        assert clone.password != disk.password, "a clone does not keep its template's password"
+        assert clone.id != disk.id, "a clone does not keep its template's id"
+    return world
+
+
+def sell(kind, world, index, name):
+    """The board is re-imaged for another cluster, and is no more part of this history."""
+    world = world.with_board(index, disk=Disk(name, "another cluster's"))
+    outcome = run_hook(kind, world.alone(index), index, "")[1]
+    known = dict(world.secrets).values()
+    assert outcome.record.password not in known, "the next owner is given no password of ours"
+
+
 def rotate(kind, world, index):
     """The standby is staged and the Secret replaced. The node has yet to heal."""
     machine = Machine(kind, world, index)
@@ -215,6 +255,13 @@ def steps(kind, world, names):
         taken = (other.disk.hostname, other.node, other.home) if other.disk else ()
         free = [name for name in names if name not in taken]
         yield from ((reimage, index, name, trouble) for name in free for trouble in troubles)
+        if kind.settings.name != "always":  # With that, the next image asks for the old name.
+            yield (sell, index, "other-7")
+        if kind.is_default and not kind.diskless:
+            yield (sell, index, names[index])
+        if not kind.diskless:
+            clones_name = names[index if kind.agent.with_node_id else 1 - index]
+            yield (from_template, index, names[index], clones_name)
         if other.disk:
             yield from ((move, index, trouble) for trouble in troubles[:2])
             yield from ((clone, index, name, trouble) for name in free for trouble in troubles[:2])
@@ -224,12 +271,15 @@ def steps(kind, world, names):
             yield from ((reboot, index, trouble) for trouble in troubles)
             yield from ((rename, index, name) for name in free if name != board.disk.hostname)
         is_settled = board.node and board.node == board.home and not board.disk.record.standby
-        if is_settled and (kind.settings.keep_in_firmware or not kind.diskless):
+        if is_settled and (kind.keeps_in_firmware or not kind.diskless):
             yield (rotate, index)
 
 
 def explore(kind, names):
-    world = reimage(kind, reimage(kind, World(), 0, names[0], ""), 1, names[1], "")
+    world = World()
+    for index in (0, 1):
+        is_first = kind.first_settings != kind.settings
+        world = reimage(kind, world, index, names[index], "", is_first)
     histories = {world: ()}
     newest = [world]
     for _ in range(STEPS):
@@ -246,14 +296,18 @@ def explore(kind, names):
                     newest.append(later)
     print(f"{len(histories)} states")
     run_hook.cache_clear()
+    run_unit.cache_clear()
     survivor.cache_clear()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "third_name"),
     [*((kind, "w1.lan") for kind in KINDS), ("firmware", "w3"), ("firmware and a seed", "w3")],
 )
 def test_no_history_breaks_a_principle(kind, third_name, monkeypatch):
     monkeypatch.setattr("time.time", lambda: 1000)
-    assert next(explore(KINDS[kind], ("w1", "w2", third_name)), None) is None
+    gc.disable()  # Looking for cycles among so many states would take a third of the time.
+    try:
+        assert next(explore(KINDS[kind], ("w1", "w2", third_name)), None) is None
+    finally:
+        gc.enable()

@@ -14,6 +14,7 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.identity import Identity, Record
 from nodepw_agent.policy.decision import SeedAnswer, Start, decide
 from nodepw_agent.policy.observation import Observation, Setup, Waited
+from nodepw_agent.policy.witnesses import with_firmware_kept_up, without_template_identity
 from nodepw_agent.stores import nv_record
 from nodepw_agent.stores.base import CONFIGURED, FOUND, UNASKED, Reading, Store
 from tests.support.node import MACHINE_A, MACHINE_B
@@ -26,8 +27,15 @@ _fit = cache(nv_record.fit)
 class Kind:
     """A configuration, which every image has, and the hardware that both boards have."""
 
-    def __init__(self, text="", seed="none", firmware=(), diskless=False, with_id=False):
-        self.settings = parse_settings([("config.yaml", text.encode())])
+    def __init__(
+        self, text="", seed="none", firmware=(), diskless=False, with_id=False, first=None
+    ):
+        """`first` is the configuration of each board's first image, if that had another."""
+        self.settings, self.first_settings = (
+            parse_settings([("config.yaml", each.encode())]) for each in (text, first or text)
+        )
+        self.is_default = not (text or first) and seed in ("none", "found-tpm")
+        self.keeps_in_firmware = bool(self.settings.keep_in_firmware or (diskless and firmware))
         self.seed, self.firmware, self.diskless = seed, firmware, diskless
         unit = Unit("rke2-agent.service")
         self.agent = Agent(unit, PROFILES["rke2"], name_source="hostname", with_node_id=with_id)
@@ -41,9 +49,10 @@ class Disk(NamedTuple):
     certificate: str = ""
     record: Record | None = None
     asides: tuple[Record, ...] = ()
+    is_first: bool = False
 
     def emptied(self):
-        return Disk(self.hostname, self.seed)
+        return Disk(self.hostname, self.seed, is_first=self.is_first)
 
 
 class Board(NamedTuple):
@@ -51,7 +60,6 @@ class Board(NamedTuple):
     tpm: Record | None = None
     efi: Record | None = None
     node: str = ""  # What the server has accepted it as, since it booted.
-    refused_as: str = ""
     home: str = ""  # What it must be after a boot at which nothing is late.
 
 
@@ -119,10 +127,10 @@ class Machine:
 
     def observe(self, hostname=None, has_waited=True):
         kind, disk = self.kind, self.disk
-        role = FOUND if kind.settings.keep_in_firmware else UNASKED
-        setup = Setup(
-            kind.settings, (self.directory,), firmware=tuple(self.firmware) * (role == FOUND)
-        )
+        settings = kind.first_settings if disk.is_first else kind.settings
+        role = FOUND if settings.keep_in_firmware or kind.diskless else UNASKED
+        firmware = tuple(self.firmware) if role == FOUND else ()
+        setup = Setup(settings, (self.directory,), firmware=firmware, is_diskless=kind.diskless)
         readings = [self.directory.reading().having(CONFIGURED)]
         readings += [store.reading(self.is_silent).having(role) for store in self.firmware]
         files = (LiveFile(data=text.encode() or None) for text in (disk.password, disk.id))
@@ -142,7 +150,8 @@ class Machine:
         ]
         if own and seen.is_foreign(readings[0]):
             readings[0] = readings[0]._replace(own_aside=max(own, key=lambda each: each.serial))
-        return seen._replace(readings=tuple(readings))
+        seen = without_template_identity(seen._replace(readings=tuple(readings)))
+        return with_firmware_kept_up(seen)
 
     def ask_seed(self, name):
         seed = self.kind.seed

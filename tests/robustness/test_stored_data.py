@@ -1,14 +1,17 @@
 """What a release wrote stays in tests/stored for good, and every later release must open it."""
 
+import json
 import shutil
 
 import pytest
 
+from nodepw_agent.supervisor.report_format import annotation_text, parse_report
 from tests.support.node import ID, RECORDS, SEED, SEED_PASSWORD, VARIABLE
 from tests.support.parts import REPOSITORY, need_programs, need_root
 from tests.support.tpm import Swtpm
 
-RELEASES = sorted(REPOSITORY.glob("tests/stored/[0-9]*"))
+STORED = REPOSITORY / "tests/stored"
+RELEASES = sorted(STORED.glob("[0-9]*"))
 WHOLE = {
     "password": "current-pässword",
     "id": "0a1b2c3d",
@@ -59,6 +62,7 @@ def test_an_nv_index_opens(node, its_tpm):
 @pytest.mark.slow
 def test_the_same_tpm_gives_the_same_password(stored, node, its_tpm):
     node.ok("forget", "--yes")  # Its NV index has a record, which would come first.
+    node.configure(stores=[])
     node.ensure()
     assert node.password == (stored / "tpm-password").read_text().strip()
 
@@ -77,10 +81,26 @@ def test_sealed_seeds_and_records_open(stored, node, its_tpm, tool):
     assert WHOLE.items() <= node.record(RECORDS[1]).items()
 
 
-def test_a_uefi_variable_opens_whole_and_is_not_rewritten(node):
-    variable = node.write(VARIABLE, (REPOSITORY / "tests/stored/efi-variable.1").read_bytes())
+@pytest.mark.parametrize("file", ["efi-variable.1", "0.3.0/efi-variable"])
+def test_a_uefi_variable_opens_whole_and_is_not_rewritten(node, file):
+    variable = node.write(VARIABLE, (STORED / file).read_bytes())
     before = variable.stat().st_mtime_ns
     node.configure(keep_in_firmware=True)
     assert node.ensure().json["action"] == "restored"
     assert WHOLE.items() <= node.record().items()
     assert variable.stat().st_mtime_ns == before
+
+
+def test_a_records_optional_fields_open_and_it_counts_as_joined(node):
+    stored = (STORED / "0.3.0/renamed-stopgap.json").read_bytes()
+    node.write(RECORDS[0], stored)
+    node.set_hostname("node-2.lan")
+    assert node.ensure().json["node_name"] == "node-2"
+    whole = json.loads(stored)["identity"]
+    assert node.password == whole["password"]
+    assert node.record(RECORDS[1])["renamed_from"] == whole["renamed_from"]
+
+
+def test_a_report_opens_whole():
+    text = (STORED / "0.3.0/report.json").read_text().strip()
+    assert annotation_text(parse_report(text)) == text

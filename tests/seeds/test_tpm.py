@@ -43,7 +43,8 @@ def logging_tools(node, tmp_path, *tools):
     return log
 
 
-def test_a_wiped_node_comes_back_with_no_configuration(node, tpm):
+def test_a_wiped_node_comes_back_with_the_tpm_as_its_seed(node, tpm):
+    node.configure(seed={"type": "tpm"})
     assert node.ensure().json["action"] == "derived"
     first = identity(node)
     node.ok("install")
@@ -52,19 +53,21 @@ def test_a_wiped_node_comes_back_with_no_configuration(node, tpm):
     node.wipe()
     tpm.restart()
     tpm.tool("tpm2_clear", "-c", "p")
+    node.configure(seed={"type": "tpm"})
     node.ensure()
     assert identity(node) == first
 
 
 @pytest.mark.parametrize("other", ["tpm", "machine", "generation"])
 def test_anything_else_gives_another_identity(node, tpm, other):
+    node.configure(seed={"type": "tpm"})
     node.ensure()
     first = identity(node)
     node.wipe()
     with Swtpm() as second:
         node.env.update(second.env if other == "tpm" else {})
         node.set_machine(MACHINE_B if other == "machine" else MACHINE_A)
-        node.configure(seed={"generation": int(other == "generation")})
+        node.configure(seed={"type": "tpm", "generation": int(other == "generation")})
         assert node.ensure().json["action"] == "derived"
     assert not set(identity(node)) & set(first)
 
@@ -88,9 +91,10 @@ def test_the_derivation_is_that_of_plain_tpm2_tools(node, tpm, tmp_path):
 
 def test_later_boots_do_not_touch_the_seed(node, tpm, tmp_path):
     log = logging_tools(node, tmp_path, "tpm2_createprimary")
+    node.configure(seed={"type": "tpm"})
     node.ensure()
     node.ensure()
-    node.remove("/etc")
+    node.remove("/etc/rancher/node")
     assert node.ensure().json["action"] == "restored"
     assert log.read_text() == "tpm2_createprimary\n"
 
@@ -107,7 +111,7 @@ def test_a_tpm_that_does_not_answer_is_waited_for(node, tpm):
     before = node.disk()
     assert "does not answer" in node.ensure(status=75).finding("seed-unavailable")["message"]
     assert node.disk() == before
-    node.configure(timeout=30)
+    node.configure(timeout=30, stores=[])
     threading.Timer(1, tpm.start).start()
     assert node.ensure().json["action"] == "derived"
 
@@ -137,7 +141,7 @@ def test_a_tpm_that_can_never_serve_is_skipped_only_under_auto(node, tpm, flaw, 
         )
     node.configure(timeout=1, seed={"type": "tpm"})
     assert node.ensure(status=75).codes == ["seed-unavailable"]
-    node.configure(timeout=1)
+    node.configure(timeout=1, stores=[])
     result = node.ensure()
     assert result.json["action"] == "generated"
     assert cause in result.finding("tpm-skipped")["message"]
@@ -147,6 +151,7 @@ def test_a_joined_diskless_node_is_told_that_the_tpm_does_not_protect_it(node, t
     for place in ("/etc", "/var"):
         namespace.tmpfs(node.path(place))
     namespace.adopt(node).write(PASSWORD, "joined")
+    node.configure(keep_in_firmware=False)
     node.ok("install")
     status = node.status()
     assert (status.status, status.json["survives"]) == (1, {"reboot": False, "reimage": False})
@@ -245,6 +250,7 @@ def test_a_tpm_that_has_not_served_by_the_deadline_is_skipped(node, tpm, tmp_pat
 
 
 def test_healing_goes_back_to_a_tpm_that_was_skipped(node, tpm, supervisor, tmp_path):
+    node.configure(stores=[])
     node.ensure()
     supervisor.secrets["node-1"] = derived = node.password
     node.remove("/etc/rancher/node", "/var")
@@ -258,6 +264,7 @@ def test_healing_goes_back_to_a_tpm_that_was_skipped(node, tpm, supervisor, tmp_
 
 
 def test_healing_tries_the_other_byte_order_of_the_uuid(node, tpm, supervisor):
+    node.configure(seed={"type": "tpm"})
     node.ensure()
     supervisor.secrets["node-1"] = derived = node.password
     node.remove("/etc/rancher/node", "/var")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tests.support import in_process
 from tests.support.parts import need_programs
+from tests.support.pki import kubelet_certificate
 
 PROGRAM = os.environ.get("NODEPW_TEST_PROGRAM", str(Path(sys.executable).with_name("nodepw-agent")))
 VECTORS = Path(__file__).parents[1] / "vectors"
@@ -23,7 +24,7 @@ CONFIG = "/etc/rancher/nodepw-agent/config.yaml"
 SEED = "/etc/rancher/nodepw-agent/seed"
 STORES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
 RECORDS = tuple(f"{store}/identity.json" for store in STORES)
-NAME_FILE = "/run/nodepw-agent/node.env"
+NAME_FILE = "/run/nodepw-agent.d/rke2-agent/node.env"
 AGENT_CONFIG = "/etc/rancher/rke2/config.yaml"
 CERTIFICATE = "/var/lib/rancher/rke2/agent/client-kubelet.crt"
 LEFTOVER = "/var/lib/rancher/rke2/agent/node-password.txt"
@@ -170,6 +171,10 @@ class Node:
             for path in files
             if path.relative_to(self.files).parts[0] != "run"
         }
+
+    def has_joined_as(self, name):
+        """What the agent leaves once the server has accepted it."""
+        self.write(CERTIFICATE, kubelet_certificate(name).pem)
 
     def wipe(self):
         """What a re-image does."""
