@@ -1,7 +1,7 @@
 """The one way that every command reports, and the exit statuses."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 FINE = 0
@@ -20,7 +20,7 @@ class Command(NamedTuple):
 
 
 # Text, a command, or several of either in a row: ("Run: ", on_node("install")).
-Fix: TypeAlias = "str | Command | tuple[Fix, ...]"
+Fix: TypeAlias = str | Command | tuple["Fix", ...]
 
 
 def on_node(*words: str) -> Command:
@@ -35,6 +35,14 @@ def kubectl_command(*words: str) -> Command:
     return Command(("kubectl", *words), "cluster")
 
 
+def parts_of(fix: Fix) -> Iterator[str | Command]:
+    if isinstance(fix, str | Command):
+        yield fix
+    else:
+        for part in fix:
+            yield from parts_of(part)
+
+
 class Aim(NamedTuple):
     """The flags that chose this run's node or cluster. The commands in its fixes repeat them."""
 
@@ -44,12 +52,11 @@ class Aim(NamedTuple):
     context: str | None = None
 
     def spell(self, fix: Fix) -> str:
-        if isinstance(fix, str):
-            return fix
-        if not isinstance(fix, Command):
-            return "".join(map(self.spell, fix))
-        words = list(fix.words)
-        if fix.target == "node":
+        return "".join(p if isinstance(p, str) else self._line(p) for p in parts_of(fix))
+
+    def _line(self, command: Command) -> str:
+        words = list(command.words)
+        if command.target == "node":
             words += ["--unit", self.unit] if self.unit and "--unit" not in words else []
             words += ["--root", self.root] if self.root else []
         else:
@@ -67,6 +74,10 @@ class Finding(NamedTuple):
     message: str
     fix: Fix
     subject: str = ""  # The node, store or file that it is about, for code that must tell.
+
+    def repeats(self, other: "Finding") -> bool:
+        """Whether both are about one thing, however grave each makes it."""
+        return (self.code, self.subject) == (other.code, other.subject)
 
 
 def info(code: str, message: str, fix: Fix, subject: str = "") -> Finding:

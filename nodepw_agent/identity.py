@@ -9,8 +9,8 @@ MOST_EARLIER = 16  # Firmware takes as many as fit.
 SEED_SIZE = 32
 HIGHEST_GENERATION = 10**18
 
-# "tpm" is one that the configuration asks for, and "found-tpm" one that the machine merely has.
-SeedKind = Literal["none", "provisioned", "tpm", "found-tpm"]
+# "tpm" is one that the configuration asks for, and "auto-tpm" one that `seed: auto` finds.
+SeedKind = Literal["none", "provisioned", "tpm", "auto-tpm"]
 
 # What Go's strings.TrimSpace removes; Python's own strip() also removes control characters.
 _BLANKS = (
@@ -51,6 +51,8 @@ class Record(NamedTuple):
     # Which of "password" and "id" the hook made, for as long as the node has not joined with them.
     provisional: tuple[str, ...] = ()
     refused: bool = False  # The server refused this name, and has not accepted it since.
+    # Whether the agent last started under `with-node-id`. A change of that renames the node.
+    with_id: bool = False
 
     def __repr__(self) -> str:
         return f"Record(name={self.name!r}, serial={self.serial})"

@@ -12,7 +12,6 @@ ROWS = [
     {"cluster"},
     {"supervisor"},
     {"node"},
-    {"boot"},
     {"policy"},
     {"stores", "seeds"},
     {"sealing"},

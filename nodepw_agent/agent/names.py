@@ -5,6 +5,7 @@ import re
 from nodepw_agent.findings import USAGE, Problem
 
 _PLACEHOLDER_HOSTS = ("", "(none)", "localhost", "localhost4", "localhost6", "ip6-localhost")
+_YAML_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 _LONGEST = 253
 NAME_RULE = "up to 253 letters, digits, hyphens and dots, with no hyphen at an end or by a dot"
 
@@ -38,6 +39,15 @@ def is_placeholder(name: str) -> bool:
 
 def is_real(name: str) -> bool:
     return is_valid(name) and not is_placeholder(name)
+
+
+def if_real(name: str) -> str:
+    return name if is_real(name) else ""
+
+
+def as_yaml(name: str) -> str:
+    """YAML would read 0123 or `no` as something else than text."""
+    return name if name[0].isalpha() and name not in _YAML_WORDS else f'"{name}"'
 
 
 def only_domain_differs(one: str, other: str) -> bool:

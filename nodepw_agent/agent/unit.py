@@ -59,14 +59,8 @@ class Unit(NamedTuple):
             return ""
 
 
-def node_at(directory: str | None, unit: str | None) -> Root:
-    """The root for --root and --unit. RKE2's and K3s's own units are found without being named."""
-    is_usual = unit is None or unit.removesuffix(".service") + ".service" in AGENT_UNITS
-    return Root(directory, None if is_usual else unit)
-
-
 def aim_at(directory: str | None, unit: str | None) -> Aim:
-    """RKE2's and K3s's own units are found without being named."""
+    """For --root and --unit. RKE2's and K3s's own units are found without being named."""
     is_usual = unit is None or unit.removesuffix(".service") + ".service" in AGENT_UNITS
     root = None if directory is None else os.path.realpath(directory)
     return Aim(None if is_usual else unit, root)

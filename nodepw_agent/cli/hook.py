@@ -1,8 +1,9 @@
 """`ensure`, without the command-line library."""
 
-from nodepw_agent.agent.unit import node_at
-from nodepw_agent.boot.ensure import ensure
+from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.cli.output import Report, conclude, log
+from nodepw_agent.host.root import Root
+from nodepw_agent.node.ensure import ensure
 
 _SUMMARIES = {
     "unchanged": "The identity of {} is unchanged.",
@@ -31,10 +32,10 @@ def parse(arguments: list[str]) -> tuple[str | None, str | None, bool] | None:
 
 def run(root: str | None, unit: str | None, as_json: bool) -> int:
     def command() -> Report:
-        action, name, findings, status = ensure(node_at(root, unit), unit, log)
+        action, name, findings, status, _ = ensure(Root(root), unit, log)
         text = _SUMMARIES[action].format(name or "this node")
         return Report(
             text, {"action": action, "node_name": name}, findings, status, outlasts_output=True
         )
 
-    return conclude(command, as_json, {"action": "failed", "node_name": None})
+    return conclude(command, as_json, {"action": "failed", "node_name": None}, aim_at(root, unit))

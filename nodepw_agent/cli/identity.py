@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from nodepw_agent.agent.unit import node_at
+from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report
 from nodepw_agent.findings import FINE, NEEDS_PERSON, Problem, usage
+from nodepw_agent.host.root import Root
 
 
 def export(
@@ -24,11 +25,11 @@ def export(
     def command() -> Report:
         if file == "-" and as_json:
             raise usage("--json needs stdout for itself.", "Name a file.")
-        record = export_identity(node_at(root, unit), unit, file, force)
+        record = export_identity(Root(root), unit, file, force)
         text = f"Exported {record.name or 'this node'} to {file}. Guard it like the password it is."
         return Report("" if file == "-" else text, {"file": file})
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))
 
 
 def import_(
@@ -44,10 +45,10 @@ def import_(
     from nodepw_agent.node.transfer import import_identity
 
     def command() -> Report:
-        record, findings = import_identity(node_at(root, unit), unit, file, force)
+        record, findings = import_identity(Root(root), unit, file, force)
         return Report(f"Imported the identity of {record.name or 'a node'}.", {}, findings)
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))
 
 
 def forget(
@@ -74,11 +75,11 @@ def forget(
 
     That includes its id, the copies in firmware, and the files that were set aside.
     """
-    from nodepw_agent.boot.observe import observe_node
     from nodepw_agent.node import forget as forgetting
+    from nodepw_agent.node.node import Node
 
     def command() -> Report:
-        node = node_at(root, unit)
+        node = Root(root)
         if name + saved + (store is not None) > 1:
             raise usage("--name, --saved and --store exclude each other.", "Give only one.")
         if name:
@@ -89,7 +90,7 @@ def forget(
             cleared, findings = forgetting.forget_store(node, unit, store), []
         elif saved:
             if not yes:  # A refusal comes before the question. The chart's pod relies on that.
-                forgetting.require_spare_copies(node, observe_node(node, unit))
+                forgetting.require_spare_copies(Node.read(node, unit))
             _confirm("Delete every saved copy of this node's identity?", yes)
             cleared, findings = forgetting.forget_saved(node, unit)
         else:
@@ -100,7 +101,7 @@ def forget(
         status = NEEDS_PERSON if is_incomplete else FINE
         return Report("\n".join(lines), {"cleared": cleared}, findings, status)
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))
 
 
 def _confirm(question: str, yes: bool) -> None:

@@ -1,13 +1,15 @@
 """ensure, status, install and uninstall."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from nodepw_agent.agent.unit import node_at, unit_name
+from nodepw_agent.agent.unit import aim_at, unit_name
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report, as_problem
-from nodepw_agent.findings import FINE, NEEDS_PERSON, exit_status, usage
+from nodepw_agent.findings import FINE, NEEDS_PERSON, exit_status, on_node, usage
+from nodepw_agent.host.root import Root
 
 _INSTALL_FIELDS = ("node_name", "installed", "survives", "next_start")
 
@@ -35,29 +37,34 @@ def status(
 
     It also says so for a re-image, and what the next start does. It changes nothing.
     """
-    from nodepw_agent.cli import status_views
+    from nodepw_agent.cli import views
     from nodepw_agent.node.status import assess
 
     def command() -> Report:
         if prometheus and as_json:
             raise usage("--json and --prometheus exclude each other.", "Drop one.")
         try:
-            found = assess(node_at(root, unit), unit)
+            found = assess(Root(root), unit)
         except Exception as failure:
             if not prometheus:
                 raise
             problem = as_problem(failure)
-            metrics = status_views.metrics(None, [problem.finding])
+            metrics = views.metrics(None, [problem.finding])
             return Report(metrics, findings=[problem.finding], status=problem.status)
         code = exit_status(found.findings)
         if prometheus:
-            return Report(status_views.metrics(found, found.findings), status=code)
-        text, fields = status_views.text(found), status_views.fields(found)
+            return Report(views.metrics(found, found.findings), status=code)
+        text, fields = views.text(found), views.fields(found)
         return Report(text, fields, found.findings, code, findings_on_stdout=True)
 
     unknown: dict[str, object] = {"node_name": None, "distro": None, "stores": [], "seed": None}
     unknown["next_start"] = {"action": "failed", "node_name": None, "can_start": False}
-    finish(command, as_json, {**unknown, "survives": {"reboot": False, "reimage": False}})
+    finish(
+        command,
+        as_json,
+        {**unknown, "survives": {"reboot": False, "reimage": False}},
+        aim_at(root, unit),
+    )
 
 
 def install(
@@ -97,27 +104,33 @@ def install(
     installed, and in an image build. Run it again after an upgrade, to renew the units.
     """
     from nodepw_agent.agent.settings import read_agent
-    from nodepw_agent.boot.setup import load_setup
-    from nodepw_agent.cli import status_views
-    from nodepw_agent.node.current import save_current
+    from nodepw_agent.cli import views
+    from nodepw_agent.node import install as wiring
+    from nodepw_agent.node.observe import load_setup
+    from nodepw_agent.node.save import save_current
     from nodepw_agent.node.status import assess
-    from nodepw_agent.provision import install as wiring
-    from nodepw_agent.provision.units import checked_program
+    from nodepw_agent.node.units import checked_program
 
     def command() -> Report:
         if save_only and report is not None:
             raise usage("--save-only writes no unit, so it cannot change reporting.", "Drop one.")
-        given, node = checked_program(program), node_at(root, unit)
+        given, node = checked_program(program), Root(root)
         load_setup(node).require_valid()
         units, change = wiring.units_to_hook(node, unit), wiring.Change([], [])
         turned_on = keep_in_firmware and wiring.keep_in_firmware(node)
         agent = read_agent(node, unit_name(node, unit))
         wires = agent.launcher.takes_drop_in and not save_only
         if wires:
-            change = wiring.wire(node, units, wiring.locate(node, given), report, unit)
+            change = wiring.wire(
+                node,
+                units,
+                wiring.locate(node, given),
+                report,
+                unit,
+                partial(_withdraw, node, unit),
+            )
         saved, findings = save_current(node, unit)
         found = assess(node, unit)
-        is_fragile = any(each.code == "wiring-not-durable" for each in change.findings)
         lines, code = [], FINE
         if wires:
             lines.append(f"Hooked {', '.join(units)}. Nothing was restarted.")
@@ -127,29 +140,36 @@ def install(
             )
             # An image with no agent yet is built on, whatever it will start the agent with.
             code = NEEDS_PERSON if agent.unit.found and not found.installed else FINE
-        lines += status_views.outlook(found, is_fragile)
-        fields = {key: status_views.fields(found)[key] for key in _INSTALL_FIELDS}
+        lines += views.outlook(found)
+        fields = {key: views.fields(found)[key] for key in _INSTALL_FIELDS}
         fields["changed"] = turned_on or bool(change.files) or saved
         said = {"no-password", *(["wiring-not-durable"] if wires else [])}
         relevant = [each for each in found.findings if each.code not in said]
         return Report("\n".join(lines), fields, [*change.findings, *findings, *relevant], code)
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))
 
 
 def uninstall(
     root: RootOption = None, unit: UnitOption = None, as_json: JsonOption = False
 ) -> None:
     """Remove the hook, from one unit or from all. The saved password stays."""
-    from nodepw_agent.node.current import name_let_go
-    from nodepw_agent.provision.install import remove_wiring
+    from nodepw_agent.node.install import remove_wiring
+    from nodepw_agent.node.status import name_let_go
 
     def command() -> Report:
-        node = node_at(root, unit)
-        removed, findings = remove_wiring(node, unit)
+        node = Root(root)
+        removed, findings = remove_wiring(node, unit, partial(_withdraw, node, unit))
         findings += name_let_go(node, unit) if removed else []
         lines = [f"Removed {path}" for path in removed] or ["There was nothing to remove."]
-        lines.append(f"To delete the saved copies too: {node.command('forget', '--saved')}")
+        last = ("To delete the saved copies too: ", on_node("forget", "--saved"))
+        lines.append(aim_at(root, unit).spell(last))
         return Report("\n".join(lines), {"removed": removed}, findings)
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))
+
+
+def _withdraw(root: Root, unit: str | None) -> None:
+    from nodepw_agent.supervisor.report import withdraw_report  # It loads the HTTP library.
+
+    withdraw_report(root, unit)

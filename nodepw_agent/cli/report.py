@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report
 from nodepw_agent.findings import usage
@@ -58,4 +59,4 @@ def report(
         text = "\n".join(f"{label:<10}{value}" for label, value in rows.items())
         return Report(text, fields, findings)
 
-    finish(command, as_json, {"written": False})
+    finish(command, as_json, {"written": False}, aim_at(root, unit))

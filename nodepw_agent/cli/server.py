@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report, print_findings
-from nodepw_agent.findings import FINE, NEEDS_PERSON, error, info
+from nodepw_agent.findings import FINE, NEEDS_PERSON, error, info, on_cluster, on_node
 from nodepw_agent.host.root import Root
 
 _VERDICTS = {
@@ -36,6 +37,8 @@ def check(
     the agent would.
     """
 
+    aim = aim_at(root, unit)
+
     def command() -> Report:
         from nodepw_agent.supervisor import unattended as loop
 
@@ -44,7 +47,7 @@ def check(
             from nodepw_agent.supervisor.check import check as ask
 
             verdict = ask(node, unit, heal)
-        elif last := loop.run_unit(node, unit, lambda new: print_findings(new, sys.stderr)):
+        elif last := loop.run_unit(node, unit, lambda new: print_findings(new, sys.stderr, aim)):
             verdict = last
         else:
             return Report(
@@ -55,7 +58,7 @@ def check(
         status = FINE if unattended and verdict.word == "unknown" else verdict.status
         return Report(_VERDICTS[verdict.word], fields, verdict.findings, status)
 
-    finish(command, as_json, {"verdict": "unknown", "healed_with": None})
+    finish(command, as_json, {"verdict": "unknown", "healed_with": None}, aim)
 
 
 def hash_(
@@ -71,27 +74,26 @@ def hash_(
     as_json: JsonOption = False,
 ) -> None:
     """Print the password's hash, as the node's Secret holds it."""
-    from nodepw_agent.boot.observe import observe_node
     from nodepw_agent.cluster.secret_hash import make_hash, parse_given_hash
-    from nodepw_agent.node.current import current_record
-    from nodepw_agent.node.rotation import which_password
-    from nodepw_agent.supervisor.advice import fill, replace_secret
+    from nodepw_agent.node.messages import require_record
+    from nodepw_agent.node.node import Node
+    from nodepw_agent.node.rotate import which_password
+    from nodepw_agent.supervisor.check import when_no_password_fits
 
     def command() -> Report:
-        node, wanted = Root(root), None if verify is None else parse_given_hash(verify)
-        observation = observe_node(node, unit)
+        place, wanted = Root(root), None if verify is None else parse_given_hash(verify)
+        node = Node.read(place, unit)
         if wanted is None:
-            made = make_hash(current_record(node, observation).password)
+            made = make_hash(require_record(node).password)
             return Report(made, {"hash": made})
-        label, findings = which_password(node, observation, wanted.matches)
+        label, findings = which_password(node, wanted.matches)
         if label:
             return Report(f"It is the hash of the {label} password.", {"matches": label})
         message = "The hash is for none of the passwords that this node knows."
-        fix = f"To make the Secret fit this node:\n{fill(replace_secret(), node)}"
-        findings.append(error("password-mismatch", message, fix))
+        findings.append(error("password-mismatch", message, when_no_password_fits(node, node.name)))
         return Report("", {"matches": None}, findings, NEEDS_PERSON)
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))
 
 
 def rotate(
@@ -109,18 +111,19 @@ def rotate(
     """
     from nodepw_agent.agent.names import is_valid
     from nodepw_agent.cluster.secret_hash import make_hash
-    from nodepw_agent.node.rotation import stage_standby
+    from nodepw_agent.node.rotate import stage_standby
 
     def command() -> Report:
-        node = Root(root)
-        standby, name, findings = stage_standby(node, unit, force)
+        standby, name, findings = stage_standby(Root(root), unit, force)
         made, name = make_hash(standby), name if name and is_valid(name) else "NODE"
         staged = info(
             "standby-staged",
             "A standby password is staged. It goes live once the node's Secret has its hash.",
-            f"On a server: nodepw-agent cluster repair {name} --yes --hash '{made}'\n"
-            f"Then here: {node.command('check', '--heal')}",
+            (
+                ("On a server: ", on_cluster("repair", name, "--yes", "--hash", made)),
+                ("\nThen here: ", on_node("check", "--heal")),
+            ),
         )
         return Report(made, {"hash": made}, [*findings, staged])
 
-    finish(command, as_json)
+    finish(command, as_json, aim=aim_at(root, unit))

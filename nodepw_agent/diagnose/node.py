@@ -18,7 +18,8 @@ from nodepw_agent.diagnose.signatures import DAMAGED_KEYS
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.status import NextStart, assess
+from nodepw_agent.node.outlook import NextStart
+from nodepw_agent.node.status import assess
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
 
 _PEM_LIMIT = 1 << 20
@@ -59,13 +60,14 @@ def _is_node(root: Root, agent: Agent) -> bool:
 def _examine(root: Root, agent: Agent) -> NodeState:
     try:
         status = assess(root, agent.unit.name)
-        name, findings = status.node_name or "", status.findings
+        name, findings = status.node.name or "", status.findings
         verdict = status.verdict
-        next_start: NextStart | None = status.next_start
+        next_start: NextStart | None = status.outlook.next_start
     except Problem as problem:  # The keys and the logs may still say why it does not join.
         name, findings, verdict = "", [problem.finding], None
         # The hook reads the same files, but as root, which we may not be.
-        next_start = NextStart() if _may_read_password(root) else None
+        blocked = NextStart("failed", None, "The agent could not start.", problem.finding)
+        next_start = blocked if _may_read_password(root) else None
         if next_start:
             findings = [problem.finding._replace(message=f"{next_start.summary} {problem}")]
     clues = [Clue(DAMAGED_KEYS, why, name) for why in _damaged_files(root, agent)]

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shlex
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import TypeVar
@@ -19,14 +18,12 @@ _GLANCE_SECONDS = 1.5
 
 
 class Root:
-    def __init__(self, directory: str | None = None, unit: str | None = None) -> None:
-        """`unit` is one that the commands offered as fixes must name."""
+    def __init__(self, directory: str | None = None) -> None:
         if directory is not None and not os.path.isdir(directory):
             raise usage(f"--root {directory} is not a directory.", "Create it first.")
         self.directory = os.path.realpath(directory or "/").rstrip("/")
         # Even `--root /` keeps systemd and the TPM out of it.
         self.is_host = directory is None
-        self._unit = unit
         self._silent_points: set[str] = set()
 
     def path(self, path: str) -> str:
@@ -96,10 +93,7 @@ class Root:
         self.__dict__.pop("_risky_points", None)
 
     def command(self, *words: str) -> str:
-        """A command line of ours, to offer as a fix."""
-        unit = ("--unit", self._unit) if self._unit and "--unit" not in words else ()
-        rooted = () if self.is_host else ("--root", self.directory or "/")
-        return shlex.join(("nodepw-agent", *words, *unit, *rooted))
+        return " ".join(("nodepw-agent", *words))
 
     @cached_property
     def _risky_points(self) -> set[str]:

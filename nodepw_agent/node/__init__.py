@@ -1,1 +1,1 @@
-"""An operator's commands on a node."""
+"""The node: the hook, and an operator's commands. node.py is the place to start."""

@@ -1,11 +1,11 @@
-"""What to say on hosts where a drop-in cannot help, or where a password is not enough."""
+"""What to say on hosts where a drop-in cannot help."""
 
 import os
 import shlex
 
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.agent.settings import Agent
-from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.findings import Finding, info, on_node, warning
 from nodepw_agent.host.root import Root
 
 _BEFORE_THE_AGENT = "in {}, before the agent is started"
@@ -56,7 +56,7 @@ def cannot_hook(root: Root, agent: Agent) -> Finding | None:
         "engine": "podman" if launcher.name == "podman" else "docker",
     }
     message, way = (text.format(**words) for text in _WAYS[launcher.kind])
-    then = root.command("install") if launcher.kind == "container" else ""
+    then = on_node("install") if launcher.kind == "container" else ""
     return warning("cannot-hook", message, (way, then))
 
 
@@ -68,21 +68,6 @@ def limits_of_own_line(agent: Agent) -> list[Finding]:
         "hold the node's name, heal a refused password or hide a UEFI variable early in the boot."
     )
     return [info("hook-limited", message, "Set `node-name` in the agent's configuration.")]
-
-
-def etcd_member(root: Root, agent: Agent) -> list[Finding]:
-    """To go with "re-image: yes", which speaks only of the password."""
-    if not (agent.is_server and root.exists(f"{agent.data_dir}/server/db/etcd/name")):
-        return []
-    message = (
-        "This server is an etcd member. Its password would survive a re-image, but its etcd data "
-        "would not: the member must be removed before the server can rejoin under its name."
-    )
-    fix = (
-        "Before a re-image, check that the other members have a quorum without it, and remove it "
-        "from etcd. If it is the only member, take a snapshot to restore instead."
-    )
-    return [info("etcd-member", message, fix)]
 
 
 def _program(root: Root) -> str:

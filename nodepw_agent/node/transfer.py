@@ -4,9 +4,6 @@ import os
 
 from nodepw_agent import sealing
 from nodepw_agent.agent import names
-from nodepw_agent.boot.apply import switch_identity
-from nodepw_agent.boot.observe import COMMAND_SECONDS, changing_node, observe_node
-from nodepw_agent.boot.wording import Wording, token_file_finding
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import efi
 from nodepw_agent.host.deadline import Deadline
@@ -14,16 +11,15 @@ from nodepw_agent.host.machine import machine_id
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import read_argument, write_argument
 from nodepw_agent.identity import Record
-from nodepw_agent.node.current import current_record
-from nodepw_agent.policy.decision import current_plan
-from nodepw_agent.policy.observation import Observation
-from nodepw_agent.policy.witnesses import hear_witnesses
+from nodepw_agent.node.messages import Wording, require_record, token_file
+from nodepw_agent.node.node import COMMAND_SECONDS, Node
+from nodepw_agent.node.save import switch_identity
 from nodepw_agent.stores import nv_record
 from nodepw_agent.stores import record as codec
 
 
 def export_identity(root: Root, unit: str | None, path: str, force: bool) -> Record:
-    record = current_record(root, observe_node(root, unit))
+    record = require_record(Node.read(root, unit))
     if not force and os.path.isfile(path) and os.path.getsize(path):
         try:
             at_risk = _read(root, path).irreplaceable() - record.irreplaceable()
@@ -40,40 +36,39 @@ def import_identity(
     root: Root, unit: str | None, path: str, force: bool
 ) -> tuple[Record, list[Finding]]:
     incoming = _read(root, path)
-    with changing_node(root, unit) as observation:
-        if not observation.agent.profile.has_password:
+    with Node.changing(root, unit) as node:
+        if not node.agent.profile.has_password:
             raise Problem("no-password", "A kubelet has no password to import.", "Check --unit.")
-        if observation.token_file_setting:
-            raise Problem.of(token_file_finding(root, observation))
+        if node.facts.token_file_setting:
+            raise Problem.of(token_file(node))
         if not force:
-            _refuse_surprises(observation, incoming, path)
-        plan = current_plan(observation)
-        present = plan.record or hear_witnesses(observation).installation
+            _refuse_surprises(node, incoming, path)
+        present = node.plan.record or node.evidence.installation
         record = incoming.as_joined()._replace(
-            id=incoming.id or plan.node_id,
+            id=incoming.id or node.plan.node_id,
             name=incoming.name or present.name,
-            machine=observation.machine_id,
-            origin="" if observation.machine_id else "import",
+            machine=node.facts.machine_id,
+            origin="" if node.facts.machine_id else "import",
             renamed_from="",
             displaced=(),
             stopgap=False,
             disowned=present.disowned,
         )
-        record = record.claiming(observation.agent.full_name(record.name, record.id))
+        record = record.claiming(node.agent.full_name(record.name, record.id))
         # Older copies of the same identity must not push out the passwords in use here.
         record = record.with_earlier(*present.identities(), *incoming.earlier)
-        findings = switch_identity(root, observation, record)
+        findings = switch_identity(node, record)
         # The operator vouches that the node had joined under the imported name.
-        name = observation.agent.full_name(record.name, record.id)
-        now = observe_node(root, unit)._replace(accepted_name=name)
-        findings += Wording(root, now, record.id).of(current_plan(now).naming.notes)
+        name = node.agent.full_name(record.name, record.id)
+        now = Node(root, node.again().facts._replace(accepted_name=name))
+        findings += Wording(now, now.plan).of(now.plan.naming.notes)
     return record, [finding for finding in findings if finding.code != "foreign-identity"]
 
 
-def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> None:
-    here, there = current_plan(observation).naming.chosen, incoming.name
+def _refuse_surprises(node: Node, incoming: Record, path: str) -> None:
+    here, there = node.plan.naming.chosen, incoming.name
     fix = "If this machine is to be that node, and the other is gone for good, add --force."
-    if machine_id(incoming.machine) and observation.owner_of(incoming) == "theirs":
+    if machine_id(incoming.machine) and node.facts.owner_of(incoming) == "theirs":
         message = f"{path} is the identity of {there or 'a node'} on another machine."
         raise Problem("foreign-identity", message, fix)
     if (
@@ -84,8 +79,8 @@ def _refuse_surprises(observation: Observation, incoming: Record, path: str) -> 
     ):
         message = f"{path} is the identity of another node, {there}; this one is {here}."
         raise Problem("foreign-identity", message, fix)
-    live = observation.live
-    replaces_id = observation.agent.with_node_id and len({live.id, incoming.id} - {""}) > 1
+    live = node.live
+    replaces_id = node.agent.with_node_id and len({live.id, incoming.id} - {""}) > 1
     if live.password and (live.password != incoming.password or replaces_id):
         raise Problem(
             "password-exists",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, Unit, unit_file
-from nodepw_agent.findings import Finding, info, warning
+from nodepw_agent.findings import Finding, Fix, info, on_node, warning
 from nodepw_agent.host import durability, efi, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
@@ -19,6 +19,7 @@ INTO_IMAGE = (
     "Put the hook in the OS image: install the nodepw-agent package there, or run "
     "`nodepw-agent install` in its build."
 )
+_RENEW = (on_node("install"), "\nIf provisioning supplies the file, render that again.")
 
 
 class Wiring(NamedTuple):
@@ -28,6 +29,9 @@ class Wiring(NamedTuple):
     # then protect nothing.
     is_out_of_reach: bool
     runs_after_boot: bool
+    is_in_ram: bool = (
+        False  # It runs after a boot only if something that we cannot see installs it.
+    )
 
 
 def examine_wiring(root: Root, agent: Agent) -> Wiring:
@@ -38,10 +42,10 @@ def examine_wiring(root: Root, agent: Agent) -> Wiring:
     has_program = root.is_host and unit.hook_program.startswith("/")
     needed = [unit.hook_file if unit.hook and not is_late else _local_drop_in(unit)]
     needed += [unit.hook_program] if has_program else []
-    lost = next((path for path in needed if not durability.comes_back_at_boot(root, path)), None)
+    lost = next((path for path in needed if why_lost_at_boot(root, path)), None)
     is_lost_for_good = lost is not None and durability.is_provisioned_once(root)
     if broken and is_lost_for_good:
-        broken = broken._replace(fix=f"{how_to_keep(root)}\nUntil the next boot: {broken.fix}")
+        broken = broken._replace(fix=(how_to_keep(root), "\nUntil the next boot: ", broken.fix))
     findings = [broken] if broken else [*_outdated(root, agent), *limits_of_own_line(agent)]
     findings += _limits_of_extension(root, unit)
     if is_late:
@@ -54,22 +58,33 @@ def examine_wiring(root: Root, agent: Agent) -> Wiring:
         findings.append(_lost_at_boot(root, lost, is_lost_for_good))
     runs_after_boot = not (broken or is_late or is_lost_for_good)
     findings += _firmware_unit_flaws(root, runs_after_boot)
-    return Wiring(broken, findings, is_lost_for_good, runs_after_boot)
+    return Wiring(broken, findings, is_lost_for_good, runs_after_boot, is_in_ram=lost is not None)
 
 
 def why_hook_cannot_run(root: Root, agent: Agent) -> Finding | None:
     if obstacle := cannot_hook(root, agent):
         return obstacle
     unit = agent.unit
-    install = root.command("install", "--unit", unit.name)
+    install = on_node("install", "--unit", unit.name)
     if not unit.hook:
         return warning("not-installed", f"The hook is not installed on {unit.name}.", install)
     program = unit.hook_program
     if root.is_host and program.startswith("/") and not os.access(program, os.X_OK):
         message = f"The hook runs {program}, which is missing or not executable."
-        fix = f"Put it back, or: {install}" if agent.launcher.takes_drop_in else "Put it back."
+        fix: Fix = (
+            ("Put it back, or: ", install) if agent.launcher.takes_drop_in else "Put it back."
+        )
         return warning("program-missing", message, fix)
     return None
+
+
+def why_lost_at_boot(root: Root, path: str) -> str | None:
+    """None if the file will be there after a reboot; else the reason, to follow "it is"."""
+    if root.is_host and path.startswith(("/tmp/", "/var/tmp/")):
+        return "in a temporary directory"
+    if durability.comes_back_at_boot(root, path):
+        return None
+    return durability.why_path_volatile(root, path)
 
 
 def how_to_keep(root: Root, is_configuration: bool = False) -> str:
@@ -112,23 +127,19 @@ def _limits_of_extension(root: Root, unit: Unit) -> list[Finding]:
     return [info("hook-limited", message, _in_time(root))]
 
 
-def _in_time(root: Root) -> str:
+def _in_time(root: Root) -> Fix:
     """The fix for a hook that lasts, but that systemd reads too late."""
     is_lost = durability.why_path_volatile(root, LOCAL_UNITS)
-    return how_to_keep(root) if is_lost else root.command("install")
+    return how_to_keep(root) if is_lost else on_node("install")
 
 
 def _lost_at_boot(root: Root, path: str, for_good: bool) -> Finding:
-    where = f"{root.shown(path)} is {durability.why_path_volatile(root, path)}, so the hook is"
+    where = f"{root.shown(path)} is {why_lost_at_boot(root, path)}, so the hook is"
     if for_good:
         message = f"{where} gone after a reboot: this host is provisioned only at its first boot."
         return warning("wiring-not-durable", message, how_to_keep(root))
     message = f"{where} there after a reboot only if something installs it again."
     return info("wiring-not-durable", message, how_to_keep(root))
-
-
-def _renew(root: Root) -> str:
-    return f"{root.command('install')}\nIf provisioning supplies the file, render that again."
 
 
 def _outdated(root: Root, agent: Agent) -> list[Finding]:
@@ -145,8 +156,8 @@ def _outdated(root: Root, agent: Agent) -> list[Finding]:
             message = f"{root.shown(path)} differs from what `install` would write."
             if agent.name_source == "hostname" and not unit.has_own_pin_file:
                 message += " With it, the node's name is not held when the host name drifts."
-                return [warning("hook-outdated", message, _renew(root))]
-            return [info("hook-outdated", message, _renew(root))]
+                return [warning("hook-outdated", message, _RENEW)]
+            return [info("hook-outdated", message, _RENEW)]
     return []
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from nodepw_agent import sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.config import CONFIG_FILE, FIRMWARE_FILE, parse_settings
 from nodepw_agent.findings import Finding, info, usage
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import decode
-from nodepw_agent.policy.observation import Setup
+from nodepw_agent.node.observe import setup_from
+from nodepw_agent.policy.facts import Setup
 from nodepw_agent.provision.bundle import Bundle, bundle_by_hash, checked_bundle
 from nodepw_agent.provision.payload import Payload
 from nodepw_agent.provision.units import checked_program

@@ -35,10 +35,10 @@ class Seed(NamedTuple):
             return "none"
         if not source.in_hardware:
             return "provisioned"
-        return "found-tpm" if self.type == "auto" else "tpm"
+        return "auto-tpm" if self.type == "auto" else "tpm"
 
     def how_to_renew(self, root: Root) -> str:
-        if self.scope == "fleet" or self.kind(root) in ("tpm", "found-tpm"):
+        if self.scope == "fleet" or self.kind(root) in ("tpm", "auto-tpm"):
             return f"raise `seed.generation` to {self.generation + 1}"
         return "replace the seed, which `seed.generation` does not change"
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, Protocol
 
+from nodepw_agent.findings import Fix
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.identity import Record, Seal
 
@@ -9,7 +10,7 @@ DEFAULT_DIRECTORIES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
 
 
 class StoreError(Exception):
-    def __init__(self, cause: str, fix: str, is_hopeless: bool = False) -> None:
+    def __init__(self, cause: str, fix: Fix, is_hopeless: bool = False) -> None:
         super().__init__(cause, fix, is_hopeless)
         self.cause, self.fix, self.is_hopeless = cause, fix, is_hopeless
 
@@ -64,15 +65,15 @@ class Role(NamedTuple):
 
 # Named under `stores`, or one of the default directories.
 CONFIGURED = Role("configured", True, "without end", "always")
-# This machine's firmware, under `keep-in-firmware`.
-FOUND = Role("found", True, "until the timeout", "if no other firmware works")
-# This machine's firmware, without that setting. An earlier image may have left a record there.
-UNASKED = Role("unasked", False, "until the timeout", "never")
+# This machine's firmware, where `keep-in-firmware` is true, or is auto and there is no disk.
+KEEP_IN_FIRMWARE = Role("keep-in-firmware", True, "until the timeout", "if no other firmware works")
+# This machine's firmware otherwise. An earlier image may have left a record there.
+OTHER_FIRMWARE = Role("other firmware", False, "until the timeout", "never")
 # Such firmware, if its record is this very node's. A re-image would restore from it, so it must
 # not fall behind.
 KEPT_UP = Role("kept up", True, "until the timeout", "if no other firmware works")
 # A default directory that `stores` has replaced.
-FORMER = Role("former", False, "never", "never")
+FORMER_DEFAULT = Role("former default", False, "never", "never")
 
 
 class Reading(NamedTuple):
@@ -81,7 +82,7 @@ class Reading(NamedTuple):
     record: Record | None = None
     data: bytes = b""
     cause: str = ""
-    fix: str = ""
+    fix: Fix = ""
     seal: Seal | None = None
     sealed_as_configured: bool = True
     role: Role = CONFIGURED

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from nodepw_agent.config import Section
+from nodepw_agent.findings import Fix, on_node
 from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
@@ -107,16 +108,17 @@ class DirectoryStore(Store):
                     reading = reading._replace(seal=seal)
                     plain = sealing.unseal(self._root, data, codec.RECORD_CREDENTIAL, deadline)
             except sealing.SealError as failure:
-                clear = self._root.command("forget", "--store", self.location)
-                fix = f"Bring back its TPM or Tang server. If that is gone for good: {clear}"
-                fix = f"{self._if_only_slow(failure)}{fix}"
+                fix = (
+                    _if_only_slow(failure),
+                    "Bring back its TPM or Tang server. If that is gone for good: ",
+                    on_node("forget", "--store", self.location),
+                )
                 cause = f"its seal does not open: {failure}"
                 return reading._replace(state="unavailable", cause=cause, fix=fix)
         try:
             record = codec.decode(plain)
         except codec.Newer as failure:
-            fix = "Upgrade nodepw-agent."
-            return reading._replace(state="unavailable", cause=str(failure), fix=fix)
+            return reading._replace(state="unavailable", cause=str(failure), fix=codec.UPGRADE)
         except codec.Damaged as failure:
             return reading._replace(state="damaged", cause=str(failure))
         found = (codec.sealed_as(plain) or reading.seal.tool) if reading.seal else ""
@@ -130,15 +132,8 @@ class DirectoryStore(Store):
         try:
             return sealing.seal(self._root, self._sealer, data, codec.RECORD_CREDENTIAL, deadline)
         except sealing.SealError as failure:
-            fix = f"{self._if_only_slow(failure)}Check its `seal` setting."
+            fix = (_if_only_slow(failure), "Check its `seal` setting.")
             raise StoreError(f"sealing failed: {failure}", fix) from None
-
-    def _if_only_slow(self, failure: Exception) -> str:
-        from nodepw_agent import sealing
-
-        retry = self._root.command("install", "--save-only")
-        is_slow = isinstance(failure, sealing.Unfinished)
-        return f"First give the tool more time: {retry}\nIf that fails too:\n" if is_slow else ""
 
     def _at_file(self, deadline: Deadline, action: Callable[[str], T]) -> T:
         """Act on the record's real path, once the directory is known to be the right one."""
@@ -176,3 +171,12 @@ class DirectoryStore(Store):
                 quoted = shlex.quote(path)
                 fix = f"Check what it holds, then: chown root {quoted} && chmod go-rwx {quoted}"
                 raise StoreError(f"another user can write to {path}", fix)
+
+
+def _if_only_slow(failure: Exception) -> Fix:
+    from nodepw_agent import sealing
+
+    if not isinstance(failure, sealing.Unfinished):
+        return ""
+    retry = on_node("install", "--save-only")
+    return ("First give the tool more time: ", retry, "\nIf that fails too:\n")

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from nodepw_agent.findings import on_node
 from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
 from nodepw_agent.stores import asides, nv_record
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Reading, Store, StoreError
-from nodepw_agent.stores.record import Damaged, Newer
+from nodepw_agent.stores.record import UPGRADE, Damaged, Newer
 
 
 class FirmwareStore(Store):
@@ -67,8 +68,7 @@ class FirmwareStore(Store):
         try:
             return Reading(self, "ok", nv_record.decode(data), data)
         except Newer as failure:
-            fix = "Upgrade nodepw-agent."
-            return Reading(self, "unavailable", data=data, cause=str(failure), fix=fix)
+            return Reading(self, "unavailable", data=data, cause=str(failure), fix=UPGRADE)
         except Damaged as failure:
             return Reading(self, "damaged", data=data, cause=str(failure))
 
@@ -76,7 +76,7 @@ class FirmwareStore(Store):
         try:
             return nv_record.encode(record)
         except ValueError as failure:
-            fix = f"Move to a shorter one: {self._root.command('rotate')}"
+            fix = ("Move to a shorter one: ", on_node("rotate"))
             raise StoreError(str(failure), fix) from None
 
     @contextmanager

@@ -17,9 +17,10 @@ from nodepw_agent.identity import (
 RECORD_LIMIT = 64 << 10
 RECORD_CREDENTIAL = "nodepw-agent.record"
 FORMAT, _VERSION = "nodepw-agent-record", 1
+UPGRADE = "Upgrade nodepw-agent."  # The fix for a record that is `Newer`.
 _HIGHEST_SERIAL = 1 << 62
 # The first release neither writes nor reads these, and opens a record that has them.
-_OPTIONAL = ("renamed_from", "origin", "displaced", "stopgap", "provisional", "refused")
+_OPTIONAL = ("renamed_from", "origin", "displaced", "stopgap", "provisional", "refused", "with_id")
 
 
 class Damaged(ValueError):
@@ -77,13 +78,14 @@ def validated(record: Record) -> Record:
     secrets += tuple(record.displaced[:2])
     texts = (*secrets, record.name, record.machine, record.made_under, *record.disowned)
     texts += (record.renamed_from, record.origin)
+    flags = (record.derived, record.stopgap, record.refused, record.with_id)
     try:
         sound = (
             all(type(text) is str and len(to_bytes(text)) <= PASSWORD_LIMIT for text in texts)
             and all(usable(text) for text in secrets if text)
             and type(record.serial) is int
             and 0 <= record.serial < _HIGHEST_SERIAL
-            and type(record.derived) is type(record.stopgap) is type(record.refused) is bool
+            and all(type(flag) is bool for flag in flags)
             and all(part in ("password", "id") for part in record.provisional)
             and len(record.earlier) <= MOST_EARLIER
             and len(record.displaced) in (0, 4)

@@ -14,14 +14,12 @@ from urllib.parse import urlsplit
 
 from nodepw_agent import causes
 from nodepw_agent.agent.settings import Agent
-from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.causes import KnownNode
 from nodepw_agent.findings import (
     FINE,
     NEEDS_PERSON,
     TRY_LATER,
     Finding,
-    Fix,
     Problem,
     on_node,
     warning,
@@ -29,6 +27,7 @@ from nodepw_agent.findings import (
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes, to_bytes, trim
+from nodepw_agent.node.verdict import known_node
 from nodepw_agent.supervisor import https, trust
 
 _TOKEN_LIMIT = 64 << 10
@@ -99,13 +98,7 @@ class Supervisor:
         # http.client sends a header as Latin-1, so this puts the file's own bytes on the wire.
         headers = {key: to_bytes(value).decode("latin-1") for key, value in fields.items()}
         answer = self._ask(self._server, "serving-kubelet.crt", headers, password)
-        node = KnownNode(
-            name,
-            is_server=self._agent.is_server,
-            distros=(distro,),
-            unit=self._agent.unit.name,
-            certificate_file=self._root.shown(self._agent.certificate_file),
-        )
+        node = known_node(self._root, self._agent, name)
         return answer._replace(node=node, had_bootstrap_token=self._token.is_bootstrap)
 
     def _choose(self, urls: list[str]) -> _Server:
@@ -216,7 +209,7 @@ def is_ready(readiness: Answer) -> bool:
     return readiness.status in (200, 404)  # Old servers have no such endpoint.
 
 
-def interpret(answer: Answer, name: str, ready: bool, root: Root | None = None) -> Verdict:
+def interpret(answer: Answer, name: str, ready: bool) -> Verdict:
     if answer.status == 200 and ready:
         return Verdict("accepted")
     if answer.status == 200:
@@ -227,7 +220,6 @@ def interpret(answer: Answer, name: str, ready: bool, root: Root | None = None) 
         known = causes.DELETED_WITH_BOOTSTRAP_TOKEN
     node = answer.node or KnownNode(name)
     cause = known.finding(node)._replace(code=known.code_in_check or known.code)
-    cause = cause._replace(fix=_spelled(cause.fix, root, node.unit or None))
     said = f"(HTTP {answer.status}: {answer.message or 'no message'}). {cause.message}"
     if answer.status == 403 and known.refuses:
         finding = cause._replace(message=f"The server refuses {name} {said}")
@@ -238,11 +230,6 @@ def interpret(answer: Answer, name: str, ready: bool, root: Root | None = None) 
     return Verdict("unknown", (cause._replace(severity=severity, message=message),))
 
 
-def _spelled(fix: Fix, root: Root | None, unit: str | None) -> str:
-    """As text, which is how the last verdict keeps it."""
-    return aim_at(root.directory if root and not root.is_host else None, unit).spell(fix)
-
-
 def _server_urls(root: Root, agent: Agent) -> list[str]:
     """In the order to try. A server that keeps crashing cannot answer for itself."""
     own, configured = _own_url(agent), _configured_url(agent)
@@ -250,7 +237,7 @@ def _server_urls(root: Root, agent: Agent) -> list[str]:
     if urls := [url for url in dict.fromkeys([own, configured, *saved]) if url]:
         return urls
     if lacks_agent(agent) and not agent.options.get("server"):
-        raise no_agent("no-server", root)
+        raise no_agent("no-server")
     raise Problem(
         "no-server",
         f"The settings of {agent.unit.name} name no `server` with an https:// address.",
@@ -305,7 +292,7 @@ def lacks_agent(agent: Agent) -> bool:
     return not agent.unit.found and agent.launcher.kind == "unit"
 
 
-def no_agent(code: str, root: Root | None) -> Problem:
+def no_agent(code: str) -> Problem:
     """With no unit to go by, RKE2 is only a guess, so this names no product."""
     message = "No agent's unit is installed here, and this machine is in no cluster."
     fix = (
@@ -313,7 +300,7 @@ def no_agent(code: str, root: Root | None) -> Problem:
         on_node("uninstall"),
         "\nIf its unit has a name of its own, give that with --unit.",
     )
-    return Problem(code, message, _spelled(fix, root, None), TRY_LATER)
+    return Problem(code, message, fix, TRY_LATER)
 
 
 class Token(NamedTuple):

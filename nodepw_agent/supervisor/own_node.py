@@ -99,7 +99,7 @@ def _read_login(root: Root, agent: Agent) -> _KubeletLogin:
     try:
         data = root.read(path, yamltree.YAML_LIMIT)
         if data is None and lacks_agent(agent):
-            raise no_agent("no-kubeconfig", root)
+            raise no_agent("no-kubeconfig")
         if data is None:
             message = f"There is no {root.shown(path)}, so this node has not joined a cluster yet."
             fix = f"Start {agent.unit.name}, or name the right unit with --unit."

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from nodepw_agent import __version__
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.findings import Finding, Problem, info
+from nodepw_agent.findings import Finding, Problem, info, on_node
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import LastVerdict
 from nodepw_agent.node.status import Status, assess
+from nodepw_agent.node.verdict import LastVerdict
 from nodepw_agent.stores.registry import firmware_stores
 from nodepw_agent.supervisor.check import check
 from nodepw_agent.supervisor.own_node import OwnNode
@@ -50,12 +50,12 @@ def send_report(root: Root, unit: str | None, check_now: bool = False) -> Report
         findings.append(problem.finding)
         report = NodeReport(now, findings=(problem.finding.code,), version=__version__)
     else:
-        _refuse_if_clone(root, status, node.name)
-        has_password = status.observation.agent.profile.has_password
+        _refuse_if_clone(status, node.name)
+        has_password = status.node.agent.profile.has_password
         if has_password and (check_now or _is_due(status.verdict, now)):
             findings += _ask_supervisor(root, unit, node.name)
             status = assess(root, unit)
-        report = _describe(root, status, node.name, now)
+        report = _describe(root, status, now)
     if is_new := _is_new(node, report):
         node.write(annotation_text(report), _timed_conditions(node, report))
     return Reported(node.name, report, is_new, findings)
@@ -78,13 +78,13 @@ def _ask_supervisor(root: Root, unit: str | None, node_name: str) -> tuple[Findi
     return (info("agent-stopped", message, ""),)
 
 
-def _refuse_if_clone(root: Root, status: Status, node_name: str) -> None:
-    if status.plan.record and node_name in status.plan.record.disowned:
+def _refuse_if_clone(status: Status, node_name: str) -> None:
+    if status.node.plan.record and node_name in status.node.plan.record.disowned:
         raise Problem(
             "foreign-identity",
             f"The kubelet's certificate for {node_name} came with another machine's disk, so "
             "nothing is reported under that name.",
-            f"See what to do: {root.command('status')}",
+            ("See what to do: ", on_node("status")),
         )
 
 
@@ -97,35 +97,31 @@ def _is_due(verdict: LastVerdict | None, now: datetime) -> bool:
     return abs(now - verdict.time) >= timedelta(hours=draw.uniform(*_HOURS_BETWEEN_CHECKS))
 
 
-def _describe(root: Root, status: Status, node_name: str, now: datetime) -> NodeReport:
+def _describe(root: Root, status: Status, now: datetime) -> NodeReport:
     verdict = status.verdict
     if verdict and verdict.accepted and abs(now - verdict.time) > _ACCEPTANCE_LASTS:
         verdict = None
     worst_first = sorted(status.findings, key=lambda each: each.severity == "info")
     codes = tuple(dict.fromkeys(each.code for each in worst_first))
-    # `status` asks whether a boot equals the next start. That may be under another name already.
-    stays_this_node = status.next_start.node_name in (None, node_name)
-    # The chart's pod runs only once the node has joined: too late to put a lost hook back.
-    keeps_hook = "wiring-not-durable" not in codes
     return NodeReport(
         now,
         hooked=status.installed,
         accepted=verdict.accepted if verdict else None,
-        survives_reboot=status.survival.reboot and stays_this_node and keeps_hook,
-        survives_reimage=status.survival.reimage and stays_this_node,
+        survives_reboot=status.outlook.survives.reboot,
+        survives_reimage=status.outlook.survives.reimage,
         checked=verdict.time if verdict else None,
         refusal=verdict.refusal.code if verdict and verdict.refusal else "",
         findings=codes,
         version=__version__,
         reimage_requested=_asks_to_survive_reimage(root, status),
         has_firmware=any(not store.why_volatile() for store in firmware_stores(root)),
-        has_password=status.observation.agent.profile.has_password,
+        has_password=status.node.agent.profile.has_password,
     )
 
 
 def _asks_to_survive_reimage(root: Root, status: Status) -> bool:
     """A TPM that the machine merely has is no request."""
-    setup = status.observation.setup
+    setup = status.node.setup
     return (
         setup.settings.keep_in_firmware
         or any(store.in_firmware for store in setup.stores)

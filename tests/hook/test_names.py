@@ -209,6 +209,19 @@ def test_the_operators_name_wins_at_once(node, path, text):
     assert (result.json["node_name"], result.codes, node.read(NAME_FILE)) == ("theirs", [], None)
 
 
+@pytest.mark.parametrize(("before", "after"), [("", "true"), ("true", "false")])
+def test_the_certificate_is_parsed_only_once_something_has_changed(node, before, after):
+    def start():
+        result = node.ensure(env={"PYTHONPROFILEIMPORTTIME": "1"})
+        return result.codes, "cryptography" in result.stderr
+
+    node.write(AGENT_CONFIG, before and f"with-node-id: {before}")
+    node.has_joined_as(node.ensure().json["node_name"])
+    assert (start(), start()) == (([], True), ([], False))
+    node.write(AGENT_CONFIG, f"with-node-id: {after}")
+    assert start() == (["renamed"], True)
+
+
 def test_our_own_variable_is_not_taken_for_the_operators(node):
     register(node, "app-1")
     node.set_hostname("other")

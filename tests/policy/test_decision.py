@@ -10,11 +10,11 @@ from nodepw_agent.config import Settings, parse_settings
 from nodepw_agent.findings import TRY_LATER, Problem, error
 from nodepw_agent.identity import Identity, Record, Seal
 from nodepw_agent.policy import events
-from nodepw_agent.policy.decision import SeedAnswer, Start, decide
-from nodepw_agent.policy.observation import Observation, Setup, Waited
-from nodepw_agent.policy.saving import next_serial, targets
-from nodepw_agent.policy.witnesses import hear_witnesses
-from nodepw_agent.stores.base import CONFIGURED, FOUND, UNASKED, Reading
+from nodepw_agent.policy.facts import Facts, Setup, Waited
+from nodepw_agent.policy.owner import gather_evidence
+from nodepw_agent.policy.password import SeedAnswer, Start, decide
+from nodepw_agent.policy.record import next_serial, targets
+from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading
 from nodepw_agent.stores.directory import DirectoryStore
 from nodepw_agent.stores.efi import EfiStore
 from nodepw_agent.stores.tpm_nv import NvStore
@@ -55,8 +55,8 @@ def configured(text):
 def node(*readings, **fields):
     agent = Agent(Unit("rke2-agent.service"), PROFILES["rke2"], name_source="hostname")
     readings += () if any(each.store is DISK for each in readings) else (Reading(DISK, "empty"),)
-    seen = Observation(Setup(Settings(), (DISK,)), agent, "w1", MACHINE_A, Live(), readings)
-    return seen._replace(**fields)
+    facts = Facts(Setup(Settings(), (DISK,)), agent, "w1", MACHINE_A, Live(), readings)
+    return facts._replace(**fields)
 
 
 def seeded(*readings, **fields):
@@ -65,15 +65,15 @@ def seeded(*readings, **fields):
 
 def diskless(*readings, **fields):
     setup = Setup(Settings(), (DISK,), is_diskless=True)
-    return node(*readings, seed_kind="found-tpm", setup=setup, **fields)
+    return node(*readings, seed_kind="auto-tpm", setup=setup, **fields)
 
 
-def start(seen, seed=None, waited=AT_TIMEOUT):
+def start(facts, seed=None, waited=AT_TIMEOUT):
     def ask(name):
         assert seed, "The seed was asked for nothing."
         return seed
 
-    return decide(seen._replace(waited=waited), Start(ask, SPARE))
+    return decide(facts._replace(waited=waited), Start(ask, SPARE))
 
 
 def described(outcome):
@@ -85,10 +85,10 @@ def described(outcome):
 
 
 AWAY = Reading(DISK, "unavailable")
-ASKED_EFI, UNASKED_EFI = holding(OWN, EFI, FOUND), holding(OWN, EFI, UNASKED)
-DEAD_TPM = Reading(TPM, "unavailable").having(UNASKED)
+ASKED_EFI, UNASKED_EFI = holding(OWN, EFI, KEEP_IN_FIRMWARE), holding(OWN, EFI, OTHER_FIRMWARE)
+DEAD_TPM = Reading(TPM, "unavailable").having(OTHER_FIRMWARE)
 NO_TOOLS = DEAD_TPM._replace(is_hopeless=True)
-USELESS_TPM = Reading(TPM, "empty", cause="it has a password").having(FOUND)
+USELESS_TPM = Reading(TPM, "empty", cause="it has a password").having(KEEP_IN_FIRMWARE)
 NO_MOUNT = error("not-mounted", "", "")
 COPIED_SEED = holding(THEIRS._replace(password="derived"))
 ALWAYS, FLEET = configured("name: always"), configured("seed: {type: file, scope: fleet}")
@@ -116,15 +116,15 @@ TABLE = {
     "a late seed": (seeded(), LATE, "Wait w1 seed-unavailable"),
     "a bad seed": (seeded(), BAD, "Refuse w1 seed-invalid"),
     "a chosen TPM": (node(seed_kind="tpm"), LATE, "Wait w1 seed-unavailable"),
-    "a TPM beside a disk": (node(seed_kind="found-tpm"), None, "Generate w1 random"),
+    "a TPM beside a disk": (node(seed_kind="auto-tpm"), None, "Generate w1 random"),
     "a TPM and no disk": (diskless(), SEED, "Derive w1 derived"),
     "a TPM that cannot be written": (
-        node(USELESS_TPM, seed_kind="found-tpm", setup=configured("keep-in-firmware: true")),
+        node(USELESS_TPM, seed_kind="auto-tpm", setup=configured("keep-in-firmware: true")),
         SEED,
         "Derive w1 derived",
     ),
     "a TPM whose password was another name's": (
-        diskless(holding(OWN._replace(password="derived"), TPM, FOUND), hostname="w9"),
+        diskless(holding(OWN._replace(password="derived"), TPM, KEEP_IN_FIRMWARE), hostname="w9"),
         SEED,
         "Generate w9 random",
     ),
@@ -152,7 +152,7 @@ TABLE = {
     "unless it has another name": (seeded(ASKED_EFI, hostname="w9"), SEED, "Derive w9 derived"),
     "another name, and no seed": (node(ASKED_EFI, hostname="w9"), None, "Generate w9 random"),
     "a copy of firmware": (
-        node(holding(THEIRS, EFI, UNASKED)),
+        node(holding(THEIRS, EFI, OTHER_FIRMWARE)),
         None,
         "Generate w1 random name-foreign",
     ),
@@ -175,12 +175,12 @@ TABLE = {
         "Restore w2 stored renamed",
     ),
     "firmware holds through a domain": (
-        node(holding(IN_PROD, EFI, FOUND), hostname="w1.staging"),
+        node(holding(IN_PROD, EFI, KEEP_IN_FIRMWARE), hostname="w1.staging"),
         None,
         "Restore w1.prod stored name-held",
     ),
     "only if asked for": (
-        node(holding(IN_PROD, EFI, UNASKED), hostname="w1.staging"),
+        node(holding(IN_PROD, EFI, OTHER_FIRMWARE), hostname="w1.staging"),
         None,
         "Generate w1.staging random",
     ),
@@ -191,7 +191,9 @@ TABLE = {
     ),
     "the disk's name beats the board's": (
         node(
-            holding(OWN), holding(Record("w7's", "", "w7", MACHINE_A, 9), EFI, FOUND), hostname=""
+            holding(OWN),
+            holding(Record("w7's", "", "w7", MACHINE_A, 9), EFI, KEEP_IN_FIRMWARE),
+            hostname="",
         ),
         None,
         "Restore w1 stored name-held",
@@ -228,7 +230,12 @@ def test_what_the_next_start_does(case, waited):
             "Generate w1 random tpm-skipped",
         ),
         (node(DEAD_TPM), None, "w1 unavailable", "Generate w1 random passed-over"),
-        (node(DEAD_TPM.having(FOUND)), None, "w1 unavailable", "Generate w1 random passed-over"),
+        (
+            node(DEAD_TPM.having(KEEP_IN_FIRMWARE)),
+            None,
+            "w1 unavailable",
+            "Generate w1 random passed-over",
+        ),
     ],
 )
 def test_what_we_merely_found_is_waited_for_until_the_timeout(observation, seed, waits_for, then):
@@ -242,17 +249,19 @@ def test_a_record_that_a_seed_beats_becomes_an_earlier_one():
 
 def test_a_record_of_another_name_is_kept_only_for_healing():
     earlier_life = OWN._replace(standby="next", renamed_from="w0", made_under="w1")
-    record = start(node(holding(earlier_life, EFI, FOUND), hostname="w9")).record
+    record = start(node(holding(earlier_life, EFI, KEEP_IN_FIRMWARE), hostname="w9")).record
     assert (record.password, record.id, record.name) == ("random", "0c", "w9")
     assert [each.password for each in record.earlier] == ["stored", "next"]
     assert (record.standby, record.renamed_from, record.made_under) == ("", "", "w9")
 
 
 def test_a_stopgap_goes_into_no_firmware_and_gives_way_to_the_real_one():
-    without_tpm = node(DEAD_TPM.having(FOUND), Reading(EFI, "empty").having(FOUND))
+    without_tpm = node(
+        DEAD_TPM.having(KEEP_IN_FIRMWARE), Reading(EFI, "empty").having(KEEP_IN_FIRMWARE)
+    )
     stopgap = start(without_tpm).record
     assert [each.store for each in targets(without_tpm, stopgap)] == [DISK]
-    later = start(node(holding(stopgap._replace(serial=99)), holding(OWN, TPM, FOUND)))
+    later = start(node(holding(stopgap._replace(serial=99)), holding(OWN, TPM, KEEP_IN_FIRMWARE)))
     assert described(later) == "Restore w1 stored"
     assert not later.record.stopgap and later.record.earlier == (SPARE,)
 
@@ -260,8 +269,8 @@ def test_a_stopgap_goes_into_no_firmware_and_gives_way_to_the_real_one():
 def test_the_serial_outruns_whatever_late_firmware_may_hold():
     changed, now = OWN._replace(password="new"), 1_700_000_000
     assert next_serial(node(holding(OWN)), changed, now) == 2
-    assert next_serial(node(holding(OWN), DEAD_TPM.having(FOUND)), changed, now) == now
-    assert next_serial(node(holding(OWN), DEAD_TPM.having(FOUND)), OWN, now) == 1
+    assert next_serial(node(holding(OWN), DEAD_TPM.having(KEEP_IN_FIRMWARE)), changed, now) == now
+    assert next_serial(node(holding(OWN), DEAD_TPM.having(KEEP_IN_FIRMWARE)), OWN, now) == 1
 
 
 @pytest.mark.parametrize(
@@ -297,7 +306,7 @@ def test_whose_record_it_is(here, record, owner):
     ],
 )
 def test_whose_disk_it_is(observation, owner):
-    assert hear_witnesses(observation).owner == owner
+    assert gather_evidence(observation).owner == owner
 
 
 HOST_SEALED = holding(OWN, seal=Seal("systemd-creds", uses_host_key=True))

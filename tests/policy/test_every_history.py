@@ -9,10 +9,11 @@ from functools import cache
 
 import pytest
 
-from nodepw_agent.node import rotation
+from nodepw_agent.node import rotate as rotation
+from nodepw_agent.node.node import Node
 from nodepw_agent.policy import events
-from nodepw_agent.policy.decision import current_plan
-from nodepw_agent.policy.outcomes import Wait
+from nodepw_agent.policy.outcome import Wait
+from nodepw_agent.policy.password import current_plan
 from tests.policy.world import NO_NAME, Disk, Kind, Machine, World
 
 STEPS = int(os.environ.get("NODEPW_HISTORY_STEPS", "3"))
@@ -20,19 +21,19 @@ FIRMWARE, BOTH = "keep-in-firmware: true\n", ("tpm", "efi")
 FLEET = "seed: {type: file, scope: fleet}\n"
 KINDS = {
     "no settings, no firmware": Kind(),
-    "no settings": Kind("", "found-tpm", BOTH),
-    "no settings, an id": Kind("", "found-tpm", BOTH, with_id=True),
+    "no settings": Kind("", "auto-tpm", BOTH),
+    "no settings, an id": Kind("", "auto-tpm", BOTH, with_id=True),
     "no settings, diskless, UEFI": Kind("", "none", ("efi",), diskless=True),
-    "no settings, diskless, TPM": Kind("", "found-tpm", BOTH, diskless=True),
-    "no settings, diskless, an id": Kind("", "found-tpm", BOTH, diskless=True, with_id=True),
+    "no settings, diskless, TPM": Kind("", "auto-tpm", BOTH, diskless=True),
+    "no settings, diskless, an id": Kind("", "auto-tpm", BOTH, diskless=True, with_id=True),
     "firmware in the first image, an id": Kind("", "none", ("efi",), with_id=True, first=FIRMWARE),
-    "firmware": Kind(FIRMWARE, "found-tpm", BOTH),
+    "firmware": Kind(FIRMWARE, "auto-tpm", BOTH),
     "firmware, name always": Kind(FIRMWARE + "name: always", "none", ("efi",)),
     "firmware, name never": Kind(FIRMWARE + "name: never", "none", ("efi",)),
     "firmware and a seed": Kind(FIRMWARE, "node", BOTH),
     "firmware and a fleet key": Kind(FIRMWARE + FLEET, "fleet", BOTH),
     "a seed, diskless": Kind("", "node", BOTH, diskless=True),
-    "firmware and an id": Kind(FIRMWARE, "found-tpm", BOTH, with_id=True),
+    "firmware and an id": Kind(FIRMWARE, "auto-tpm", BOTH, with_id=True),
 }
 
 
@@ -40,61 +41,61 @@ def boot(kind, world, index, trouble=""):
     """`trouble` is "late name", "no name" or "silent TPM". None for a history that is a limit."""
     disk = world.boards[index].disk
     world = world.with_board(index, disk=disk.emptied() if kind.diskless else disk, node="")
-    after, outcome, seen = run_hook(kind, world.alone(index), index, trouble)
+    after, outcome, facts = run_hook(kind, world.alone(index), index, trouble)
     if isinstance(outcome, Wait):
         return world
     machine = Machine(kind, world.joined_by(after, index), index, trouble == "silent TPM")
-    return join(machine, outcome, seen, trouble)
+    return join(machine, outcome, facts, trouble)
 
 
 @cache  # The hook sees one machine alone, so most starts recur in many histories.
 def run_hook(kind, world, index, trouble):
     machine = Machine(kind, world, index, trouble == "silent TPM")
     disk, hostname = machine.disk, NO_NAME if trouble.endswith("name") else None
-    seen = machine.observe(hostname, has_waited=False)
-    if isinstance(outcome := machine.decide(seen), Wait):
-        seen = machine.observe(hostname if trouble == "no name" else None)
-        outcome = machine.decide(seen)
+    facts = machine.observe(hostname, has_waited=False)
+    if isinstance(outcome := machine.decide(facts), Wait):
+        facts = machine.observe(hostname if trouble == "no name" else None)
+        outcome = machine.decide(facts)
     if outcome.record is None:
         assert not disk.password and (kind.seed, trouble) == ("fleet", "no name"), "it starts"
-        return world, outcome, seen
-    assert seen.live.password in ("", outcome.record.password), "a usable password stays"
-    assert seen.live.password == disk.password or not disk.certificate, "a joined one stays"
-    before = known_passwords(machine, seen)
-    machine.take(seen, outcome.record)
+        return world, outcome, facts
+    assert facts.live.password in ("", outcome.record.password), "a usable password stays"
+    assert facts.live.password == disk.password or not disk.certificate, "a joined one stays"
+    before = known_passwords(machine, facts)
+    machine.take(facts, outcome.record)
     assert before <= known_passwords(machine, machine.observe()), "no password is destroyed"
-    check_second_start(machine, seen)
-    return machine.left(), outcome, seen
+    check_second_start(machine, facts)
+    return machine.left(), outcome, facts
 
 
-def known_passwords(machine, seen):
-    records = seen.own_records(list(seen.readings))
+def known_passwords(machine, facts):
+    records = facts.own_records(list(facts.readings))
     records += [each for store in (machine.directory, *machine.firmware) for each in store.kept]
     return {each.password for record in records for each in record.identities()}
 
 
 def check_second_start(machine, first):
     again = Machine(machine.kind, machine.left(), machine.index, machine.is_silent)
-    seen = again.observe(first.hostname)
-    again.take(seen, again.decide(seen).record)
+    facts = again.observe(first.hostname)
+    again.take(facts, again.decide(facts).record)
     up_to_date = {each.store.type for each in first.writable}
     written = {store.type for store in again.firmware if store.writes}
     assert not written & up_to_date, "firmware is written only on change"
 
 
-def join(machine, outcome, seen, trouble):
+def join(machine, outcome, facts, trouble):
     kind, index, world = machine.kind, machine.index, machine.world
     name = kind.agent.full_name(outcome.naming.chosen, outcome.node_id)
     if outcome.naming.chosen == NO_NAME:  # All such hosts are one Node with a stock agent too.
         return world
-    if holds_name_of_moved_disk(world.boards[1 - index].disk, name, seen, outcome):
+    if holds_name_of_moved_disk(world.boards[1 - index].disk, name, facts, outcome):
         assert not kind.is_default, "under default settings there is no exception"
         return None
     if not world.accepts(name, machine.disk.password):
-        heal(machine, name, outcome.naming.chosen, seen.hostname)
+        heal(machine, name, outcome.naming.chosen, facts.hostname)
     if not world.accepts(name, machine.disk.password):
-        stock_name = kind.agent.full_name(seen.hostname, seen.live.id or "new")
-        is_stock_in = seen.hostname != NO_NAME and world.accepts(stock_name, seen.live.password)
+        stock_name = kind.agent.full_name(facts.hostname, facts.live.id or "new")
+        is_stock_in = facts.hostname != NO_NAME and world.accepts(stock_name, facts.live.password)
         assert not is_stock_in, "it is refused, and a stock agent is not"
         return learn(kind, machine.left(), index, trouble, name)
     assert name != world.boards[1 - index].node, "two machines are one Node"
@@ -112,33 +113,31 @@ def learn(kind, world, index, trouble, refused_as=""):
 @cache
 def run_unit(kind, world, index, trouble, refused_as):
     machine = Machine(kind, world, index, trouble == "silent TPM")
-    seen = machine.observe(NO_NAME if trouble == "no name" else None)
-    seen = seen._replace(refused_name=refused_as)
-    machine.take(seen, current_plan(seen).record)
+    facts = machine.observe(NO_NAME if trouble == "no name" else None)
+    facts = facts._replace(refused_name=refused_as)
+    machine.take(facts, current_plan(facts).record)
     return machine.left()
 
 
-def holds_name_of_moved_disk(other_disk, name, seen, outcome):
+def holds_name_of_moved_disk(other_disk, name, facts, outcome):
     """The limit in docs/limits.md: a board cannot know that its old disk runs in another."""
-    is_blank = not seen.live.password and not seen.readings[0].record
+    is_blank = not facts.live.password and not facts.readings[0].record
     has_moved = other_disk and other_disk.certificate == name
     return is_blank and has_moved and outcome.naming.chosen != outcome.naming.present
 
 
 def heal(machine, name, base_name, hostname):
-    seen = machine.observe(hostname)
-    record = current_plan(seen).record
-
-    def ask_seed(root, seen, name, *_):
-        return machine.ask_seed(name)._replace(failure=None)
+    facts = machine.observe(hostname)
+    record = current_plan(facts).record
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rotation, "ask_seed", ask_seed)
-        patch.setattr(rotation, "read_machine", lambda *_, **__: seen.machine)
-        candidates, _ = rotation.known_passwords(None, seen, record, base_name)
+        patch.setattr(rotation, "read_machine", lambda *_, **__: facts.machine)
+        node = Node(None, facts)
+        node.ask_seed = lambda name, *_: machine.ask_seed(name)._replace(failure=None)
+        candidates, _ = rotation.known_passwords(node, record, base_name)
     for candidate in candidates:
         if machine.world.accepts(name, candidate.password):
-            machine.take(seen, record.switched_to(candidate.password, record.id))
+            machine.take(facts, record.switched_to(candidate.password, record.id))
 
 
 def foretold(kind, world, index, is_reimage):
@@ -151,12 +150,12 @@ def foretold(kind, world, index, is_reimage):
 @cache
 def survivor(kind, world, index, is_reimage):
     machine = Machine(kind, world, index)
-    seen, keeps_disk = machine.observe(), not (is_reimage or kind.diskless)
+    facts, keeps_disk = machine.observe(), not (is_reimage or kind.diskless)
     remains = events.Remains([*kind.firmware, *["dir"] * keeps_disk], keeps_disk, keeps_disk)
-    later = (events.after_reimage if is_reimage else events.after)(seen, remains)
-    now = machine.decide(seen)
+    later = (events.after_reimage if is_reimage else events.after)(facts, remains)
+    now = machine.decide(facts)
     machine.made += 1
-    is_same = events.is_same_node(seen, now, machine.decide(later))
+    is_same = events.is_same_node(facts, now, machine.decide(later))
     return now if is_same and events.has_standby(now.record, later, "") else None
 
 
@@ -224,7 +223,7 @@ def from_template(kind, world, index, name, clones_name):
     disk = world.boards[index].disk._replace(hostname=clones_name)
     world = boot(kind, world.with_board(1 - index, disk=disk, home=""), 1 - index)
     world = world and boot(kind, world, index)
-    if world and kind.seed in ("none", "found-tpm"):  # Nodes that share a seed share a password.
+    if world and kind.seed in ("none", "auto-tpm"):  # Nodes that share a seed share a password.
         clone = world.boards[1 - index].disk
         assert clone.password != disk.password, "a clone does not keep its template's password"
         assert clone.id != disk.id, "a clone does not keep its template's id"
@@ -242,8 +241,8 @@ def sell(kind, world, index, name):
 def rotate(kind, world, index):
     """The standby is staged and the Secret replaced. The node has yet to heal."""
     machine = Machine(kind, world, index)
-    seen, standby = machine.observe(), f"random-{world.made + 1}"
-    machine.take(seen, current_plan(seen).record._replace(standby=standby))
+    facts, standby = machine.observe(), f"random-{world.made + 1}"
+    machine.take(facts, current_plan(facts).record._replace(standby=standby))
     return machine.left().with_secret(world.boards[index].node, standby)
 
 

@@ -7,16 +7,16 @@ from nodepw_agent.agent.live import Live, LiveFile
 from nodepw_agent.agent.profiles import PROFILES
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.agent.unit import Unit
-from nodepw_agent.boot.save import write_stores
 from nodepw_agent.config import parse_settings
 from nodepw_agent.findings import TRY_LATER, Problem
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.identity import Identity, Record
-from nodepw_agent.policy.decision import SeedAnswer, Start, decide
-from nodepw_agent.policy.observation import Observation, Setup, Waited
-from nodepw_agent.policy.witnesses import with_firmware_kept_up, without_template_identity
+from nodepw_agent.node.save import write_stores
+from nodepw_agent.policy.facts import Facts, Setup, Waited
+from nodepw_agent.policy.owner import with_firmware_kept_up, without_template_identity
+from nodepw_agent.policy.password import SeedAnswer, Start, decide
 from nodepw_agent.stores import nv_record
-from nodepw_agent.stores.base import CONFIGURED, FOUND, UNASKED, Reading, Store
+from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading, Store
 from tests.support.node import MACHINE_A, MACHINE_B
 
 UUIDS = (MACHINE_A, MACHINE_B)
@@ -34,7 +34,7 @@ class Kind:
         self.settings, self.first_settings = (
             parse_settings([("config.yaml", each.encode())]) for each in (text, first or text)
         )
-        self.is_default = not (text or first) and seed in ("none", "found-tpm")
+        self.is_default = not (text or first) and seed in ("none", "auto-tpm")
         self.keeps_in_firmware = bool(self.settings.keep_in_firmware or (diskless and firmware))
         self.seed, self.firmware, self.diskless = seed, firmware, diskless
         unit = Unit("rke2-agent.service")
@@ -128,13 +128,13 @@ class Machine:
     def observe(self, hostname=None, has_waited=True):
         kind, disk = self.kind, self.disk
         settings = kind.first_settings if disk.is_first else kind.settings
-        role = FOUND if settings.keep_in_firmware or kind.diskless else UNASKED
-        firmware = tuple(self.firmware) if role == FOUND else ()
+        role = KEEP_IN_FIRMWARE if settings.keep_in_firmware or kind.diskless else OTHER_FIRMWARE
+        firmware = tuple(self.firmware) if role == KEEP_IN_FIRMWARE else ()
         setup = Setup(settings, (self.directory,), firmware=firmware, is_diskless=kind.diskless)
         readings = [self.directory.reading().having(CONFIGURED)]
         readings += [store.reading(self.is_silent).having(role) for store in self.firmware]
         files = (LiveFile(data=text.encode() or None) for text in (disk.password, disk.id))
-        seen = Observation(
+        facts = Facts(
             setup,
             kind.agent,
             hostname or disk.hostname,
@@ -146,31 +146,31 @@ class Machine:
             waited=Waited(has_waited, has_waited),
         )
         own = [
-            each for each in (*disk.asides, *self.directory.kept) if seen.owner_of(each) == "ours"
+            each for each in (*disk.asides, *self.directory.kept) if facts.owner_of(each) == "ours"
         ]
-        if own and seen.is_foreign(readings[0]):
+        if own and facts.is_foreign(readings[0]):
             readings[0] = readings[0]._replace(own_aside=max(own, key=lambda each: each.serial))
-        seen = without_template_identity(seen._replace(readings=tuple(readings)))
-        return with_firmware_kept_up(seen)
+        facts = without_template_identity(facts._replace(readings=tuple(readings)))
+        return with_firmware_kept_up(facts)
 
     def ask_seed(self, name):
         seed = self.kind.seed
-        if (seed == "found-tpm" and self.is_silent) or (seed == "fleet" and name == NO_NAME):
+        if (seed == "auto-tpm" and self.is_silent) or (seed == "fleet" and name == NO_NAME):
             return SeedAnswer(failure=Problem("seed-unavailable", "", "", TRY_LATER))
-        secret = {"node": self.disk.seed, "fleet": name, "found-tpm": self.index}.get(seed)
+        secret = {"node": self.disk.seed, "fleet": name, "auto-tpm": self.index}.get(seed)
         if secret is None:
             return SeedAnswer()
         return SeedAnswer(
             Identity(f"seed-{secret}", f"{sum(map(ord, str(secret))):07x}{self.index}")
         )
 
-    def decide(self, seen):
+    def decide(self, facts):
         number = self.made + 1
-        return decide(seen, Start(self.ask_seed, Identity(f"random-{number}", f"f{number:07x}")))
+        return decide(facts, Start(self.ask_seed, Identity(f"random-{number}", f"f{number:07x}")))
 
-    def take(self, seen, record):
+    def take(self, facts, record):
         """Save the record, and make it the live identity."""
-        write_stores(None, seen, record, Deadline(1))
+        write_stores(facts, record, Deadline(1))
         number = self.made + 1
         self.made += bool({f"random-{number}", f"f{number:07x}"} & record.irreplaceable())
         self.disk = self.disk._replace(password=record.password, id=record.id)

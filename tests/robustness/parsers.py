@@ -5,20 +5,20 @@ from contextlib import suppress
 
 from nodepw_agent import sealing
 from nodepw_agent.agent import certificate, flags, go_values, inventory, names, unit_syntax
-from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.cluster.secret_hash import parse_hash
 from nodepw_agent.config import parse_settings
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import mounts, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, from_bytes
+from nodepw_agent.node.observe import setup_from
 from nodepw_agent.provision.capi import render_capi
 from nodepw_agent.provision.cloud_init import render_cloud_init
 from nodepw_agent.provision.ignition import render_butane, render_ignition
 from nodepw_agent.provision.payload import Payload
 from nodepw_agent.seeds.encoding import format_seed, parse_seed
 from nodepw_agent.stores import nv_record, record
-from nodepw_agent.supervisor.endpoint import parse_token
+from nodepw_agent.supervisor.client import parse_token
 from tests.support.node import SEED_TEXT, vectors
 from tests.support.pki import kubelet_certificate
 

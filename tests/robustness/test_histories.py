@@ -11,13 +11,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from nodepw_agent.boot.ensure import ensure
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import durability, efi
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import derive_identity
-from nodepw_agent.node.rotation import stage_standby
+from nodepw_agent.node.ensure import ensure
+from nodepw_agent.node.rotate import stage_standby
 from nodepw_agent.node.status import assess
 from nodepw_agent.supervisor import check
 from nodepw_agent.supervisor.client import Answer
@@ -39,7 +39,7 @@ from tests.support.pki import kubelet_certificate
 
 HOOK = (
     "/etc/systemd/system/rke2-agent.service.d/a.conf",
-    "[Service]\nExecStartPre=x ensure --unit %n",
+    "[Service]\nEnvironmentFile=-/run/nodepw-agent.d/%N/node.env\nExecStartPre=x ensure --unit %n",
 )
 machines = st.integers(0, 1)
 names = st.sampled_from(["w1", "w2", "w3"])
@@ -60,7 +60,7 @@ class ModelServer:
 
 def start_as_foretold(node, log):
     root = Root(str(node.root))
-    foretold = assess(root, None).next_start
+    foretold = assess(root, None).outlook.next_start
     result = ensure(root, None, log)
     assert foretold.action == result.action, "6: status predicts the start"
     assert foretold.can_start == bool(node.password), "6: status predicts the start"
@@ -78,7 +78,7 @@ class World(RuleBasedStateMachine):
         self.patches = [
             mock.patch.object(check, "Supervisor", lambda *_: self.server),
             # Time passes at once: whatever would be waited for does not come.
-            mock.patch("nodepw_agent.boot.ensure._NAME_SECONDS", 0),
+            mock.patch("nodepw_agent.node.ensure._NAME_SECONDS", 0),
             mock.patch.object(Deadline, "pause", lambda *_: False),
             mock.patch("os.fsync"),
         ]
@@ -157,7 +157,7 @@ class Histories(World):
         name = (node.read(NAME_FILE) or "").partition("=")[2] or node.read(
             "/proc/sys/kernel/hostname"
         )
-        assert outcome.node_name == name == assess(Root(str(node.root)), None).node_name, (
+        assert outcome.node_name == name == assess(Root(str(node.root)), None).node.name, (
             "6: truthful"
         )
         self.join(node, name)
@@ -278,7 +278,7 @@ class Lives(World):
             return was_late
 
         with ExitStack() as troubles:
-            troubles.enter_context(mock.patch("nodepw_agent.boot.ensure._NAME_SECONDS", 30))
+            troubles.enter_context(mock.patch("nodepw_agent.node.ensure._NAME_SECONDS", 30))
             troubles.enter_context(mock.patch.object(Deadline, "pause", pause))
             if is_firmware_silent:
                 silent = mock.patch.object(efi, "read", side_effect=OSError(errno.EIO, "silent"))
@@ -310,7 +310,7 @@ class Lives(World):
             status = assess(Root(str(node.root)), None)
             self.write_image(node, name)
             self.start(node, is_name_late, is_silent)
-            if status.survival.reimage and was == status.node_name and is_same_image:
+            if status.outlook.survives.reimage and was == status.node.name and is_same_image:
                 assert is_silent or self.running.get(node) == was, '6: "survives" comes true'
 
     @rule(machine=machines, name=names)
@@ -341,7 +341,7 @@ class Promises(World):
         with_id=st.booleans(),
     )
     def provision(self, in_ram, has_uefi, seed, with_id):
-        self.node, self.in_ram = Node(self.top, "alder"), in_ram
+        self.node, self.in_ram, self.joined_as = Node(self.top, "alder"), in_ram, None
         self.settings = {"seed": {"path": "/seed", "scope": seed}} if seed else {}
         self.image = dict(
             [HOOK, ("/seed", "ab" * 32), (AGENT_CONFIG, "with-node-id: true" * with_id)]
@@ -391,13 +391,15 @@ class Promises(World):
     def start(self):
         result = start_as_foretold(self.node, self.said.append)
         if result.node_name:
-            self.node.write(CERTIFICATE, kubelet_certificate(result.node_name).pem)
+            self.node.has_joined_as(result.node_name)
+            self.joined_as = result.node_name
 
     @precondition(lambda self: self.node.password)
     @rule(event=st.sampled_from(["reboot", "reimage"]))
     def go_through(self, event):
         node, password = self.node, self.node.password
-        before = assess(Root(str(node.root)), None)
+        before = assess(Root(str(node.root)), None).outlook
+        joined_as = self.joined_as if node.read(CERTIFICATE) else None
         configuration = node.read(CONFIG) if CONFIG not in self.in_ram else None
         node.remove("/run", *(self.in_ram if event == "reboot" else ["/etc", "/var", "/state"]))
         self.write_image()
@@ -408,7 +410,9 @@ class Promises(World):
             None,
             result.node_name,
         )
-        if getattr(before.survival, event):
+        if joined_as and before.next_start.node_name not in (None, joined_as):
+            came_back = False  # Its next start makes it another Node, whatever the event.
+        if getattr(before.survives, event):
             assert came_back, "6: a node that is said to survive an event does"
         elif before.next_start.node_name:
             assert not came_back, "6: nor is a safe node said to be at risk"

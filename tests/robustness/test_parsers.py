@@ -33,6 +33,10 @@ records = st.builds(
     st.sampled_from(["", "old"]),
     st.sampled_from(["", "import", "host-without-id"]),
     st.just(()),
+    st.just(False),
+    st.sampled_from([(), ("password",), ("id",), ("password", "id")]),
+    st.booleans(),
+    st.just(False),
 )
 
 

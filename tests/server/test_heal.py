@@ -1,11 +1,11 @@
 import base64
 import fcntl
-from types import SimpleNamespace
 
 import pytest
 
 from nodepw_agent.findings import error, warning
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.node import Node
 from nodepw_agent.supervisor import unattended
 from nodepw_agent.supervisor.client import Verdict
 from nodepw_agent.supervisor.unattended import heal_until_verdict
@@ -123,7 +123,7 @@ def test_a_rotation(joined, supervisor, with_seed):
     assert (joined.password == SEED_PASSWORD) is with_seed
     assert (joined.record()["standby"], joined.read(ID)) == ("", "0a1b2c3d")
     if with_seed:
-        assert "generation" in joined.run("rotate", "--json").finding("seed-already-live")["fix"]
+        assert "replace the seed" in joined.ok("rotate", "--json").finding("seed-not-in-use")["fix"]
 
 
 def test_a_random_standby_needs_a_durable_store(node, namespace):
@@ -232,20 +232,17 @@ def test_the_unit_writes_firmware_that_the_hook_did_not_even_with_healing_off(jo
 def host(joined, supervisor, tmp_path, monkeypatch):
     """Gives the node as the healing unit sees its host, with a systemctl that shows this state."""
 
-    def with_unit(state, kind="notify"):
+    def with_unit(unit, state, kind="notify"):
         shown = f"*--property=SubState*) echo {state};; *--property=Type*) echo {kind};;"
         (tmp_path / "systemctl").write_text(f'#!/bin/sh\ncase "$*" in {shown} esac\n')
         (tmp_path / "systemctl").chmod(0o755)
-        # Only the healing unit's own decisions take it for the host: no TPM or unit is looked at.
-        return SimpleNamespace(is_host=True)
+        node = Node.read(Root(str(joined.root)), unit)
+        node.root.is_host = True  # Only now that it has been read: no TPM of this machine's is.
+        return node
 
-    root = Root(str(joined.root))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(unattended, "_JOIN_SECONDS", 0)
-    for name in ("load_setup", "observe_node", "knows_several", "refusal_findings", "read_agent"):
-        real = getattr(unattended, name)
-        monkeypatch.setattr(unattended, name, lambda _, *rest, real=real: real(root, *rest))
-    monkeypatch.setattr(unattended, "unit_name", lambda _, unit: unit)
+    monkeypatch.setattr(unattended, "save_joining", lambda *_: False)
     return with_unit
 
 
@@ -262,8 +259,9 @@ def host(joined, supervisor, tmp_path, monkeypatch):
 def test_the_unit_asks_and_goes_on_asking_unless_the_agent_has_surely_joined(
     host, monkeypatch, unit, state, kind, asks
 ):
-    root = host(state, kind)
-    assert unattended.needs_healing_unit(root, unit) is asks
+    node = host(unit, state, kind)
+    root = node.root
+    assert unattended.needs_asking(node) is asks
     verdicts = [Verdict("accepted"), Verdict("unknown", (error("server-unreachable", "", ""),))]
     monkeypatch.setattr("nodepw_agent.supervisor.check.check", lambda *_, **__: verdicts.pop())
     monkeypatch.setattr("time.sleep", lambda _: None)

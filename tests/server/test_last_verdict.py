@@ -5,9 +5,10 @@ from datetime import datetime, timezone
 
 import pytest
 
-from nodepw_agent.boot.observe import observe_node
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import VERDICT_FILE, last_verdict, refusal_findings
+from nodepw_agent.node.node import Node
+from nodepw_agent.node.observe import VERDICT_FILE
+from nodepw_agent.node.verdict import last_verdict, refusal_findings
 from tests.server.commands import check, run_json
 from tests.server.test_heal import MISMATCH, overwrite
 from tests.support.node import AGENT_CONFIG, MACHINE_B, PASSWORD, STORES
@@ -15,9 +16,8 @@ from tests.support.node import AGENT_CONFIG, MACHINE_B, PASSWORD, STORES
 ON_DISK = "/var/lib/nodepw-agent/verdict.json"
 
 
-def remembered(node, read=last_verdict):
-    root = Root(str(node.root))
-    return read(root, observe_node(root, None))
+def remembered(node):
+    return last_verdict(Node.read(Root(str(node.root)), None))
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_a_refusal_is_kept_with_its_time_until_a_check_is_accepted(joined, super
     supervisor.secrets["node-1"] = "another"
     before = datetime.now(timezone.utc).replace(microsecond=0)
     check(joined, "rejected")
-    verdict, (finding,) = remembered(joined), remembered(joined, refusal_findings)
+    verdict, (finding,) = remembered(joined), refusal_findings(remembered(joined))
     assert before <= verdict.time <= datetime.now(timezone.utc)
     assert (finding.code, finding.severity) == ("password-mismatch", "error")
     assert f"refused node-1 at {verdict.time_text}" in finding.message
@@ -43,7 +43,7 @@ def test_a_refusal_is_kept_with_its_time_until_a_check_is_accepted(joined, super
 
     supervisor.secrets.clear()
     check(joined, "accepted")
-    assert remembered(joined).accepted and remembered(joined, refusal_findings) == []
+    assert remembered(joined).accepted and refusal_findings(remembered(joined)) == []
     joined.remove("/run")
     assert remembered(joined) is None
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.last_verdict import VERDICT_FILE
+from nodepw_agent.node.observe import VERDICT_FILE
 from nodepw_agent.supervisor.own_node import OwnNode
 from nodepw_agent.supervisor.report_format import (
     ANNOTATION,
@@ -258,6 +258,52 @@ def test_a_hook_in_ram_is_lost_by_a_reboot(joined, cluster, namespace):
     sent = report(joined).json
     assert (sent["hooked"], sent["survives"]["reboot"]) == (True, False)
     assert states(cluster)[LOST_ON_REBOOT] == "True"
+
+
+def _in_firmware(node, _):
+    node.path(EFI_DIRECTORY).mkdir(parents=True)
+    node.ok("install", "--keep-in-firmware", "--program", "/usr/bin/nodepw-agent")
+
+
+def _hook_in_ram(node, namespace):
+    password, settings = node.password, node.read(AGENT_CONFIG)
+    namespace.tmpfs(node.path("/etc"))
+    namespace.adopt(node).write(PASSWORD, password)
+    node.write(AGENT_CONFIG, settings)
+
+
+SCENES = {
+    "on a disk": (lambda *_: None, True, False),
+    "in firmware": (_in_firmware, True, True),
+    "about to be renamed": (lambda n, s: (_in_firmware(n, s), n.set_hostname("ash")), False, False),
+    "holding its name": (lambda node, _: node.set_hostname("localhost"), True, False),
+    "with the hook in RAM": (_hook_in_ram, False, False),
+    "with a store that is away": (
+        lambda node, _: node.configure(stores=[{"path": "/mnt/s", "mount": "/mnt"}]),
+        True,
+        False,
+    ),
+    "on KubeVirt": (
+        lambda n, s: (n.write("/sys/class/dmi/id/sys_vendor", "KubeVirt"), _in_firmware(n, s)),
+        True,
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("scene", SCENES)
+def test_status_install_the_report_and_the_metrics_agree(joined, cluster, namespace, scene):
+    arrange, reboot, reimage = SCENES[scene]
+    arrange(joined, namespace)
+    expected = {"reboot": reboot, "reimage": reimage}
+    install = ("install", "--program", "/usr/bin/nodepw-agent")
+    assert joined.ok(*install, "--json").json["survives"] == expected
+    assert ("would survive a reboot" in joined.ok(*install).stdout) is reboot
+    assert joined.status().json["survives"] == report(joined).json["survives"] == expected
+    assert states(cluster)[LOST_ON_REBOOT] == str(not reboot)
+    metrics = joined.run("status", "--prometheus").stdout
+    for event, survives in expected.items():
+        assert f'nodepw_agent_survives{{event="{event}"}} {survives:d}\n' in metrics
 
 
 def test_a_node_that_takes_anothers_name_still_reports_only_for_itself(joined, cluster, supervisor):

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import yaml
 
-from nodepw_agent.boot.setup import setup_from
 from nodepw_agent.config import CHART_FILE, config_files, keys_in, parse_settings
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
+from nodepw_agent.node.observe import setup_from
 from nodepw_agent.provision.pod.host import Printed
 from nodepw_agent.provision.pod.place import remove_with_directories
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from nodepw_agent import __version__
 from nodepw_agent.findings import Finding
 from nodepw_agent.node.status import Status
-from nodepw_agent.policy.witnesses import hear_witnesses
-from nodepw_agent.stores.base import CONFIGURED, FOUND, UNASKED, Reading
+from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading
 
 _NAME_SOURCES = {
     "flag": "a flag",
@@ -22,15 +21,15 @@ _NAME_SOURCES = {
 
 
 def fields(status: Status) -> dict[str, object]:
-    observation, naming, seed = status.observation, status.plan.naming, status.seed
-    agent, record = observation.agent, status.plan.record
+    facts, naming, seed = status.node.facts, status.node.plan.naming, status.outlook.seed
+    agent, record = facts.agent, status.node.plan.record
     return {
-        "node_name": status.node_name,
+        "node_name": status.node.name,
         "distro": agent.profile.distro,
         "unit": agent.unit.name,
         "installed": status.installed,
         "started_by": agent.launcher.name,
-        "machine": observation.machine_id or None,
+        "machine": facts.machine_id or None,
         "name": {
             "present": naming.present or None,
             "present_from": agent.name_source,
@@ -49,34 +48,38 @@ def fields(status: Status) -> dict[str, object]:
             "sealed_with": seed.seal.tool if seed.seal else None,
             "in_use": seed.protects,
         },
-        "survives": {"reboot": status.survival.reboot, "reimage": status.survival.reimage},
-        "reimage_needs": _reimage_needs(status),
+        "survives": {
+            "reboot": status.outlook.survives.reboot,
+            "reimage": status.outlook.survives.reimage,
+        },
+        "reimage_needs": status.outlook.survives.needs,
         "next_start": {
-            "action": status.next_start.action,
-            "node_name": status.next_start.node_name,
-            "can_start": status.next_start.can_start,
+            "action": status.outlook.next_start.action,
+            "node_name": status.outlook.next_start.node_name,
+            "can_start": status.outlook.next_start.can_start,
         },
         "verdict": status.verdict
         and {"accepted": status.verdict.accepted, "time": status.verdict.time_text},
     }
 
 
-def outlook(status: Status, is_fragile: bool) -> list[str]:
-    """What `install` ends with. `is_fragile` says that the hook itself is in RAM."""
-    reboot, reimage = status.survival[:2]
-    lines = [status.next_start.summary]
+def outlook(status: Status) -> list[str]:
+    """What `install` ends with."""
+    reboot, reimage = status.outlook.survives[:2]
+    lines = [status.outlook.next_start.summary]
     if status.verdict and not status.verdict.accepted:
         lines.append(f"The server REFUSED this node's password at {status.verdict.time_text}.")
-    if reimage or status.observation.setup.settings.keep_in_firmware:
+    if reimage or status.node.setup.settings.keep_in_firmware:
         would = "would" if reimage else "would NOT"
         lines.append(f"This node {would} survive a re-image{_provisos(status)}.")
-    proviso = " only if what is warned of above is supplied again" if reboot and is_fragile else ""
-    return [*lines, f"This node would {'' if reboot else 'NOT '}survive a reboot{proviso}."]
+    if status.outlook.survives.lacks_only_hook:
+        return [*lines, "This node would NOT survive a reboot, until its boot supplies the hook."]
+    return [*lines, f"This node would {'' if reboot else 'NOT '}survive a reboot."]
 
 
 def text(status: Status) -> str:
-    observation, naming, seed = status.observation, status.plan.naming, status.seed
-    agent, record = observation.agent, status.plan.record
+    facts, naming, seed = status.node.facts, status.node.plan.naming, status.outlook.seed
+    agent, record = facts.agent, status.node.plan.record
     registered = "not known"
     if naming.registered:
         registered = f"{naming.registered_in_full}, from {_NAME_SOURCES[naming.registered_from]}"
@@ -84,7 +87,7 @@ def text(status: Status) -> str:
     password += ["a standby is staged"] if record and record.standby else []
     password += [f"{len(record.earlier)} earlier"] if record and record.earlier else []
     rows = [
-        ("Node", f"{status.node_name or 'name unknown'} ({agent.profile.distro})"),
+        ("Node", f"{status.node.name or 'name unknown'} ({agent.profile.distro})"),
         ("Present name", f"{naming.present or 'unknown'}, from {_NAME_SOURCES[agent.name_source]}"),
         ("Registered as", registered),
         ("Hook", _hook(status)),
@@ -100,15 +103,17 @@ def text(status: Status) -> str:
         rows.append(("Store", f"{reading.store.shown}: {', '.join(notes)}"))
     in_use = "in use" if seed.protects else "not in use"
     in_use += f", sealed with {seed.seal.tool}" if seed.seal else ""
-    if seed.protects or observation.seed_kind in ("provisioned", "tpm"):
+    if seed.protects or facts.seed_kind in ("provisioned", "tpm"):
         rows.append(("Seed", f"{seed.origin}: {in_use}" if seed.state == "ok" else seed.state))
     if verdict := status.verdict:
         word = "accepted" if verdict.accepted else "REFUSED"
         rows.append(("Server", f"{word} the password at {verdict.time_text}"))
-    rows.append(("Next start", status.next_start.summary.removeprefix("The next start ")[:-1]))
-    reboot = "yes" if status.survival.reboot else "NO"
-    reimage = "yes" if status.survival.reimage else "no"
-    if status.survival.reimage and seed.protects and seed.type in ("file", "credential"):
+    rows.append(
+        ("Next start", status.outlook.next_start.summary.removeprefix("The next start ")[:-1])
+    )
+    reboot = "yes" if status.outlook.survives.reboot else "NO"
+    reimage = "yes" if status.outlook.survives.reimage else "no"
+    if status.outlook.survives.reimage and seed.protects and seed.type in ("file", "credential"):
         reimage += ", with the same seed provisioned"
     reimage += _provisos(status)
     rows.append(("Survives", f"reboot: {reboot}, re-image: {reimage}"))
@@ -119,17 +124,20 @@ def metrics(status: Status | None, findings: Sequence[Finding]) -> str:
     """With no status, only that it could not be had, and why."""
     lines = _gauge("up", "Whether the status could be read.", [({}, status is not None)])
     if status:
-        agent = status.observation.agent
+        agent = status.node.agent
         about = {"version": __version__, "distro": agent.profile.distro}
-        about["node_name"] = status.node_name or ""
-        events = {"reboot": status.survival.reboot, "reimage": status.survival.reimage}
+        about["node_name"] = status.node.name or ""
+        events = {
+            "reboot": status.outlook.survives.reboot,
+            "reimage": status.outlook.survives.reimage,
+        }
         stores = [
             ({"type": reading.store.type, "location": reading.store.location}, reading)
             for reading in _stores_in_use(status)
         ]
         lines += _gauge("info", "Which node this is.", [(about, 1)])
         lines += _gauge("installed", "Whether the hook is installed.", [({}, status.installed)])
-        can_start, verdict = status.next_start.can_start, status.verdict
+        can_start, verdict = status.outlook.next_start.can_start, status.verdict
         lines += _gauge("can_start", "Whether the agent could start now.", [({}, can_start)])
         is_refused = verdict is not None and not verdict.accepted
         lines += _gauge("refused", "Whether the server last refused it.", [({}, is_refused)])
@@ -158,7 +166,7 @@ def metrics(status: Status | None, findings: Sequence[Finding]) -> str:
 
 
 def _hook(status: Status) -> str:
-    launcher, unit = status.observation.agent.launcher, status.observation.agent.unit
+    launcher, unit = status.node.agent.launcher, status.node.agent.unit
     if launcher.takes_drop_in:
         yet = " (the agent's unit is not here yet)" if status.installed and not unit.found else ""
         return f"{'installed' if status.installed else 'NOT installed'} on {unit.name}{yet}"
@@ -167,13 +175,8 @@ def _hook(status: Status) -> str:
     return f"NOT possible as this host is set up ({launcher.name})"
 
 
-def _reimage_needs(status: Status) -> list[str]:
-    is_member = any(finding.code == "etcd-member" for finding in status.findings)
-    return [*status.survival.needs, *(["its etcd member is removed first"] if is_member else [])]
-
-
 def _provisos(status: Status) -> str:
-    needs = " and ".join(_reimage_needs(status))
+    needs = " and ".join(status.outlook.survives.needs)
     return needs and f", if {needs}"
 
 
@@ -192,13 +195,13 @@ def _escaped(label: str) -> str:
 
 
 def _password_state(status: Status) -> str:
-    if not status.observation.agent.profile.has_password:
+    if not status.node.agent.profile.has_password:
         return "not needed"
-    if not status.observation.agent.launcher.reads_host_files:
+    if not status.node.agent.launcher.reads_host_files:
         return "out of reach"
-    if status.observation.live.password:
+    if status.node.live.password:
         return "in place"
-    return "stored" if status.plan.action == "restored" else "none"
+    return "stored" if status.node.plan.action == "restored" else "none"
 
 
 def _store(status: Status, reading: Reading) -> dict[str, object]:
@@ -208,17 +211,21 @@ def _store(status: Status, reading: Reading) -> dict[str, object]:
         "state": _store_state(status, reading),
         "durable": _is_durable(reading),
         "sealed_with": reading.seal.tool if reading.seal else None,
-        "configured": reading.role in (CONFIGURED, FOUND),
+        "configured": reading.role in (CONFIGURED, KEEP_IN_FIRMWARE),
         "set_aside": status.kept_aside.get(reading.store.location, 0),
     }
 
 
 def _stores_in_use(status: Status) -> list[Reading]:
     """Of the firmware that we merely found, only what has a record, or is next to get one."""
-    observation = status.observation
-    readings = [each for each in hear_witnesses(observation).readings if each.role != UNASKED]
-    readings += [each for each in observation.having(UNASKED) if each.data]
-    in_use = [each for each in readings if each.role not in (FOUND, UNASKED) or each.data]
+    facts = status.node.facts
+    readings = [each for each in status.node.evidence.readings if each.role != OTHER_FIRMWARE]
+    readings += [each for each in facts.having(OTHER_FIRMWARE) if each.data]
+    in_use = [
+        each
+        for each in readings
+        if each.role not in (KEEP_IN_FIRMWARE, OTHER_FIRMWARE) or each.data
+    ]
     if any(each.store.in_firmware and each.role.is_written for each in in_use):
         return in_use
     unused = [each for each in readings if each not in in_use]
@@ -226,9 +233,9 @@ def _stores_in_use(status: Status) -> list[Reading]:
 
 
 def _store_state(status: Status, reading: Reading) -> str:
-    if status.observation.is_foreign(reading):
+    if status.node.facts.is_foreign(reading):
         return "foreign"
-    stored, current = reading.record, status.plan.record
+    stored, current = reading.record, status.node.plan.record
     return "stale" if stored and current and stored.password != current.password else reading.state
 
 

@@ -1,4 +1,4 @@
-"""Everything that a decision depends on."""
+"""Everything that a decision depends on. node/observe.py gathers it."""
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from nodepw_agent.config import Settings
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host.machine import machine_id, same_machine
 from nodepw_agent.identity import Record, SeedKind
-from nodepw_agent.stores.base import FOUND, Reading, Role, Store
+from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, Reading, Role, Store
 
 if TYPE_CHECKING:
     from nodepw_agent.seeds.seed import Seed
@@ -43,14 +43,14 @@ class Waited(NamedTuple):
     for_hardware: bool = True
 
 
-class Observation(NamedTuple):
+class Facts(NamedTuple):
     setup: Setup
     agent: Agent
     hostname: str
     machine: str  # As derivations take it. `machine_id` is what tells machines apart.
     live: Live
     readings: tuple[Reading, ...]
-    certified_name: str = ""
+    certified_name: str = ""  # In the kubelet's certificate. Left unread if `is_routine`.
     # A copy of this disk would have the kubelet's certificate, but no store to expose the clone.
     clone_could_hide: bool = False
     findings: tuple[Finding, ...] = ()
@@ -102,11 +102,25 @@ class Observation(NamedTuple):
         A TPM that nobody named gives the board's next owner the same password, and no rotation
         can change it. So it serves only where no directory, or no firmware that was asked for, can.
         """
-        if self.seed_kind != "found-tpm":
+        if self.seed_kind != "auto-tpm":
             return self.seed_kind != "none"
-        can_write = any(each.is_writable for each in self.having(FOUND))
+        can_write = any(each.is_writable for each in self.having(KEEP_IN_FIRMWARE))
         return self.setup.is_diskless or bool(
             self.setup.settings.keep_in_firmware and not can_write
+        )
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether the node starts just as it did last time, so the certificate has no say."""
+        records = [each.record for each in self.having(CONFIGURED) if not each.store.in_firmware]
+        now = (self.live.password, self.live.id, self.agent.with_node_id)
+        return bool(records and self.live.password) and all(
+            record
+            and (record.password, record.id, record.with_id) == now
+            and (record.name == self.present_name or self.agent.name_source == "cloud")
+            and record == record.as_joined()
+            and self.owner_of(record) == "ours"
+            for record in records
         )
 
     def having(self, *roles: Role) -> list[Reading]:

@@ -11,7 +11,6 @@ from nodepw_agent.agent.machine_config import owned_by_machine_config
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, hooked_units, is_masked, unit_name
-from nodepw_agent.boot.setup import load_setup
 from nodepw_agent.config import FIRMWARE_FILE, config_files, keys_in
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import durability, efi, files, process
@@ -19,11 +18,14 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
 from nodepw_agent.node import units as texts
-from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep
+from nodepw_agent.node.observe import load_setup
+from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep, why_lost_at_boot
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
 _PROGRAM = "nodepw-agent"
 _USUAL_PLACES = ("/usr/local/bin", "/usr/bin", "/opt/bin")
+
+Withdraw = Callable[[], object]  # Takes this node's report off its Node.
 
 
 class Change(NamedTuple):
@@ -63,7 +65,12 @@ def units_to_hook(root: Root, unit: str | None) -> list[str]:
 
 
 def wire(
-    root: Root, units: list[str], program: str, report: bool | None = None, unit: str | None = None
+    root: Root,
+    units: list[str],
+    program: str,
+    report: bool | None,
+    unit: str | None,
+    withdraw: Withdraw,
 ) -> Change:
     """With `report` None, reporting stays on or off as it is. `unit` is the one to report on."""
     agents = {name: read_agent(root, name) for name in units}
@@ -79,7 +86,7 @@ def wire(
     written = _write(root, wanted)
     changed, findings = written.files, findings + written.findings
     if report is False and was_reporting:
-        stopped = _stop_reporting(root, unit)
+        stopped = _stop_reporting(root, withdraw)
         changed, findings = changed + stopped.files, findings + stopped.findings
     if changed:
         findings += _systemctl(root, "daemon-reload")
@@ -111,7 +118,9 @@ def keep_in_firmware(root: Root) -> bool:
     return True
 
 
-def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding]]:
+def remove_wiring(
+    root: Root, unit: str | None, withdraw: Withdraw
+) -> tuple[list[str], list[Finding]]:
     """Returns the files that were removed. Stores, the live identity and masks stay."""
     chosen = unit_name(root, unit) if unit else None
     local = hooked_units(root, [LOCAL_UNITS])
@@ -121,7 +130,7 @@ def remove_wiring(root: Root, unit: str | None) -> tuple[list[str], list[Finding
     staying = [n for n in local if n not in going and not is_masked(root, _drop_in(n))]
     removed, findings = Change([], [])
     if not staying and is_reporting(root):
-        removed, findings = _stop_reporting(root, unit)
+        removed, findings = _stop_reporting(root, withdraw)
     findings += [
         _left_to_machine_config(root, _drop_in(n), warning) for n in asked if n not in going
     ]
@@ -197,13 +206,11 @@ def is_reporting(root: Root) -> bool:
     return root.has_entry(f"{LOCAL_UNITS}/timers.target.d/{DROP_IN}")
 
 
-def _stop_reporting(root: Root, unit: str | None) -> Change:
+def _stop_reporting(root: Root, withdraw: Withdraw) -> Change:
     findings = _systemctl(root, "stop", texts.REPORT_TIMER, texts.REPORT_UNIT)
     if root.is_host:
-        from nodepw_agent.supervisor.report import withdraw_report
-
         try:
-            withdraw_report(root, unit)
+            withdraw()
         except Problem as problem:  # The Node keeps its last report, and shows as silent.
             findings.append(problem.finding._replace(severity="info"))
     return Change(_remove(root, texts.REPORT_FILES), findings)
@@ -237,19 +244,17 @@ def _about_program(root: Root, program: str) -> list[Finding]:
 
 
 def _volatile(root: Root, units: list[str], program: str) -> list[Finding]:
-    paths = [*config_files(root), *([program] if root.is_host else [])]
-    lost = [path for path in paths if not durability.comes_back_at_boot(root, path)]
-    if not all(durability.comes_back_at_boot(root, _drop_in(name)) for name in units):
-        lost.insert(0, LOCAL_UNITS)
-    reasons = {root.shown(path): durability.why_path_volatile(root, path) for path in lost}
-    if root.is_host and program.startswith(("/tmp/", "/var/tmp/")):
-        reasons[program] = "in a temporary directory"
+    configuration = config_files(root)
+    drop_ins = (why_lost_at_boot(root, _drop_in(name)) for name in units)
+    reasons = {LOCAL_UNITS: next(filter(None, drop_ins), None)}
+    for path in [*configuration, *([program] if root.is_host else [])]:
+        reasons[path] = why_lost_at_boot(root, path)
     return [
         warning(
             "wiring-not-durable",
-            f"{shown} would not survive a reboot: it is {why}.",
-            how_to_keep(root, is_configuration=shown in map(root.shown, config_files(root))),
+            f"{root.shown(path)} would not survive a reboot: it is {why}.",
+            how_to_keep(root, is_configuration=path in configuration),
         )
-        for shown, why in reasons.items()
+        for path, why in reasons.items()
         if why
     ]

@@ -9,11 +9,46 @@ from nodepw_agent.stores.base import Reading
 Action = Literal["unchanged", "adopted", "restored", "derived", "generated", "failed"]
 
 
-class Note:
-    """Something to tell the operator. boot/wording.py has the words for each code."""
+class Note(NamedTuple):
+    """Something to tell the operator. node/messages.py has the words for each code."""
 
-    def __init__(self, code: str, *arguments: str | bool | Reading | Finding) -> None:
-        self.code, self.arguments = code, arguments
+    code: Literal[
+        "container",
+        "machine-unknown",
+        "name-awaited",
+        "name-foreign",
+        "name-held",
+        "name-invalid",
+        "name-not-holdable",
+        "name-placeholder",
+        "name-unconfirmed",
+        "not-started",
+        "password-changed",
+        "password-lost",
+        "renamed",
+        "stopgap",
+        "token-file",
+        "too-large",
+    ]
+    name: str = ""
+    new_name: str = ""
+
+
+class UnreadStore(NamedTuple):
+    """A store that is waited for, or that the node has gone on without."""
+
+    code: Literal["unavailable", "passed-over"]
+    reading: Reading
+
+
+class SkippedSeed(NamedTuple):
+    """The TPM would have given the password, and the node has gone on without it."""
+
+    code: Literal["tpm-skipped"]
+    failure: Finding
+
+
+Remark = Note | UnreadStore | SkippedSeed | Finding
 
 
 class Naming(NamedTuple):
@@ -39,7 +74,7 @@ class Outcome(NamedTuple):
     node_id: str
     action: Action = "failed"
     record: Record | None = None  # What to save, and to fill the agent's files from.
-    notes: tuple[Note | Finding, ...] = ()
+    notes: tuple[Remark, ...] = ()
 
 
 class Keep(Outcome):

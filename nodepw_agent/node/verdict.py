@@ -15,15 +15,16 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from typing import NamedTuple, TypeVar
 
+from nodepw_agent import causes
+from nodepw_agent.agent import names
 from nodepw_agent.agent.live import read_live
-from nodepw_agent.boot.observe import VERDICT_FILE
-from nodepw_agent.findings import Finding, error
+from nodepw_agent.agent.settings import Agent
+from nodepw_agent.findings import Finding, error, on_node
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.node.current import name_in_use
-from nodepw_agent.policy.decision import current_plan
-from nodepw_agent.policy.observation import Observation
+from nodepw_agent.node.node import Node
+from nodepw_agent.node.observe import VERDICT_FILE
 from nodepw_agent.stores.directory import RECORD_FILE
 
 T = TypeVar("T")
@@ -55,116 +56,110 @@ class _Kept(NamedTuple):
     password_files: dict[str, int]
 
 
-def last_verdict(root: Root, observation: Observation) -> LastVerdict | None:
+def last_verdict(node: Node) -> LastVerdict | None:
     """None if the server was never asked, or the password or the name has changed since."""
-    kept = _about_this_password(root, observation)
-    return kept.verdict if kept and kept.next_name == _next_name(observation) else None
+    kept = _about_this_password(node)
+    return kept.verdict if kept and kept.next_name == (node.name or "") else None
 
 
-def was_password_accepted(root: Root, observation: Observation) -> bool:
+def was_password_accepted(node: Node) -> bool:
     """Under the node's name, or the held one that removing the hook has let go of.
 
     Another name proves nothing: a server accepts any password for one that has no Secret.
     """
-    kept = _about_this_password(root, observation)
+    kept = _about_this_password(node)
     if not kept or not kept.verdict.accepted:
         return False
-    plan = current_plan(observation)
-    held = observation.agent.full_name(plan.naming.chosen, plan.node_id)
-    return kept.next_name in (_next_name(observation), held)
+    held = node.agent.full_name(node.plan.naming.chosen, node.plan.node_id)
+    return kept.next_name in (node.name or "", held)
 
 
-def _about_this_password(root: Root, observation: Observation) -> _Kept | None:
-    places = (VERDICT_FILE, *_lasting_places(observation))
-    kept = next(filter(None, (_read(root, observation, place) for place in places)), None)
-    if kept and kept.password_files.items() & _password_files(root, observation).items():
-        return kept
-    return None
-
-
-def refusal_findings(root: Root, observation: Observation) -> list[Finding]:
-    verdict = last_verdict(root, observation)
+def refusal_findings(verdict: LastVerdict | None) -> list[Finding]:
     if not verdict or not verdict.refusal:
         return []
     cause = verdict.refusal
     message = f"The server refused {verdict.node_name} at {verdict.time_text}. {cause.message}"
-    fix = f"To see whether it still does: {root.command('check')}\n{cause.fix}"
-    return [error(cause.code, message, fix)]
+    fix = ("To see whether it still does: ", on_node("check"), "\n", cause.fix)
+    return [error(cause.code, message, fix, verdict.node_name)]
 
 
-def remember_verdict(
-    root: Root, observation: Observation, node_name: str, refusal: Finding | None
-) -> None:
+def remember_verdict(node: Node, node_name: str, refusal: Finding | None) -> None:
     """Keep the verdict on the observed password. Raises OSError if it could be kept nowhere."""
-    password_files = _password_files(root, observation)
-    if read_live(root, observation.agent.data_dir).password != observation.live.password:
+    password_files = _password_files(node)
+    if read_live(node.root, node.agent.data_dir).password != node.live.password:
         return  # The password changed while the server was asked.
     fields = {
         "node_name": node_name,
         "time": datetime.now(timezone.utc).strftime(_TIME_FORMAT),
-        "refusal": refusal and {key: getattr(refusal, key) for key in ("code", "message", "fix")},
-        "machine": observation.machine,
-        "next_name": _next_name(observation),
+        "refusal": refusal and {"code": refusal.code, "message": refusal.message},
+        "machine": node.facts.machine,
+        "next_name": node.name or "",
         "password_files": password_files,
     }
     data = json.dumps(fields, indent=2).encode() + b"\n"
     on_disk = None
-    for place in _lasting_places(observation) if refusal else ():
+    for place in _lasting_places(node) if refusal else ():
         with suppress(OSError):
-            _write(root, place, data)
+            _write(node, place, data)
             on_disk = place
             break
-    _remove(root, observation, but=on_disk)
+    forget_verdict(node, but=on_disk)
     try:
-        _write(root, VERDICT_FILE, data)
+        _write(node, VERDICT_FILE, data)
     except OSError:
         if not on_disk:
             raise
 
 
-def forget_verdict(root: Root, observation: Observation) -> None:
-    _remove(root, observation, but=None)
+def forget_verdict(node: Node, but: str | None = None) -> None:
+    for place in (*_lasting_places(node), VERDICT_FILE):
+        if place != but and _read(node, place):
+            with suppress(OSError):
+                _at(node, place, files.remove_file)
 
 
-def _lasting_places(observation: Observation) -> list[str]:
+def _about_this_password(node: Node) -> _Kept | None:
+    places = (VERDICT_FILE, *_lasting_places(node))
+    kept = next(filter(None, (_read(node, place) for place in places)), None)
+    return kept if kept and kept.password_files.items() & _password_files(node).items() else None
+
+
+def _lasting_places(node: Node) -> list[str]:
     """Beside a stored record if that lasts, since /var may be in RAM where a store is not."""
-    stores = (each.store for each in observation.writable if not each.store.in_firmware)
+    stores = (each.store for each in node.facts.writable if not each.store.in_firmware)
     lasting = (f"{store.location}/verdict.json" for store in stores if not store.why_volatile())
     # The default comes first where it lasts: the report's sandbox can write nowhere else.
     return list(dict.fromkeys([*sorted(lasting, key=lambda place: place != _ON_DISK), _ON_DISK]))
 
 
-def _next_name(observation: Observation) -> str:
-    return name_in_use(observation, current_plan(observation)) or ""
-
-
-def _password_files(root: Root, observation: Observation) -> dict[str, int]:
+def _password_files(node: Node) -> dict[str, int]:
     """The files that hold the node's password now, with their modification times."""
-    live, record = observation.live, current_plan(observation).record
+    live, record = node.live, node.plan.record
     password = live.password or (record.password if record else "")
     paths = [live.effective.path] if live.password else []
     paths += [
         f"{each.store.location}/{RECORD_FILE}"
-        for each in observation.readings
+        for each in node.facts.readings
         if not each.store.in_firmware and each.record and each.record.password == password
     ]
     times = {}
     for path in paths:
         with suppress(OSError):
-            times[path] = _at(root, path, os.stat).st_mtime_ns
+            times[path] = _at(node, path, os.stat).st_mtime_ns
     return times
 
 
-def _read(root: Root, observation: Observation, place: str) -> _Kept | None:
+def _read(node: Node, place: str) -> _Kept | None:
     """None also for a damaged file, and for that of another machine which shares the store."""
     try:
-        fields = json.loads(root.read(place, _FILE_LIMIT) or b"")
+        fields = json.loads(node.root.read(place, _FILE_LIMIT) or b"")
+        name, refusal = str(fields["node_name"]), None
         time = datetime.fromisoformat(fields["time"].replace("Z", "+00:00"))
-        cause = fields["refusal"]
-        refusal = None
-        if cause is not None:
-            refusal = error(str(cause["code"]), str(cause["message"]), str(cause["fix"]))
-        verdict = LastVerdict(str(fields["node_name"]), time.astimezone(timezone.utc), refusal)
+        if (said := fields["refusal"]) is not None:
+            cause = causes.cause_with_code(str(said["code"])) or causes.UNEXPLAINED_REFUSAL
+            fix = causes.remedy(cause, known_node(node.root, node.agent, name))
+            refusal = error(str(said["code"]), str(said["message"]), fix, name)
+        verdict = LastVerdict(name, time.astimezone(timezone.utc), refusal)
         times = {path: int(moment) for path, moment in fields["password_files"].items()}
         kept = _Kept(verdict, fields["machine"], fields["next_name"], times)
     except (
@@ -177,24 +172,28 @@ def _read(root: Root, observation: Observation, place: str) -> _Kept | None:
         RecursionError,
     ):
         return None
-    return kept if kept.machine == observation.machine else None
+    return kept if kept.machine == node.facts.machine else None
 
 
-def _write(root: Root, place: str, data: bytes) -> None:
+def known_node(root: Root, agent: Agent, name: str | None) -> causes.KnownNode:
+    """What a remedy may go by, of what the node itself can see."""
+    return causes.KnownNode(
+        name if name and names.is_valid(name) else "NODE",
+        is_server=agent.is_server,
+        distros=(agent.profile.distro,),
+        unit=agent.unit.name,
+        certificate_file=root.shown(agent.certificate_file),
+    )
+
+
+def _write(node: Node, place: str, data: bytes) -> None:
     def write(path: str) -> None:
         files.make_directory(os.path.dirname(path), 0o700)
         files.remove_temporaries(path)
         files.write_file(path, data)
 
-    _at(root, place, write)
+    _at(node, place, write)
 
 
-def _remove(root: Root, observation: Observation, but: str | None) -> None:
-    for place in (*_lasting_places(observation), VERDICT_FILE):
-        if place != but and _read(root, observation, place):
-            with suppress(OSError):
-                _at(root, place, files.remove_file)
-
-
-def _at(root: Root, path: str, action: Callable[[str], T]) -> T:
-    return root.guarded(path, Deadline(_DISK_SECONDS), lambda: action(root.path(path)))
+def _at(node: Node, path: str, action: Callable[[str], T]) -> T:
+    return node.root.guarded(path, Deadline(_DISK_SECONDS), lambda: action(node.root.path(path)))
