@@ -40,5 +40,5 @@ def test_the_readmes_command_for_new_machines(tmp_path):
     env = {"PATH": os.defpath, "NODEPW_AGENT_UNPACK_DIR": str(tmp_path)}
     sh("sh", "-ec", sample("README.md", "render butane"), cwd=tmp_path, env=env)
     hooked = (tmp_path / "hooked.bu").read_text()
-    assert "50-keep-in-firmware.yaml" in hooked
+    assert "nodepw-agent-firmware.service" in hooked and "keep-in-firmware" not in hooked
     assert hashlib.sha512(bundle().read_bytes()).hexdigest() in hooked
