@@ -1,9 +1,9 @@
-"""The `render` command, and the reading of the files that it names."""
+"""The `render` command."""
 
 import sys
 from contextlib import suppress
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,10 +12,6 @@ from nodepw_agent.cli.output import Report, log
 from nodepw_agent.host.text import read_argument, write_argument
 from nodepw_agent.identity import HIGHEST_GENERATION
 
-if TYPE_CHECKING:
-    from nodepw_agent.provision.request import Inputs, RenderOptions
-
-BUNDLE_LIMIT = 256 << 20
 EXAMPLES = examples(
     "nodepw-agent render butane --base node.bu --bundle-url https://boot.example/nodepw-agent.run",
     "nodepw-agent render cloud-init --base user-data.sh --keep-in-firmware",
@@ -99,7 +95,7 @@ def render(
         bool,
         typer.Option(
             "--keep-in-firmware",
-            help="Also keep the password in the TPM or a UEFI variable, which outlast a re-image.",
+            help="Keep the password in the TPM or a UEFI variable, for hosts that are re-imaged.",
         ),
     ] = False,
     report: Annotated[
@@ -117,8 +113,9 @@ def render(
     Run from a bundle, --bundle-url pins that bundle. With neither --bundle-url nor --bundle, the
     program is taken to be installed on the node.
     """
+    from nodepw_agent.agent import names
     from nodepw_agent.provision import render as provision
-    from nodepw_agent.provision.request import RenderOptions
+    from nodepw_agent.provision.payload import RenderOptions
 
     def command() -> Report:
         options = RenderOptions(
@@ -141,9 +138,10 @@ def render(
             bundle_sha256=bundle_sha256,
             report=report,
         )
-        rendered = provision.render(options, read_inputs(options))
+        rendered = provision.render(options)
         if not inventory:
-            write_argument("-", provision.single_text(options, rendered).encode())
+            name = "" if node is None else names.checked(node)
+            write_argument("-", rendered.text_for(name).encode())
             return Report(findings=rendered.findings)
         nodes = read_inventory(inventory)
         provision.write_for_nodes(options, rendered, nodes, log)
@@ -154,29 +152,11 @@ def render(
 
 def _own_bundle() -> str | None:
     """The file that the user ran, if it is a bundle."""
-    from nodepw_agent.provision.bundle import HEADER_SIZE, build_in
+    from nodepw_agent.provision.payload import HEADER_SIZE, build_in
 
     with suppress(OSError), open(sys.argv[0], "rb") as program:
         return sys.argv[0] if build_in(program.read(HEADER_SIZE)) else None
     return None
-
-
-def read_inputs(options: "RenderOptions") -> "Inputs":
-    """Checks the options first, so that a mistake in them is not reported as a missing file."""
-    from nodepw_agent.host.yamltree import YAML_LIMIT
-    from nodepw_agent.provision.request import Inputs, check_options
-    from nodepw_agent.seeds.base import read_seed_argument
-    from nodepw_agent.seeds.encoding import SEED_LIMIT
-
-    check_options(options)
-    key = options.fleet_key if options.is_per_node else None
-    return Inputs(
-        config=read_argument(options.config, YAML_LIMIT) if options.config else None,
-        base=read_argument(options.base, YAML_LIMIT) if options.base else None,
-        bundle=read_argument(options.bundle, BUNDLE_LIMIT) if options.bundle else b"",
-        embedded=read_argument(options.embedded_file, SEED_LIMIT) if options.embedded_file else b"",
-        fleet_key=read_seed_argument(key) if key else b"",
-    )
 
 
 def read_inventory(path: str) -> list[str]:

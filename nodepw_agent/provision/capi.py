@@ -4,43 +4,44 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nodepw_agent.agent.profiles import AGENT_UNITS
+from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.findings import Finding, Problem, info
+from nodepw_agent.host.durability import BOOTHOOK_MARK
 from nodepw_agent.host.yamltree import Mapping, Node, Sequence
-from nodepw_agent.provision import base, document, earlier, shell
-from nodepw_agent.provision.cloud_init import file_entries
+from nodepw_agent.provision import base, edit, script
 from nodepw_agent.provision.payload import Payload
 
 
 class _Kind(NamedTuple):
     spec: tuple[str, ...]  # The keys that lead to `files` and the commands.
     commands: str
-    units: tuple[str, ...]  # Those that its machines may run.
 
 
 _SPEC, _TEMPLATE_SPEC = ("spec",), ("spec", "template", "spec")
-_RKE2_AGENT, _K3S_AGENT, _RKE2_SERVER, _K3S_SERVER = AGENT_UNITS
 _RKE2, _K3S, _K3S_SPEC = "preRKE2Commands", "preK3sCommands", "kthreesConfigSpec"
 _KINDS = {
-    "RKE2ConfigTemplate": _Kind(_TEMPLATE_SPEC, _RKE2, (_RKE2_AGENT,)),
-    "RKE2ControlPlaneTemplate": _Kind(_TEMPLATE_SPEC, _RKE2, (_RKE2_SERVER,)),
-    "RKE2Config": _Kind(_SPEC, _RKE2, (_RKE2_AGENT, _RKE2_SERVER)),
-    "RKE2ControlPlane": _Kind(_SPEC, _RKE2, (_RKE2_SERVER,)),
-    "KThreesConfigTemplate": _Kind(_TEMPLATE_SPEC, _K3S, (_K3S_AGENT,)),
-    "KThreesControlPlaneTemplate": _Kind((*_TEMPLATE_SPEC, _K3S_SPEC), _K3S, (_K3S_SERVER,)),
-    "KThreesConfig": _Kind(_SPEC, _K3S, (_K3S_AGENT, _K3S_SERVER)),
-    "KThreesControlPlane": _Kind((*_SPEC, _K3S_SPEC), _K3S, (_K3S_SERVER,)),
+    "RKE2ConfigTemplate": _Kind(_TEMPLATE_SPEC, _RKE2),
+    "RKE2ControlPlaneTemplate": _Kind(_TEMPLATE_SPEC, _RKE2),
+    "RKE2Config": _Kind(_SPEC, _RKE2),
+    "RKE2ControlPlane": _Kind(_SPEC, _RKE2),
+    "KThreesConfigTemplate": _Kind(_TEMPLATE_SPEC, _K3S),
+    "KThreesControlPlaneTemplate": _Kind((*_TEMPLATE_SPEC, _K3S_SPEC), _K3S),
+    "KThreesConfig": _Kind(_SPEC, _K3S),
+    "KThreesControlPlane": _Kind((*_SPEC, _K3S_SPEC), _K3S),
 }
 _BLANK: dict[str, object] = {
     "apiVersion": "bootstrap.cluster.x-k8s.io/v1beta1",
     "kind": "RKE2ConfigTemplate",
     "metadata": {"name": "nodepw-agent"},
 }
+_SCRIPT_FILE = f"{CONFIG_DIRECTORY}/add-hook.sh"
+# Under Ignition the provider's script has `set -e`, so ours must not fail. The file goes, as it may
+# hold a seed. So does the mark, which would say that cloud-init runs the script at every boot.
+_COMMAND = f"sh {_SCRIPT_FILE} || true; rm -f {_SCRIPT_FILE} {BOOTHOOK_MARK}"
 _FLATCAR = re.compile(r"""variant:\s*["']?flatcar""")
 _PASTE = (
     "Put the output's `files` and `preRKE2Commands` first in the values that the chart copies to "
-    "those keys. For a control plane, render with `--unit rke2-server`; for K3s, whose key is "
-    "`preK3sCommands`, with `--unit k3s-agent` or `--unit k3s`."
+    "those keys. For K3s, the second key is `preK3sCommands`."
 )
 _TEMPLATE_FIX = (
     "Fill it in first, as with `helm template`, and give the result to --base.\n"
@@ -49,12 +50,11 @@ _TEMPLATE_FIX = (
 
 
 def render_capi(payload: Payload, theirs: bytes | None) -> str:
-    with base.refusing_templates(theirs, _TEMPLATE_FIX):
-        given = base.parse_yaml(theirs or b"")
-        documents = given or [document.mapping(_BLANK)]
-        # Without a base, the lists may be pasted into any kind. `install` would hook that unit too.
-        is_narrowed = bool(given or payload.bundle)
+    with base.reading_as("capi", theirs or b"", _TEMPLATE_FIX):
+        documents = base.parse_yaml(theirs or b"") or [edit.mapping(_BLANK)]
         resources = list(_resources(documents))
+        if not resources:
+            raise base.Unmergeable("it has no document of `key: value` pairs")
         targets = [each for each in resources if base.text_at(each, "kind") in _KINDS]
         if not targets:
             raise _nothing_to_hook(resources)
@@ -62,19 +62,16 @@ def render_capi(payload: Payload, theirs: bytes | None) -> str:
         for resource in targets:
             kind = base.text_at(resource, "kind")
             patched = [each for _, each in patches if _selected_kind(each) == kind]
-            ours = _for_host(payload, [resource, *patched])
-            lists = _our_lists(ours, _KINDS[kind], is_narrowed)
-            earlier.merge(resource, _nested(_KINDS[kind].spec, lists), ours)
+            lists = _renewed_lists(resource, _for_host(payload, [resource, *patched]), kind)
+            edit.merge(resource, _nested(_KINDS[kind].spec, lists))
         for name, definition in patches:
             kind = _selected_kind(definition)
             hosts: list[Node] = [each for each in targets if base.text_at(each, "kind") == kind]
             hosts += [each for _, each in patches if _selected_kind(each) == kind]
-            ours = _for_host(payload, hosts)
-            lists = _our_lists(ours, _KINDS[kind], is_narrowed)
-            earlier.renew(definition, _nested((), lists), ours)
+            lists = _renewed_lists(definition, _for_host(payload, hosts), kind)
             _outlast(name, base.items_at(definition, "jsonPatches"), _KINDS[kind].spec, lists)
         # Only clusterctl expands the file itself. A `{{` in it is a string's own business.
-        return base.print_yaml(documents, theirs, openers=("${",))
+        return edit.print_yaml(documents, theirs or b"", openers=("${",))
 
 
 def how_to_apply(theirs: bytes | None) -> list[Finding]:
@@ -101,7 +98,7 @@ def largest_user_data(output: str) -> str:
     resources = list(_resources(base.parse_yaml(output.encode())))
     parts = [base.get(each, "spec") for each in resources if base.text_at(each, "kind") in _KINDS]
     parts += [definition for _, definition in _patch_definitions(resources)]
-    return max((document.to_yaml([each]) for each in parts if each), key=len)
+    return max((edit.to_yaml([each]) for each in parts if each), key=len)
 
 
 def _resources(documents: list[Node]) -> Iterator[Mapping]:
@@ -119,8 +116,8 @@ def _nothing_to_hook(resources: list[Mapping]) -> Problem:
         fix = (
             "A machine pool gives each new machine a new name, so replacing one needs nothing.\n"
             "If hosts lose their password on a reboot, use `render cloud-init` on the pool's "
-            "cloud-config. For custom nodes that return under their old names, install the Helm "
-            "chart in that cluster with autoRepair.enabled: see docs/choosing.md."
+            "cloud-config. Before you re-image a custom node, delete its Machine in Rancher: see "
+            "docs/guides.md."
         )
         return base.base_invalid(cause, fix)
     fix = "Give the file that has the RKE2 or K3s templates, with their ClusterClass if any."
@@ -133,24 +130,19 @@ def _for_host(payload: Payload, descriptions: list[Node]) -> Payload:
     return payload.for_flatcar() if is_flatcar else payload
 
 
-def _our_lists(payload: Payload, kind: _Kind, is_narrowed: bool) -> dict[str, list[object]]:
-    """Under Ignition the provider's script has `set -e`, so neither a command of ours nor its own
-    start of the agent may fail. That start waits for the download, as it does for the server.
-    """
-    carried = payload.for_running(kind.units) if is_narrowed else payload
-    files, commands = carried.node_files, list[object]()
-    if payload.bundle:
-        files |= shell.fetch_retry_files(payload, carried.agents, waits=True)
-        commands.append(f"sh {shell.FETCH_SCRIPT} || true")
-    commands += [shell.RELOAD, f"{shell.install_command(payload)} || true"]
-    return {"files": file_entries(files), kind.commands: commands}
+def _renewed_lists(theirs: Node, payload: Payload, kind: str) -> dict[str, list[object]]:
+    """Our file and our command, by their lists' keys. An earlier script in `theirs` is replaced."""
+    text = script.for_payload(payload)
+    script.replace_earlier(theirs, text, payload)
+    file = {"path": _SCRIPT_FILE, "owner": "root:root", "permissions": "0600", "content": text}
+    return {"files": [file], _KINDS[kind].commands: [_COMMAND]}
 
 
 def _nested(keys: tuple[str, ...], lists: dict[str, list[object]]) -> Mapping:
     value: dict[str, object] = dict(lists)
     for key in reversed(keys):
         value = {key: value}
-    return document.mapping(value)
+    return edit.mapping(value)
 
 
 def _patch_definitions(resources: list[Mapping]) -> Iterator[tuple[str, Node]]:
@@ -184,14 +176,14 @@ def _outlast(
         if ours is None and keys != spec[: len(keys)]:
             continue
         if ours is None and isinstance(value, Mapping):
-            base.merge(value, _nested(spec[len(keys) :], lists))
+            edit.merge(value, _nested(spec[len(keys) :], lists))
         elif ours and isinstance(value, Sequence):
-            base.merge(document.mapping({keys[-1]: value}), document.mapping({keys[-1]: ours}))
+            edit.merge(edit.mapping({keys[-1]: value}), edit.mapping({keys[-1]: ours}))
         elif ours and _always_gives_a_list(base.get(operation, "valueFrom")):
             # Cluster API allows only the first and the last place of a list in a path.
             added = [{"op": "add", "path": f"{path}/0", "value": each} for each in reversed(ours)]
             following = Sequence(operations[index + 1 :])
-            base.prepend(following, Sequence([document.build(each) for each in added]))
+            edit.prepend(following, Sequence([edit.build(each) for each in added]))
             operations[index + 1 :] = following.items
         else:
             raise base.base_invalid(

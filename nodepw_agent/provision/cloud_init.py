@@ -1,158 +1,133 @@
 """cloud-init's user data: a cloud-config is merged into, and anything else follows our boothook."""
 
-import base64
 import re
+from email.encoders import encode_base64
+from email.message import Message
+from email.mime.multipart import MIMEMultipart
+from email.mime.nonmultipart import MIMENonMultipart
+from email.mime.text import MIMEText
+from email.parser import HeaderParser
 
-from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.findings import usage
 from nodepw_agent.host.yamltree import Mapping
-from nodepw_agent.provision import base, document, earlier, multipart, shell, templates, units
+from nodepw_agent.provision import base, edit, script
 from nodepw_agent.provision.payload import Payload
 
-_JINJA = re.compile(r"\s*##\s*template:\s*jinja.*\n?", re.IGNORECASE)
-# The first lines by which cloud-init tells a cloud-config, and its other kinds of user data.
-_CLOUD_CONFIG = re.compile(r"\s*#cloud-config", re.IGNORECASE)
-_OTHER_KIND = re.compile(
-    r"\s*#(!|include|cloud-boothook|part-handler|cloud-config-(archive|jsonp))", re.IGNORECASE
+_TEMPLATE_FIX = (
+    "Fill it in first, and give the result to --base. Or make the output of `render boothook` the "
+    "first part of multipart user data, and the template the second."
 )
-# What runs our part of a cloud-config. A base may list the modules, and leave one out.
-_MODULES = {
-    "cloud_init_modules": {"bootcmd", "write_files"},
-    "cloud_config_modules": {"runcmd"},
-    "cloud_final_modules": {"scripts_user"},
-}
-# Files that pass for a cloud-config, but whose node would never run our part of one.
-_LOOK_ALIKES = (
-    (r"^variant:", "a Butane config", "Use: nodepw-agent render butane"),
-    (r'\A\s*\{[^\0]*"ignition"\s*:', "an Ignition config", "Use: nodepw-agent render ignition"),
-    (
-        r"^apiVersion:",
-        "a Kubernetes manifest",
-        "For Cluster API, use `nodepw-agent render capi`. Otherwise give --base the user data "
-        "that is inside it.",
-    ),
-    (
-        r"^autoinstall:",
-        "an Ubuntu autoinstall file, whose cloud-config runs in the installer and not on the node",
-        "Render without --base, and put the result under `autoinstall.user-data`.",
-    ),
-    (
-        r"^(stages|install|k3s|k3s-agent|p2p|elemental|k3os|scheme_version):",
-        "a Kairos, Elemental, Harvester or k3OS configuration, which cloud-init does not run",
-        "Add the package to the image (docs/guides.md), or use the Helm chart (docs/fleet.md).",
-    ),
-    (
-        r"\A#jinja2:",
-        "an Ansible template, whose `#jinja2:` line must stay the first",
-        "Render it without that line, then put the line back at the top of the output.",
-    ),
-    (
-        r"\A[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s]*\Z",
-        "user data in base64",
-        "Decode it with `base64 -d`, and encode the output again.",
-    ),
-)
+# A first or last tag that would remove line ends from the text around it.
+_STRIPS_BEYOND_ITS_ENDS = re.compile(r"\A\s*(\{[{%#]-|[$%]\{~)|-[}%#]\}\s*\Z")
 
 
 def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
-    data = multipart.unpacked(theirs or b"")
+    data = base.unpacked(theirs or b"")
     text = data.decode(errors="replace")
-    jinja = _JINJA.match(text)
-    body = text[jinja.end() :] if jinja else text
-    if multipart.is_mime(data) or _OTHER_KIND.match(body):
-        return _after_boothook(payload, data)
-    for pattern, what, fix in _LOOK_ALIKES:
-        if re.search(pattern, text, re.MULTILINE):
-            raise base.base_invalid(f"it is {what}", fix)
-    says_its_kind = _CLOUD_CONFIG.match(body) or templates.starts_with_tag(body)
-    if payload.bundle and not payload.bundle.url:
-        # cloud-init's YAML reader is far too slow for a file of the bundle's size.
-        if not says_its_kind:
-            _cloud_config(data)
-            data = _with_header(text).encode()
-        return _after_boothook(payload, data)
-    try:
-        config = _cloud_config(data)
-        if says_its_kind and _leaves_out_a_module(config):
+    with base.reading_as("cloud-init", data, _TEMPLATE_FIX):
+        if base.MIME.match(text) or base.OTHER_USER_DATA.match(text):
             return _after_boothook(payload, data)
-        earlier.merge(config, document.mapping(_our_config(payload)), payload)
-        return _with_header(base.print_yaml([config], data))
-    except base.Unmergeable as refusal:
-        if not says_its_kind:
-            fix = "Start it with `#cloud-config` or `#!`, by which cloud-init tells what it is."
-            raise base.base_invalid(refusal.cause, f"{refusal.finding.fix} {fix}") from None
-        if not (jinja or templates.kind_of(text)):
-            raise
-    return _after_boothook(payload, data)
+        body = base.JINJA.sub("", text).lstrip()
+        says_its_kind = base.CLOUD_CONFIG.match(text) or base.TAG.match(body)
+        try:
+            config = base.only_mapping(base.parse_yaml(data))
+            if _needs_boothook(config, payload):
+                return _after_boothook(payload, data if says_its_kind else _headed(text).encode())
+            # `bootcmd` runs before an agent that the image enables; `runcmd` would come after it.
+            ours = script.for_payload(payload)
+            script.replace_earlier(config, ours, payload)
+            edit.merge(config, edit.mapping({"bootcmd": [ours]}))
+            return _headed(edit.print_yaml([config], data))
+        except base.Unmergeable:
+            if not (says_its_kind and (base.JINJA.match(text) or base.TAG.search(text))):
+                raise
+        return _after_boothook(payload, data)
 
 
 def render_boothook(payload: Payload, theirs: bytes | None) -> str:
-    """Our part alone, for a tool that builds the multipart message itself."""
+    """cloud-init runs it before all other user data, and merges it with nothing."""
     if theirs is not None:
         raise usage("A boothook is merged with nothing.", "For --base, use: render cloud-init")
-    return shell.boothook(payload)
+    return f"#cloud-boothook\n{script.for_payload(payload)}"
 
 
-def file_entries(files: dict[str, str]) -> list[object]:
-    """For `write_files`, and for Cluster API's `files`, which become those."""
-    entries: list[object] = []
-    for path, text in files.items():
-        if templates.would_be_expanded(path):
-            raise usage(f"{path} looks like a template.", "Use another path.")
-        mode = shell.file_mode(path)
-        entry: dict[str, object] = {"path": path, "owner": "root:root", "permissions": mode}
-        entry["content"] = document.shared(text) if path.startswith(LOCAL_UNITS) else text
-        # Cluster API pastes a file's text into a YAML block, which a leading blank would shift.
-        if templates.would_be_expanded(text) or not text.isascii() or text[:1].isspace():
-            entry |= {"content": base64.b64encode(text.encode()).decode(), "encoding": "base64"}
-        entries.append(entry)
-    return entries
+def _needs_boothook(config: Mapping, payload: Payload) -> bool:
+    modules = base.get(config, "cloud_init_modules")
+    skips_bootcmd = modules and not {"bootcmd", "cc_bootcmd"} & set(base.texts(modules))
+    # cloud-init's YAML reader is far too slow for a file of the bundle's size.
+    return bool(skips_bootcmd or (payload.bundle and not payload.bundle.url))
+
+
+def _headed(text: str) -> str:
+    start = jinja.end() if (jinja := base.JINJA.match(text)) else 0
+    return text if base.CLOUD_CONFIG.match(text) else f"{text[:start]}#cloud-config\n{text[start:]}"
 
 
 def _after_boothook(payload: Payload, theirs: bytes) -> str:
-    boothook, text = shell.boothook(payload), theirs.decode(errors="replace")
+    ours = MIMEText(render_boothook(payload, None), "cloud-boothook", "us-ascii")
+    ours.add_header("Content-Disposition", "attachment", filename="nodepw-agent.sh")
+    text = theirs.decode(errors="replace")
+    if script.is_ours(text):
+        return _multipart(ours)
+    if not base.MIME.match(text):
+        script.refuse_other_hooks(base.units_in(theirs))
+        return _multipart(ours, _plain_part(theirs))
+    if text.encode() != theirs:
+        cause = "it is MIME that is not UTF-8, which cloud-init cannot read"
+        raise base.base_invalid(cause, "Encode its binary parts in base64.")
+    return _in_their_message(ours, text.lstrip())
+
+
+def _in_their_message(ours: Message, text: str) -> str:
+    """Their parts stay as typed: parsed and printed again, they could lose a template's tags."""
+    message = HeaderParser().parsestr(text)
+    if message.get_content_maintype() != "multipart":
+        script.refuse_other_hooks(base.units_in(text.encode()))
+        return _multipart(ours, message)
+    boundary = message.get_boundary() or ""
+    head, *parts = re.split(rf"(?m)^(?=--{re.escape(boundary)}(?:--)?[ \t]*\r?$)", text)
+    if not boundary or not parts:
+        cause = "it is multipart MIME, but no part starts with its boundary"
+        raise base.base_invalid(cause, "Start each part with a line of `--` and the boundary.")
+    rest = "".join(part for part in parts if not _is_our_part(part))
+    script.refuse_other_hooks(base.units_in((head + rest).encode()))
+    if base.TAG.search(head):  # Their first part may be inside an `if`, and ours must not be.
+        return _multipart(ours, HeaderParser().parsestr(head + rest))
+    return f"{head}--{boundary}\n{ours.as_string()}\n{rest}"
+
+
+def _is_our_part(part: str) -> bool:
+    """`part` starts with its boundary's line."""
+    contents = base.part_contents(part.partition("\n")[2].encode())
+    return len(contents) == 1 and script.is_ours(contents[0].decode(errors="replace"))
+
+
+def _plain_part(data: bytes) -> Message:
+    """As text/plain, which cloud-init tells by its first line, as it would have told the base."""
+    text = data.decode(errors="replace")
     # cloud-init expands its own Jinja part by part; any other tool expands the whole message.
-    is_one_part = not (_JINJA.match(text) or multipart.is_mime(theirs))
-    if is_one_part and templates.strips_beyond_its_ends(text):
+    if _STRIPS_BEYOND_ITS_ENDS.search(text) and not base.JINJA.match(text):
         raise base.base_invalid(
             "its first or last tag strips white space, and would join it to our MIME lines",
             "Remove the `-` or `~` that opens the first tag, or that closes the last.",
         )
-    earlier.check_boothook_is_superseded(theirs, boothook, payload)
-    return multipart.with_boothook(boothook, theirs)
+    # Terraform's `~}` removes the next line end, which must not be the one before our boundary.
+    data += b"\n" if data.rstrip(b" \t").endswith(b"~}") else b""
+    part = MIMENonMultipart("text", "plain", charset="utf-8")
+    is_template = base.EXPANDABLE.search(text) and "\ufffd" not in text
+    if is_template or (data.isascii() and b"\r" not in data):
+        # base64 would hide a template's tags. cloud-init turns each character of any other part
+        # into one byte, which would garble UTF-8, so each byte goes as a character of Latin-1.
+        part.set_payload(data.decode("latin-1"))
+        part["Content-Transfer-Encoding"] = "8bit"
+    else:
+        part.set_payload(data)
+        encode_base64(part)
+    return part
 
 
-def _leaves_out_a_module(config: Mapping) -> bool:
-    return any(
-        needed - {name.replace("-", "_").removeprefix("cc_") for name in base.texts(listed)}
-        for key, needed in _MODULES.items()
-        if (listed := base.get(config, key))
-    )
-
-
-def _with_header(text: str) -> str:
-    start = jinja.end() if (jinja := _JINJA.match(text)) else 0
-    has_it = _CLOUD_CONFIG.match(text, start)
-    return text if has_it else f"{text[:start]}#cloud-config\n{text[start:]}"
-
-
-def _cloud_config(data: bytes) -> Mapping:
-    return base.only_mapping(base.parse_yaml(data))
-
-
-def _our_config(payload: Payload) -> dict[str, object]:
-    """The reload comes whatever the download did: a node then waits rather than invent."""
-    ours: dict[str, object] = {}
-    commands = []
-    if payload.bundle:
-        commands.append(shell.fetch_command(payload.bundle, payload.program, 10, "false"))
-    if payload.agents:
-        # An agent that the image enables starts before runcmd, and would invent a password.
-        gates = " ".join(shell.word(f"/run/systemd/system/{unit}.d") for unit in payload.agents)
-        lines = " ".join(map(shell.word, units.gate().splitlines()))
-        write = f'mkdir -p "$d" && printf "%s\\n" {lines} >"$d/{shell.GATE_FILE}"'
-        close = f"for d in {gates}; do {write}; done; {shell.RELOAD}"
-        ours["bootcmd"] = [["cloud-init-per", "instance", shell.GATE_NAME, "sh", "-c", close]]
-        commands.append(f'for d in {gates}; do rm -f "$d/{shell.GATE_FILE}"; done')
-    commands += [shell.RELOAD, shell.install_command(payload)]
-    return {**ours, "write_files": file_entries(payload.node_files), "runcmd": commands}
+def _multipart(*parts: Message) -> str:
+    boundary = "nodepw-agent-part"  # A random one would give other bytes for the same input.
+    while any(f"--{boundary}" in part.as_string() for part in parts):
+        boundary += "-x"
+    return MIMEMultipart(boundary=boundary, _subparts=parts).as_string()

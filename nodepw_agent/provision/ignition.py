@@ -3,21 +3,23 @@
 import base64
 import os
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
 from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.mounts import is_within
-from nodepw_agent.host.yamltree import Mapping, Scalar
-from nodepw_agent.provision import base, base_units, document, earlier, templates
-from nodepw_agent.provision.bundle import Bundle
-from nodepw_agent.provision.payload import CHART, Payload
+from nodepw_agent.host.yamltree import Mapping, Node, Scalar
+from nodepw_agent.provision import base, edit
+from nodepw_agent.provision.payload import Bundle, Payload
+from nodepw_agent.node.units import REPORT_TIMER
+from nodepw_agent.seeds.sources import FLEET_KEY_FILE, SEED_FILE
 
 # The newest that Cluster API's RKE2 provider and Debian's Ignition take.
 _IGNITION_VERSION = "3.3.0"
-BUTANE_VERSIONS = {"fcos": "1.4.0", "flatcar": "1.0.0"}
+_BUTANE_VERSIONS = {"fcos": "1.4.0", "flatcar": "1.0.0"}
 # An Ignition config names no variant, but only one for Flatcar has these units and paths.
 _FLATCAR_ONLY = re.compile(r"(locksmithd|update-engine)\.service$|/etc/flatcar/")
 _MOST_LINKS = 40
@@ -30,62 +32,60 @@ _TEMPLATE_FIX = (
 class _Spelling(NamedTuple):
     mode: Callable[[int], object]
     contents: Callable[[str], object]
+    repeated: Callable[[str], object]  # JSON has no way to say a text only once.
 
 
 def _data_url(text: str) -> object:
     return {"source": f"data:,{quote(text, safe='')}"}
 
 
-_IGNITION = _Spelling(int, _data_url)
-_BUTANE = _Spelling(lambda mode: Scalar(f"{mode:04o}"), lambda text: {"inline": text})
+_IGNITION = _Spelling(int, _data_url, str)
+_BUTANE = _Spelling(
+    lambda mode: Scalar(f"{mode:04o}"), lambda text: {"inline": text}, edit.repeated
+)
 
 
 def render_ignition(payload: Payload, theirs: bytes | None) -> str:
-    config = document.mapping({"ignition": {"version": _IGNITION_VERSION}})
-    if theirs is not None:
-        if re.search(rb"(?m)^variant:", theirs):
-            raise base.base_invalid("it is a Butane config", "Use: nodepw-agent render butane")
-        if re.match(rb"\s*(#cloud-config|#!|## template:|Content-Type:)", theirs):
-            fix = "Use: nodepw-agent render cloud-init"
-            raise base.base_invalid("it is user data for cloud-init", fix)
-        with base.refusing_templates(theirs, _TEMPLATE_FIX):
-            config = base.only_mapping(base.parse_json(theirs))
+    with base.reading_as("ignition", theirs or b"", _TEMPLATE_FIX):
+        config = edit.mapping({"ignition": {"version": _IGNITION_VERSION}})
+        if theirs is not None:
+            config = base.only_mapping(edit.parse_json(theirs))
         if not base.text_at(base.get(config, "ignition"), "version").startswith("3."):
             fix = "Convert a version 2 config with ign-converter, or write it again in Butane."
             raise base.base_invalid("it is not an Ignition config of version 3", fix)
-    if not payload.program_path and any(map(_FLATCAR_ONLY.match, base.texts(config))):
-        payload = payload.for_flatcar()
-    _add_ours(config, payload, _IGNITION)
-    return _with_bundle(document.to_json(config), payload.bundle)
+        if not payload.program_path and any(map(_FLATCAR_ONLY.match, base.texts(config))):
+            payload = payload.for_flatcar()
+        _add_ours(config, payload, _IGNITION)
+        return _with_bundle(edit.to_json(config), payload.bundle)
 
 
 def render_butane(payload: Payload, theirs: bytes | None) -> str:
-    with base.refusing_templates(theirs, _TEMPLATE_FIX):
+    with base.reading_as("butane", theirs or b"", _TEMPLATE_FIX):
         config = base.only_mapping(base.parse_yaml(theirs or b""))
         variant = base.text_at(config, "variant")
         if config.pairs and not (variant and base.text_at(config, "version")):
             raise base.base_invalid(
                 "a Butane config needs `variant` and `version`",
-                "Add them. A Container Linux Config needs converting to Butane first. For "
-                "Ignition's JSON use `render ignition`; for a cloud-config, `render cloud-init`.",
+                "Add them. A Container Linux Config needs converting to Butane first.",
             )
         if payload.variant == "flatcar" and variant not in ("", "flatcar"):
             raise base.base_invalid(f"its variant is {variant}", "Leave --variant out.")
         if not variant:
-            version = BUTANE_VERSIONS[payload.variant]
-            config = document.mapping({"variant": payload.variant, "version": Scalar(version)})
+            version = _BUTANE_VERSIONS[payload.variant]
+            config = edit.mapping({"variant": payload.variant, "version": Scalar(version)})
         elif variant == "flatcar":
             payload = payload.for_flatcar()
         elif variant == "openshift":
             payload = _for_openshift(payload)
         _add_ours(config, payload, _BUTANE)
-        return _with_bundle(base.print_yaml([config], theirs), payload.bundle)
+        return _with_bundle(edit.print_yaml([config], theirs or b""), payload.bundle)
 
 
 def _for_openshift(payload: Payload) -> Payload:
     if payload.bundle:
         cause = "the `openshift` variant makes a MachineConfig, which cannot carry the bundle"
-        raise base.base_invalid(cause, CHART)
+        fix = "Install the Helm chart in that cluster, which hooks every node: see docs/fleet.md."
+        raise base.base_invalid(cause, fix)
     units = dict.fromkeys([*payload.units, *([] if payload.chosen_units else ["kubelet.service"])])
     return payload._replace(units=tuple(units))
 
@@ -101,13 +101,18 @@ def _add_ours(config: Mapping, payload: Payload, spelling: _Spelling) -> None:
         config, "version"
     )
     is_oldest = (base.text_at(config, "variant"), version) in (("", "3.0.0"), ("fcos", "1.0.0"))
-    if is_oldest and payload.bundle and payload.bundle.sha256:
+    if is_oldest and payload.bundle and payload.bundle.algorithm == "sha256":
         fix = "Raise its version, or give the file itself with --bundle."
         raise base.base_invalid(f"its version, {version}, cannot check a SHA-256 hash", fix)
-    is_template = any(map(templates.kind_of, base.texts(config)))
+    if any(base.text_at(each, "name") == REPORT_TIMER for each in base.walk(config)):
+        payload = payload._replace(report=True)  # Those entries stay, so they must be renewed.
+    ours = _our_entries(config, payload, spelling)
+    _renew(config, ours, payload)
+    edit.merge(config, ours)
 
-    def needs_hiding(text: str) -> bool:
-        return is_template and templates.would_be_expanded(text)
+
+def _our_entries(config: Mapping, payload: Payload, spelling: _Spelling) -> Mapping:
+    """A text that a template would act on goes as a data URL, which has no such characters."""
 
     def file(path: str, mode: int, contents: object) -> object:
         place = _real_place(config, path)
@@ -115,16 +120,17 @@ def _add_ours(config: Mapping, payload: Payload, spelling: _Spelling) -> None:
 
     files = [file(payload.program, 0o755, _source(payload.bundle))] if payload.bundle else []
     for path, text in payload.files.items():
-        files.append(
-            file(path, 0o600, (_data_url if needs_hiding(text) else spelling.contents)(text))
-        )
+        contents = _data_url(text) if base.EXPANDABLE.search(text) else spelling.contents(text)
+        files.append(file(path, 0o600, contents))
     units: list[object] = []
+    uses = Counter(payload.unit_files.values())
     for path, text in payload.unit_files.items():
         unit, _, drop_in = path.partition(".d/")
-        if needs_hiding(text):  # Only a file's text can be encoded.
+        if base.EXPANDABLE.search(text):  # Only a file's text can be encoded.
             files.append(file(f"{LOCAL_UNITS}/{path}", 0o644, _data_url(text)))
         elif drop_in:
-            units.append({"name": unit, "dropins": [{"name": drop_in, "contents": text}]})
+            contents = spelling.repeated(text) if uses[text] > 1 else text
+            units.append({"name": unit, "dropins": [{"name": drop_in, "contents": contents}]})
         else:
             units.append({"name": unit, "contents": text})
     storage: dict[str, object] = {"files": files}
@@ -132,8 +138,37 @@ def _add_ours(config: Mapping, payload: Payload, spelling: _Spelling) -> None:
     if payload.files and base.text_at(config, "variant") != "openshift":
         directory = {"path": _real_place(config, CONFIG_DIRECTORY), "mode": spelling.mode(0o700)}
         storage = {"directories": [directory], **storage}
-    ours = {**({"storage": storage} if files else {}), "systemd": {"units": units}}
-    earlier.merge(config, document.mapping(ours), payload)
+    return edit.mapping({**({"storage": storage} if files else {}), "systemd": {"units": units}})
+
+
+def _renew(config: Mapping, ours: Mapping, payload: Payload) -> None:
+    """Give an earlier output's entries today's contents, so that merging finds them in place.
+
+    Configuration and seeds are not replaced: one that differs may be the user's own.
+    """
+    earlier = dict(_entries(config))
+    if FLEET_KEY_FILE in payload.files and _real_place(config, SEED_FILE) in earlier:
+        # A node that lost its configuration would take a fleet key there for a seed of its own.
+        cause = f"it writes {SEED_FILE}, where release 0.1.0 put the shared fleet key"
+        raise base.base_invalid(cause, "Remove that entry, or use the file that it was made from.")
+    private = {_real_place(config, path) for path in payload.files}
+    for place, entry in _entries(ours):
+        old, contents = earlier.get(place), base.get(entry, "contents")
+        if not (isinstance(old, Mapping) and contents):
+            continue
+        if place not in private or base.file_text(old) == base.file_text(entry):
+            edit.set_value(old, "contents", contents)
+
+
+def _entries(config: Node) -> Iterator[tuple[str, Node]]:
+    """Each file by its path, each unit by its name, and each drop-in by its unit's and its own."""
+    for file in base.items_at(base.get(config, "storage"), "files"):
+        yield base.text_at(file, "path"), file
+    for unit in base.items_at(base.get(config, "systemd"), "units"):
+        name = base.text_at(unit, "name")
+        yield name, unit
+        for drop_in in base.items_at(unit, "dropins"):
+            yield f"{name}.d/{base.text_at(drop_in, 'name')}", drop_in
 
 
 def _real_place(config: Mapping, path: str) -> str:
@@ -147,7 +182,7 @@ def _real_place(config: Mapping, path: str) -> str:
     for _ in range(_MOST_LINKS):
         if not (link := next((each for each in sorted(links) if is_within(path, each)), "")):
             break
-        if templates.starts_with_tag(links[link]):
+        if base.TAG.match(links[link].lstrip()):
             raise base.base_invalid(
                 f"the target of its link {link} starts with a template's tag, so it is not known "
                 "where our files must go",
@@ -170,7 +205,7 @@ def _real_place(config: Mapping, path: str) -> str:
 def _mounted_after_ignition(config: Mapping) -> list[str]:
     filesystems = base.items_at(base.get(config, "storage"), "filesystems")
     early = {os.path.normpath(base.text_at(each, "path")) for each in filesystems}
-    mounts = (each.text or "" for each in base_units.in_document(config))
+    mounts = (each.text or "" for each in base.units_in_document(config))
     points = (point for text in mounts for point in re.findall(r"(?m)^[ \t]*Where=(/\S+)", text))
     return ["/run", "/tmp", *(each for each in map(os.path.normpath, points) if each not in early)]
 
@@ -181,7 +216,7 @@ def _source(bundle: Bundle) -> object:
 
 
 def _stand_in_url(bundle: Bundle) -> str:
-    return f"data:;base64,{bundle.sha512}"
+    return f"data:;base64,{bundle.digest}"
 
 
 def _with_bundle(text: str, bundle: Bundle | None) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from builder import components, runtime, sbom
 from builder.tools import EPOCH, PREFIX, REPOSITORY, BuildError, run, template, write
-from nodepw_agent.provision.units import PACKAGED_PROGRAM, unit_files
+from nodepw_agent.node.units import PACKAGED_PROGRAM, unit_files
 
 MAN_PAGE = REPOSITORY / "docs/nodepw-agent.1"
 SBOM = "sbom.cdx.json"

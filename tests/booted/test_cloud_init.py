@@ -142,46 +142,66 @@ def test_their_part_runs_and_the_agents_first_try_has_the_derived_password(tmp_p
     assert_first_try_was_derived(guest, theirs)
 
 
-def test_a_download_that_fails_early_is_tried_again_when_their_script_starts_the_agent(tmp_path):
+LATE = f"mv /var/served/not-yet /var/served/b && {START} && echo late >/theirs"
+
+
+@pytest.mark.parametrize(
+    "base", [f"#!/bin/sh\n{LATE}\n", f"#cloud-config\nruncmd: ['{LATE}']\n"], ids=["sh", "config"]
+)
+def test_a_download_that_fails_early_is_tried_again_when_the_agent_starts(tmp_path, base):
     guest = cloud_guest(tmp_path / "node", False, tmp_path / "node/var/served")
     (guest.var / "served").mkdir()
     shutil.copy(bundle(), guest.var / "served/not-yet")
-    script = f"#!/bin/sh -e\nmv /var/served/not-yet /var/served/b\n{START}\necho late >/theirs\n"
-    give(guest, user_data(guest.top, script.encode(), *fetched("b")))
+    give(guest, user_data(guest.top, base.encode(), *fetched("b")))
     assert_first_try_was_derived(guest, "late")
 
 
-def test_a_later_part_that_replaces_our_runcmd_does_not_leave_the_gate_shut(tmp_path):
-    guest = cloud_guest(tmp_path / "node", True, bundle().parent)
-    earlier = run("render", "cloud-init", "--program", PROGRAM_IN_GUEST).stdout
-    base = BASES["multipart"][0].replace("#cloud-config\nruncmd: [touch /replaced]", earlier)
-    give(guest, user_data(guest.top, base.encode(), *fetched(bundle().name)))
-    assert_first_try_was_derived(guest, "later")
+def test_an_enabled_agent_holds_back_no_script_that_the_download_needs(tmp_path):
+    guest = cloud_guest(tmp_path / "node", True, tmp_path / "node/var/served")
+    (guest.var / "served").mkdir()
+    shutil.copy(bundle(), guest.var / "served/not-yet")
+    base = b"#cloud-config\nruncmd: [mv /var/served/not-yet /var/served/b]\n"
+    boot = give(guest, user_data(guest.top, base, *fetched("b"))).boot(f"{DONE}await joined")
+    assert boot.tries == [("joined", "node-1", FLEET["password"])]
+
+
+def from_provider(*options):
+    """The cloud-config that Cluster API's provider makes of our template."""
+    template = yaml.safe_load(run("render", "capi", *options).stdout)
+    spec = template["spec"]["template"]["spec"]
+    script = ["set -euo pipefail", *spec["preRKE2Commands"], START, "touch /success"]
+    config = {"write_files": spec["files"], "runcmd": [["bash", "-c", "\n".join(script)]]}
+    return f"#cloud-config\n{yaml.safe_dump(config)}"
 
 
 def test_a_cluster_api_providers_script_outlasts_a_failed_download(tmp_path):
     guest = cloud_guest(tmp_path / "node", False, tmp_path / "node/var/served")
     (guest.var / "served").mkdir()
     shutil.copy(bundle(), guest.var / "served/not-yet")
-    template = yaml.safe_load(run("render", "capi", *fetched("b")).stdout)
-    spec = template["spec"]["template"]["spec"]
-    script = ["set -euo pipefail", *spec["preRKE2Commands"], START, "touch /success"]
-    config = {"write_files": spec["files"], "runcmd": [["bash", "-c", "\n".join(script)]]}
-    boot = give(guest, f"#cloud-config\n{yaml.safe_dump(config)}").boot(
+    boot = give(guest, from_provider(*fetched("b"))).boot(
         "pausing() { systemctl status rke2-agent | grep -q '[0-9] sleep 10'; }\n"
         f"await pausing; mv /var/served/not-yet /var/served/b\n{DONE}await joined; test -e /success"
     )
     assert [each.password for each in boot.tries] == [boot.joined.password]
 
 
-@pytest.mark.parametrize(("kind", "runs_again"), [("cloud-init", False), ("boothook", True)])
-def test_with_only_var_lasting_status_knows_what_cloud_init_runs_again(tmp_path, kind, runs_again):
+def test_a_program_in_the_image_writes_the_other_units(tmp_path):
     guest = cloud_guest(tmp_path / "node", True, bundle().parent)
-    give(guest, run("render", kind, *fetched(bundle().name)).stdout)
+    guest.image.write("/opt/bin/nodepw-agent", bundle().read_bytes(), 0o755)
+    give(guest, run("render", "cloud-init", "--report").stdout)
+    boot = guest.boot(f"{DONE}await joined; await systemctl is-active nodepw-agent-report.timer")
+    assert boot.tries == [boot.joined]
+
+
+@pytest.mark.parametrize("kind", ["cloud-init", "boothook", "capi"])
+def test_with_only_var_lasting_status_knows_what_cloud_init_runs_again(tmp_path, kind):
+    runs_again, options = kind != "capi", fetched(bundle().name)
+    guest = cloud_guest(tmp_path / "node", runs_again, bundle().parent)
+    give(guest, run("render", kind, *options).stdout if runs_again else from_provider(*options))
     first = guest.boot(f"{DONE}await joined; nodepw-agent status --json || true")
     said = Run(0, first.stdout, "")
     assert said.json["survives"]["reboot"] is runs_again
     if not runs_again:
         assert said.finding("wiring-not-durable")["fix"].endswith("render boothook")
-    second = guest.boot(f"{DONE}await joined")
+    second = guest.boot(f"{DONE}{START}; await joined")
     assert (second.tries == first.tries) is runs_again

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nodepw_agent.provision.units import HEAL_UNIT, unit_files
+from nodepw_agent.node.units import HEAL_UNIT, unit_files
 from tests.packaging.unpacked import VERSION_LINE, tree_name
 from tests.support.dist import bundle
 from tests.support.parts import REPOSITORY, need_programs

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nodepw_agent.provision.units import DROP_IN, HEAL_UNIT, PACKAGED_PROGRAM, unit_files
+from nodepw_agent.node.units import DROP_IN, HEAL_UNIT, PACKAGED_PROGRAM, unit_files
 from tests.packaging.guest import PACKAGE_COMMANDS
 from tests.packaging.unpacked import VERSION_LINE
 from tests.support.dist import release_file

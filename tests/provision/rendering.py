@@ -1,14 +1,17 @@
 """`render` through the command line, and readers for what it prints."""
 
-import base64
 import email
+import os
 import re
+import subprocess
 import tempfile
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.node import run, vectors
+import yaml
+
+from tests.support.node import Node, run, vectors
 
 CASES = Path(__file__).with_name("cases")
 FLEET = vectors("derivation")["fleet_keys"][0]
@@ -77,14 +80,63 @@ def parts(user_data):
     return [(each.get_content_type(), each.get_payload(decode=True)) for each in leaves]
 
 
-def written(entries):
-    """`write_files`, or Cluster API's `files`."""
-    return {
-        entry["path"]: base64.b64decode(entry["content"]).decode()
-        if "encoding" in entry
-        else entry["content"]
-        for entry in entries
-    }
+def script_in(output):
+    """Our script, from a boothook, MIME, a cloud-config or a Cluster API template."""
+    if output.startswith("Content-Type:"):
+        output = parts(output)[0][1].decode()
+    if output.startswith("#cloud-boothook"):
+        return output.removeprefix("#cloud-boothook\n")
+    config = next(yaml.safe_load_all(output))
+    if "bootcmd" in config:
+        return config["bootcmd"][0]
+    return config["spec"]["template"]["spec"]["files"][0]["content"]
+
+
+class ScriptHost(Node):
+    """Runs our shell text with no privileges, by putting a scratch root before its paths.
+
+    systemctl only notes its arguments, and curl gives what is in /served.
+    """
+
+    def __init__(self, root, hostname="node-1"):
+        super().__init__(root, hostname)
+        self.path("/etc/systemd/system").mkdir(parents=True, exist_ok=True)
+        tools = {
+            "systemctl": f'echo "$@" >>{self.root}/systemctl',
+            "curl": f'echo "$7" >>{self.root}/asked; cat {self.root}/served >"$6"',
+            "wget": "exit 4",
+            "sync": "",
+            "sleep": f"test ! -e {self.root}/meanwhile || sh {self.root}/meanwhile",
+            "nodepw-agent": f'echo "$@" >>{self.root}/ran',
+        }
+        for name, body in tools.items():
+            self.write(f"/tools/{name}", f"#!/bin/sh\n{body}\n", 0o755)
+
+    def rooted(self, text):
+        return re.sub(r"(?<![\w.])/(etc|var|usr/local|opt)\b", rf"{self.root}\g<0>", text)
+
+    def shell(self, text, instance="first"):
+        assert not re.search(r"base64 -d .*fetch-bundle", text), "its paths cannot be rooted"
+        self.write("/var/lib/cloud/data/instance-id", f"{instance}\n")
+        env = {"PATH": f"{self.root}/tools:{os.defpath}"}
+        options = {"env": env, "cwd": self.root, "capture_output": True, "text": True}
+        return subprocess.run(["sh", "-c", self.rooted(text)], timeout=20, **options)
+
+    def texts(self):
+        """By path, the text of each file below /etc and /var."""
+        below = (*self.path("/etc").rglob("*"), *self.path("/var").rglob("*"))
+        found = (path for path in below if path.is_file())
+        texts = {f"/{path.relative_to(self.root)}": path.read_text() for path in found}
+        return {path: text.replace(str(self.root), "") for path, text in texts.items()}
+
+
+def written(output):
+    """By path, the files that our script in this output writes."""
+    with tempfile.TemporaryDirectory() as directory:
+        host = ScriptHost(directory)
+        before, done = host.texts(), host.shell(script_in(output))
+        assert done.returncode == 0, done.stderr
+        return {path: text for path, text in host.texts().items() if path not in before}
 
 
 def filled_in(template, **values):

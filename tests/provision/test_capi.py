@@ -1,13 +1,10 @@
 import copy
-import os
-import re
 
 import pytest
 import yaml
 
-from tests.provision.rendering import FETCHED, HOOK, case, refusal, rendered, written
-from tests.support.node import PASSWORD, Node
-from tests.support.parts import sh
+from tests.provision.rendering import FETCHED, HOOK, case, refusal, rendered, script_in, written
+from tests.support.node import Node
 
 SPEC = "/spec/template/spec"
 
@@ -21,85 +18,39 @@ def spec_of(resource):
 
 
 def test_a_machine_without_a_tpm_gets_a_password(tmp_path):
-    template, machine = resources(case("capi-aws.yaml"))
+    _, machine = resources(case("capi-aws.yaml"))
     assert machine == list(yaml.safe_load_all(case("capi-aws.yaml")))[1]
     node = Node(tmp_path)
-    for path, text in written(spec_of(template)["files"]).items():
+    for path, text in written(rendered("capi", case("capi-aws.yaml"))).items():
         node.write(path, text)
     node.ensure()
     assert node.password
 
 
 def test_only_the_flatcar_template_uses_opt():
-    flatcar, other, _ = resources(
-        f"{case('capi-flatcar.yaml')}---\n{case('capi-aws.yaml')}", **FETCHED
-    )
-    assert "/opt/bin/nodepw-agent" in written(spec_of(flatcar)["files"])[HOOK]
-    assert "/usr/" not in str(spec_of(flatcar)["preRKE2Commands"])
-    assert "/usr/local/bin/nodepw-agent" in written(spec_of(other)["files"])[HOOK]
+    both = f"{case('capi-flatcar.yaml')}---\n{case('capi-aws.yaml')}"
+    flatcar, other, _ = map(yaml.safe_dump, resources(both, **FETCHED))
+    assert "/opt/bin/nodepw-agent" in written(flatcar)[HOOK]
+    assert "/usr/local/bin/nodepw-agent" not in script_in(flatcar)
+    assert "/usr/local/bin/nodepw-agent" in written(other)[HOOK]
 
 
 @pytest.mark.parametrize(
-    ("kind", "keys", "units"),
+    ("kind", "keys"),
     [
-        ("KThreesConfigTemplate", "spec template spec", "k3s-agent"),
-        ("KThreesConfig", "spec", "k3s-agent k3s"),
-        ("KThreesControlPlane", "spec kthreesConfigSpec", "k3s"),
-        ("KThreesControlPlaneTemplate", "spec template spec kthreesConfigSpec", "k3s"),
+        ("KThreesConfigTemplate", "spec template spec"),
+        ("KThreesConfig", "spec"),
+        ("KThreesControlPlane", "spec kthreesConfigSpec"),
+        ("KThreesControlPlaneTemplate", "spec template spec kthreesConfigSpec"),
     ],
 )
-def test_the_k3s_provider_also_inside_a_list(kind, keys, units):
+def test_the_k3s_provider_also_inside_a_list(kind, keys):
     (listing,) = resources(f"kind: List\nitems:\n- kind: {kind}\n")
     (spec,) = listing["items"]
     for key in keys.split():
         spec = spec[key]
     assert list(spec) == ["files", "preK3sCommands"]
-    hooked = re.findall(r"system/(\S+)\.service\.d/90", " ".join(written(spec["files"])))
-    assert hooked == units.split()
-
-
-def test_a_failed_download_does_not_end_the_providers_script_and_is_tried_again(tmp_path):
-    program = tmp_path / "bin/nodepw-agent"
-    spec = spec_of(*resources(None, program=str(program), **FETCHED))
-    tools = Node(tmp_path / "tools")
-    for name, body in {"curl": "exit 7", "wget": "exit 4", "systemctl": "", "sync": ""}.items():
-        tools.write(name, f"#!/bin/sh\n{body}\n", 0o755)
-    env = {"PATH": f"{tools.root}:{os.defpath}"}
-    script = "\n".join(["set -euo pipefail", *spec["preRKE2Commands"], "echo installs RKE2"])
-    assert sh("bash", "-c", script, env=env) == "installs RKE2\n" and not program.exists()
-
-    files = written(spec["files"])
-    retry = "/etc/rancher/nodepw-agent/fetch-bundle.sh"
-    assert retry in files[HOOK.replace("90-nodepw-agent", "10-nodepw-agent-fetch")]
-    tools.write("curl", "#!/bin/sh\necho '#!/bin/sh' >\"$6\"\n", 0o755)
-    sh("sh", "-c", files[retry], "sh", "--if-missing", env=env)
-    assert os.access(program, os.X_OK)
-
-
-@pytest.mark.parametrize(
-    ("format_", "then", "tries"),
-    [
-        ("capi", "", 3),
-        ("capi", "rm $HOOK", 1),
-        ("capi", "echo a >$PASSWORD", 1),
-        ("boothook", "", 1),
-    ],
-    ids=["waits", "until uninstalled", "until it has a password", "a boothook does not"],
-)
-def test_the_providers_start_of_the_agent_waits_for_the_bundle(tmp_path, format_, then, tries):
-    text = rendered(format_, **FETCHED)
-    if format_ == "capi":
-        text = "".join(written(spec_of(yaml.safe_load(text))["files"]).values())
-    command = re.search(r"ExecStartPre=-/bin/sh -c '(.*?)'", text, re.S)[1].replace("\\\n", " ")
-    command = re.sub(r" /(etc|var)/", rf" {tmp_path}/\1/", command).replace("sleep 10", "true")
-    node = Node(tmp_path)
-    node.write(HOOK, "")
-    node.write(PASSWORD, "")
-    script = f"echo >>tries; {then or 'true'}; test $(wc -l <tries) = 3"
-    node.write("/etc/rancher/nodepw-agent/fetch-bundle.sh", script)
-    env = {"HOOK": node.path(HOOK), "PASSWORD": node.path(PASSWORD)}
-    sh("/bin/sh", "-c", command.replace("%n", "rke2-agent.service"), cwd=tmp_path, env=env)
-    assert (tmp_path / "tries").read_text() == "\n" * tries
+    assert [each["content"] for each in spec["files"]] == [script_in(rendered("boothook"))]
 
 
 @pytest.mark.parametrize(
@@ -174,9 +125,8 @@ def test_a_patch_may_change_the_entry_that_it_has_just_put_first():
     added = {"op": "add", "path": f"{SPEC}/files/0", "value": MOTD}
     base = with_patch(added, op="add", path=f"{SPEC}/files/0/content", value="new")
     first, *others = patched(rendered("capi", base), None)["files"]
-    assert first == MOTD | {"content": "new"} and HOOK.replace("-agent.s", "-server.s") in written(
-        others
-    )
+    assert first == MOTD | {"content": "new"}
+    assert [each["content"] for each in others] == [script_in(rendered("boothook"))]
 
 
 def test_flatcar_is_seen_in_a_patch():
@@ -196,7 +146,7 @@ def test_flatcar_is_seen_in_a_patch():
         ),
         (with_patch(op="add", path=f"{SPEC}/files/0/content", value="a"), "an entry of ours"),
         (with_patch(op="remove", path=f"{SPEC}/preRKE2Commands/0"), "an entry of ours"),
-        ("apiVersion: provisioning.cattle.io/v1\nkind: Cluster\n", "Helm chart"),
+        ("apiVersion: provisioning.cattle.io/v1\nkind: Cluster\n", "delete its Machine"),
         ("{{- if .Values.a }}\nkind: RKE2Config\n", "helm template"),
     ],
     ids=["removed", "spec from a template", "may be empty", "in one", "one", "rancher", "helm"],

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.provision.rendering import CASES, FLEET
+from tests.provision.rendering import CASES, FLEET, filled_in
 from tests.support import ignition
 from tests.support.dist import bundle
 from tests.support.guest import PROGRAM_IN_GUEST, Guest
@@ -45,6 +45,7 @@ def test_every_render_command_gives_output_with_the_hook(tmp_path):
     assert "/opt/bin/nodepw-agent" in (tmp_path / "flatcar.bu").read_text()
 
 
+@pytest.mark.slow
 def test_a_host_with_no_tpm_and_no_disk_keeps_its_password(tmp_path, node):
     (command,) = blocks("sh", "diskless.ign")
     shell(command.replace("--bundle-url $url", ""), tmp_path)
@@ -56,6 +57,39 @@ def test_a_host_with_no_tpm_and_no_disk_keeps_its_password(tmp_path, node):
         node.ensure()
         passwords.append(node.password)
     assert passwords[0] and passwords[0] == passwords[1]
+
+
+def noting_kubectl(node):
+    """Returns the PATH on which `kubectl` writes its arguments to /asked, one on each line."""
+    node.write("/bin/kubectl", f'#!/bin/sh\nprintf "%s\\n" "$@" >{node.root}/asked\n', 0o755)
+    return f"{node.root}/bin:{os.defpath}"
+
+
+def test_terraforms_destroy_provisioner_deletes_the_node_of_that_name(node):
+    (block,) = blocks("hcl", "destroy")
+    command = json.loads(re.search(r"command += (.*)", block)[1])
+    (variable,) = re.findall(r"(\w+) = self\.name", block)
+    sh("sh", "-c", command, env={"PATH": noting_kubectl(node), variable: "w1"})
+    assert node.read("/asked").split() == ["delete", "node", "w1", "--ignore-not-found"]
+
+
+def test_the_password_that_terraform_keeps_is_the_nodes(node):
+    password = "0123456789" * 3 + "01"  # YAML must not take it for a number.
+    user_data = filled_in(*blocks("yaml", "node_password"), node_password=password)
+    (file,) = yaml.safe_load(user_data)["write_files"]
+    node.write(file["path"], file["content"], int(file["permissions"], 8))
+    node.ensure()
+    assert node.password == password
+
+
+@pytest.mark.slow
+def test_the_ansible_task_deletes_the_hosts_node(node):
+    tasks = yaml.safe_load(*blocks("yaml", "kubectl"))
+    play = [{"hosts": "all", "gather_facts": False, "tasks": tasks}]
+    programs, file = part("ansible") / "bin", node.write("/play.yaml", yaml.safe_dump(play))
+    env = {"PATH": noting_kubectl(node), "HOME": str(node.root), "LANG": "C.UTF-8"}
+    sh(programs / "python", programs / "ansible-playbook", "-i", "w1,", file, env=env)
+    assert node.read("/asked").split() == ["delete", "node", "w1", "--ignore-not-found"]
 
 
 def test_the_metal3_annotation_is_the_one_that_the_node_asks_for(tmp_path):
@@ -70,7 +104,7 @@ def test_the_metal3_annotation_is_the_one_that_the_node_asks_for(tmp_path):
 @pytest.mark.slow
 def test_the_ansible_play_protects_a_joined_node_and_then_changes_nothing(tmp_path):
     guest, ansible = Guest(tmp_path), part("ansible")
-    guest.image.write("/play/nodepw.yaml", *blocks("yaml", "ansible.builtin"))
+    guest.image.write("/play/nodepw.yaml", *blocks("yaml", "Copy the bundle"))
     guest.image.write("/play/bundle.run", bundle().read_bytes())
     here = f"ansible_connection=local ansible_python_interpreter={ansible}/bin/python"
     guest.image.write("/play/hosts.ini", f"node-1 {here}\n")

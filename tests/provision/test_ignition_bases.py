@@ -54,6 +54,7 @@ def hooked(text):
 
 
 @pytest.mark.parametrize("format_", ["butane", "ignition"])
+@pytest.mark.slow
 def test_the_bases_own_agent_unit_gets_the_hook(format_, node):
     theirs = case("k3s-node.bu")
     if format_ == "butane":
@@ -123,6 +124,7 @@ def test_a_drop_in_that_would_clear_the_hook_is_refused_until_it_is_renamed():
 
 
 @pytest.mark.parametrize("target", ["/var/lib/etc-rancher", "../var/lib/etc-rancher"])
+@pytest.mark.slow
 def test_files_below_a_link_go_to_its_target(node, target):
     theirs = case("rancher-link.bu").replace("target: /var/lib/etc-rancher", f"target: {target}")
     provision(compiled(rendered("butane", theirs, config="name: always\n", **OWN_SEED)), node)
@@ -131,6 +133,7 @@ def test_files_below_a_link_go_to_its_target(node, target):
     assert node.read("/var/lib/etc-rancher/node/password") == FLEET["password"]
 
 
+@pytest.mark.slow
 def test_a_template_expands_to_what_it_did(node):
     theirs = case("indent.bu.tftpl") + "    - path: /name\n      contents:\n        inline:\n"
     theirs += "          ${name}\n"
@@ -142,6 +145,7 @@ def test_a_template_expands_to_what_it_did(node):
     assert "/opt/$${c}" in node.read(f"/etc/systemd/system/k3s.service.d/{DROP_IN}")
 
 
+@pytest.mark.slow
 def test_the_way_that_a_refused_template_is_given_works(node, tmp_path):
     assert "ignition.config.merge" in refusal("butane", HEAD + "%{ if a }\nb: c\n%{ endif }\n")
     (tmp_path / "ours.ign").write_text(rendered("ignition", **OWN_SEED))
@@ -152,6 +156,7 @@ def test_the_way_that_a_refused_template_is_given_works(node, tmp_path):
     assert node.password == FLEET["password"]
 
 
+@pytest.mark.slow
 def test_openshift_gets_the_kubelet_hooked_and_no_directory(node):
     text = rendered("butane", case("openshift.bu"), config="name: always\n")
     assert "kubelet.service" in hooked(text) and list(yaml.safe_load(text)["storage"]) == ["files"]
@@ -179,8 +184,8 @@ MOUNTED = LINKS % "/var/state/rancher" + f"systemd: {{units: [{json.dumps(MOUNT)
         ("butane", LINKS % "'${data}/rancher'", "starts with a template's tag"),
         ("butane", MOUNTED, "mount on /var/state"),
         ("butane", HEAD + "systemd: {b: '${indent(6, c)}'}\n", "what line 3 expands to"),
-        ("butane", HEAD + "a: {{ .b }}\n", "Jinja or Go template"),
-        ("ignition", '{"ignition": ${jsonencode(a)}}', "Terraform"),
+        ("butane", HEAD + "a: {{ .b }}\n", "it is a template"),
+        ("ignition", '{"ignition": ${jsonencode(a)}}', "it is a template"),
         ("ignition", case("k3s-node.bu"), "render butane"),
         ("ignition", case("user-data.sh"), "render cloud-init"),
         ("butane", "storage: {files: [{filesystem: root}]}", "Container Linux Config"),
@@ -200,6 +205,11 @@ def test_an_empty_replace_as_butane_prints_it_is_no_replace():
     replace = {"source": None, "verification": {}}
     theirs = json.dumps({"ignition": {"version": "3.0.0", "config": {"replace": replace}}})
     assert "k3s.service" in hooked(rendered("ignition", theirs))
+
+
+def test_butane_has_the_drop_ins_text_once():
+    text = rendered("butane", case("k3s-node.bu"))
+    assert text.count("ensure --unit") == 1 and {"k3s-node.service", "k3s.service"} < hooked(text)
 
 
 LOCKSMITH = with_unit(name="locksmithd.service", mask=True)

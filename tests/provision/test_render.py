@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import pytest
 import yaml
 
-from tests.provision.rendering import written
+from tests.provision.rendering import ScriptHost, script_in, written
 from tests.support import ignition
 from tests.support.node import CONFIG, PROGRAM, SEED, SEED_TEXT, Node, run, vectors
 from tests.support.parts import REPOSITORY, sh
@@ -75,6 +75,7 @@ def test_butane_and_ignition_describe_the_same(variant, inputs):
     }
 
 
+@pytest.mark.slow
 def test_what_real_ignition_writes_gives_the_nodes_password(inputs):
     (inputs / "c.ign").write_text(
         render("ignition", "--node", "Worker-1", "--fleet-key", "key", "--config", "config")
@@ -95,7 +96,7 @@ def test_a_node_gets_its_seed_never_the_key_and_always_the_same_bytes(format_):
     assert render(*options) == text
 
 
-def test_the_examples_are_renders_output_and_valid(inputs):
+def test_the_examples_are_renders_output(inputs):
     sh(
         "sh",
         REPOSITORY / "scripts/render-examples",
@@ -111,12 +112,17 @@ def test_the_examples_are_renders_output_and_valid(inputs):
             butane.read_text(),
         ]
         assert described(compiled.read_text()) == described(butane.read_text())
-        ignition.validate(compiled)
+
+
+@pytest.mark.slow
+def test_the_examples_are_valid():
+    for example in (REPOSITORY / "ignition").glob("*.ign"):
+        ignition.validate(example)
 
 
 @pytest.mark.parametrize("format_", ["cloud-init", "capi"])
 def test_awkward_text_stays_text_in_the_shell_and_for_jinja(format_, inputs):
-    program = f"{inputs}/it's $HOME/nodepw-agent"
+    program = "/opt/it's é $HOME/nodepw-agent"
     text = render(
         format_,
         "--bundle",
@@ -128,19 +134,13 @@ def test_awkward_text_stays_text_in_the_shell_and_for_jinja(format_, inputs):
         "--program",
         program,
     )
-    assert not re.search(r"\{[{%#]|\$\{", text)
-    config = yaml.safe_load(text)
-    spec = config["spec"]["template"]["spec"] if format_ == "capi" else config
-    assert (
-        written(spec.get("files") or spec["write_files"])[CONFIG] == "# é {{ x }}\nname: always\n"
-    )
-    (inputs / "curl").write_text('#!/bin/sh\nprintf %s "$7" >url; printf bundle >"$6"\n')
-    (inputs / "curl").chmod(0o755)
-    script = "/etc/rancher/nodepw-agent/fetch-bundle.sh"
-    fetch = written(spec["files"])[script] if format_ == "capi" else spec["runcmd"][0]
-    sh("sh", "-c", fetch.replace("&& sync ", ""), env={"PATH": f"{inputs}:/usr/bin:/bin"})
-    assert unquote((inputs / "url").read_text()) == AWKWARD
-    assert os.access(program, os.X_OK) and not (inputs / "hit").exists()
+    assert text.isascii() and not re.search(r"\{[{%#]|\$[{a-zA-Z]", text)
+    host = ScriptHost(inputs / "root")
+    host.write("/served", "bundle")
+    host.shell(script_in(text))
+    assert host.texts()[CONFIG] == "# é {{ x }}\nname: always\n"
+    assert unquote(host.read("/asked")) == AWKWARD
+    assert os.access(host.path(program), os.X_OK) and not list(inputs.rglob("hit"))
 
 
 def test_a_cloud_config_base_keeps_all_of_theirs_after_ours(inputs):
@@ -203,8 +203,12 @@ def test_capi_demands_no_tpm_and_leaves_other_resources_alone(inputs):
     first, second = yaml.safe_load_all(render("capi", "--base", "base"))
     spec = second["spec"]["template"]["spec"]
     assert first == cluster and spec["preRKE2Commands"][-1] == "theirs"
-    assert yaml.safe_load(written(spec["files"])[CONFIG]) == {"seed": {"type": "auto"}}
-    assert SEED not in written(spec["files"])
+    assert not [path for path in written(yaml.safe_dump(second)) if "/rancher/" in path]
+
+
+def test_capi_takes_a_generation_for_the_seed_that_each_host_has():
+    setting = written(render("capi", "--generation", "3"))[f"{CONFIG}.d/50-seed.yaml"]
+    assert yaml.safe_load(setting) == {"seed": {"type": "auto", "generation": 3}}
 
 
 def test_a_shared_fleet_key_derives_on_the_node(inputs):
@@ -219,7 +223,7 @@ def test_a_shared_fleet_key_derives_on_the_node(inputs):
         "config",
     )
     node = Node(inputs / "root", "worker-1")
-    for path, content in written(yaml.safe_load(text)["spec"]["template"]["spec"]["files"]).items():
+    for path, content in written(text).items():
         node.write(path, content)
     node.ensure()
     assert node.password == LATER["password"]
@@ -230,7 +234,7 @@ def test_a_sealed_seed_is_embedded_as_it_is(inputs, tang):
         assert (
             run("seed", "seal", "seed", "-o", "sealed", "--root", inputs, *tang.options).status == 0
         )
-    files = written(yaml.safe_load(render("cloud-init", "--seed-file", "sealed"))["write_files"])
+    files = written(render("cloud-init", "--seed-file", "sealed"))
     assert files[SEED] == (inputs / "sealed").read_text()
 
 
@@ -280,7 +284,7 @@ INVENTORY = "butane --fleet-key key --inventory file --out out"
         ),
         ("butane --base file", "storage: {}", 1, "`variant` and `version`"),
         ("ignition --base file", '{"ignition": {"version": "2.2.0"}}', 1, "version 3"),
-        ("cloud-init --base file", "runcmd: echo", 1, "wrong kind"),
+        ("cloud-init --base file", "bootcmd: echo", 1, "wrong kind"),
         ("cloud-init --base file", "a: {{ v1.x }}", 1, "in quotes"),
         (
             "cloud-init --base file --seed-file seed",
@@ -321,7 +325,7 @@ def test_a_package_is_not_taken_for_the_bundle(tmp_path):
 def test_keep_in_firmware_goes_beside_the_users_configuration(format_):
     text = unquote(render(format_, "--keep-in-firmware", "--config", "config"))
     assert f"{CONFIG}.d/50-keep-in-firmware.yaml" in text and "keep-in-firmware: true" in text
-    assert f"{CONFIG}\n" in text or f'{CONFIG}"' in text
+    assert re.search(rf'{CONFIG}["\s]', text)
 
 
 def test_an_out_that_is_a_file_is_reported(inputs):

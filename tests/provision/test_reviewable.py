@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 
 import pytest
@@ -9,12 +10,10 @@ import yaml
 
 from tests.provision.rendering import (
     FETCHED,
-    HOOK,
     case,
     refusal,
     rendered,
     with_findings,
-    written,
 )
 from tests.support.dist import bundle
 from tests.support.node import run
@@ -28,6 +27,7 @@ SHA256 = "ab" * 32
 @pytest.mark.parametrize(
     ("format_", "base"),
     [
+        ("boothook", None),
         ("cloud-init", None),
         ("cloud-init", "#!/bin/sh\n"),
         ("capi", None),
@@ -36,8 +36,9 @@ SHA256 = "ab" * 32
         ("capi", "kind: KThreesConfigTemplate\n"),
     ],
 )
-def test_we_add_under_5000_bytes(format_, base):
-    assert len(rendered(format_, base, keep_in_firmware=True, report=True, **X86)) < 5000
+@pytest.mark.parametrize("program", [X86, {}], ids=["fetched", "in the image"])
+def test_we_add_under_5000_bytes(format_, base, program):
+    assert len(rendered(format_, base, keep_in_firmware=True, report=True, **program)) < 5000
 
 
 @pytest.mark.parametrize("format_", ["butane", "ignition", "cloud-init", "boothook", "capi"])
@@ -91,6 +92,7 @@ def test_combustion_is_refused_with_a_way_that_works():
     ("format_", "name", "options", "code", "says"),
     [
         ("cloud-init", "openrc.yaml", {}, "no-systemd", "OpenRC"),
+        ("butane", "installer-local.bu", {}, "base-is-installer", "installer's RAM"),
         ("butane", "installer.bu", {}, "base-is-installer", "installer's RAM"),
         (
             "butane",
@@ -147,19 +149,6 @@ def test_a_hash_pins_the_download_with_no_file_at_hand():
         assert refused.status == 2 and says in refused.stderr
 
 
-@pytest.mark.parametrize("served", ["right", "wrong"])
-def test_a_node_checks_that_hash(tmp_path, served):
-    program = tmp_path / "bin/nodepw-agent"
-    (tmp_path / "curl").write_text(f'#!/bin/sh\nprintf {served} >"$6"\n')
-    (tmp_path / "curl").chmod(0o755)
-    pinned = {"bundle_url": URL, "bundle_sha256": hashlib.sha256(b"right").hexdigest()}
-    config = yaml.safe_load(rendered("cloud-init", program=str(program), **pinned))
-    fetch = config["runcmd"][0].replace("&& sync ", "")
-    sh("sh", "-c", f"{fetch} || true", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})
-    assert program.exists() == (served == "right")
-    assert str(program) in written(config["write_files"])[HOOK], "the hook is there all the same"
-
-
 @pytest.mark.slow
 def test_a_bundle_pins_itself(tmp_path):
     env = {"NODEPW_AGENT_UNPACK_DIR": str(tmp_path), "PATH": "/usr/bin:/bin"}
@@ -199,6 +188,17 @@ def test_what_is_warned_of_does_not_depend_on_how_it_is_written(theirs, codes):
     assert list(with_findings("cloud-init", theirs, **X86, **EACH)[1]) == codes
 
 
-@pytest.mark.parametrize("format_", ["butane", "ignition"])
-def test_our_part_has_nothing_for_envsubst_to_replace(format_):
-    assert "$" not in rendered(format_, report=True, units=("k3s", "kubelet"), **FETCHED)
+@pytest.mark.parametrize("format_", ["butane", "ignition", "cloud-init", "boothook", "capi"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, FETCHED, {"bundle_url": URL, "bundle_sha256": SHA256, "units": ("k3s-a",)}],
+)
+def test_our_part_has_nothing_for_envsubst_and_hides_the_variable_unasked(format_, options):
+    text = rendered(format_, config="# $name\n", report=True, **options)
+    assert not re.search(r"\$[{a-zA-Z_]", text)
+    assert "chmod 600" in text and "Wants=nodepw-agent-firmware.service" in text
+
+
+def test_a_base_for_envsubst_keeps_its_variables_and_gains_none():
+    text = rendered("butane", case("envsubst.bu"), keep_in_firmware=True, **FETCHED)
+    assert re.findall(r"\$.*", text) == ["${API_HOST}:6443"]

@@ -3,9 +3,8 @@
 import stat
 
 import pytest
-import yaml
 
-from tests.provision.rendering import FLEET, OWN_SEED, rendered
+from tests.provision.rendering import FLEET, OWN_SEED, ScriptHost, rendered, script_in
 from tests.support import ignition
 from tests.support.node import SEED, Node, run
 
@@ -14,6 +13,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.slow
 def test_ignition_makes_the_seed_and_its_directory_private(tmp_path):
     (tmp_path / "c.ign").write_text(rendered("ignition", **OWN_SEED))
     node = Node(tmp_path / "root")
@@ -21,11 +21,15 @@ def test_ignition_makes_the_seed_and_its_directory_private(tmp_path):
     assert (mode(node.path(SEED)), mode(node.path(SEED).parent)) == (0o600, 0o700)
 
 
-def test_cloud_init_is_told_to_make_the_seed_private():
-    """test_user_data.py shows that a boothook gives each file the same mode."""
-    files = yaml.safe_load(rendered("cloud-init", **OWN_SEED))["write_files"]
-    (seed,) = [each for each in files if each["path"] == SEED]
-    assert (seed["owner"], seed["permissions"]) == ("root:root", "0600")
+def test_the_script_makes_the_seed_private_also_over_a_file_that_was_not(tmp_path):
+    host = ScriptHost(tmp_path)
+    host.write(SEED, "the image's", 0o644)
+    host.shell(script_in(rendered("cloud-init", **OWN_SEED)))
+    assert (host.read(SEED), mode(host.path(SEED))) == (FLEET["seed"], 0o600)
+
+
+def test_cluster_api_is_told_to_make_the_script_private():
+    assert "permissions: '0600'" in rendered("capi", fleet_key="key", share_fleet_key=True)
 
 
 @pytest.mark.parametrize("format_", ["ignition", "cloud-init"])

@@ -1,7 +1,6 @@
 """A shared fleet key never passes for a node's own seed, and what has no seed is said."""
 
 import pytest
-import yaml
 
 from tests.provision.rendering import FLEET, OWN_SEED, rendered, with_findings, written
 from tests.support.node import CONFIG, Node, run
@@ -20,7 +19,7 @@ MISHAPS = {
 
 def provisioned(root, name, config):
     node, text = Node(root / name, name), rendered("cloud-init", config=config, **SHARED)
-    for path, content in written(yaml.safe_load(text)["write_files"]).items():
+    for path, content in written(text).items():
         node.write(path, content)
     return node
 
@@ -46,8 +45,8 @@ def test_the_derived_password_outlasts_a_config_yaml_that_has_lost_its_scope(tmp
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({}, "hosts with no usable TPM that are re-imaged or have no disk"),
-        ({"config": "seed: {type: none}"}, "hosts that are re-imaged"),
+        ({}, "hosts whose disk is re-imaged;"),
+        ({"config": "seed: {type: none}"}, "hosts whose disk is re-imaged;"),
         ({"config": "stores: [{path: /state}]"}, "that lose the stores in --config"),
         ({"config": "stores: [{type: tpm-nv}]"}, None),
         ({"config": "seed: {type: tpm}"}, None),
@@ -66,3 +65,4 @@ def test_that_is_one_line_on_stderr():
     result = run("render", "cloud-init")
     (line,) = result.stderr.splitlines()
     assert result.status == 0 and "--keep-in-firmware" in line and "seed" not in line
+    assert "no disk" not in line and "diskless" not in line

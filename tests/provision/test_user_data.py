@@ -2,18 +2,15 @@
 
 import base64
 import gzip
-import os
 import random
 import re
 
 import pytest
 import yaml
 
-from nodepw_agent.provision import units
 from tests.provision.rendering import (
     DROP_IN,
     FETCHED,
-    FLEET,
     HOOK,
     OWN_SEED,
     case,
@@ -24,8 +21,7 @@ from tests.provision.rendering import (
     with_findings,
     written,
 )
-from tests.support.node import CONFIG, LEFTOVER, PASSWORD, SEED, Node
-from tests.support.parts import part, sh
+from tests.support.node import CONFIG
 
 AWKWARD_CONFIG = "---\n# é ${a} %{ if b } {{ c }} {% d %}\nname: always\n"
 AWKWARD = {**FETCHED, "bundle_url": "http://127.0.0.1:1/${a}%{b}{{c}}", "config": AWKWARD_CONFIG}
@@ -43,8 +39,8 @@ OPAQUE = {
     "jinja script": "## template: jinja\n#!/bin/sh\necho {{ v1.region }}\n",
     "ansible": "#cloud-config\nhostname: {{ inventory_hostname }}\n",
     "in a comment": "## template: jinja\n#cloud-config\n# {% set a = 1 %}\nb: '{{ a }}'\n",
-    "a list from a variable": "#cloud-config\nruncmd: ${jsonencode(commands)}\n",
-    "its own modules": "#cloud-config\ncloud_config_modules: [ntp]\n",
+    "a list from a variable": "#cloud-config\nbootcmd: ${jsonencode(commands)}\n",
+    "its own modules": "#cloud-config\ncloud_init_modules: [mounts]\n",
     "stripped by cloud-init": "## template: jinja\n#!/bin/sh\n{%- if a %}\nb\n{%- endif -%}\n",
     "its kind from a variable": "${header}\nruncmd: [a]\n",
 }
@@ -91,6 +87,12 @@ def test_a_gzipped_cloud_config_is_merged_into():
     assert yaml.safe_load(text)["runcmd"][-1] == "echo ${HOME}"
 
 
+@pytest.mark.parametrize("tag", ["${name}", "$name"])
+@pytest.mark.parametrize("end", ["é\n", "\r\n"])
+def test_a_variable_is_not_hidden_in_base64(tag, end):
+    assert f"echo {tag} " in rendered("cloud-init", f"#!/bin/sh\necho {tag} {end}")
+
+
 def test_a_template_has_nothing_of_ours_to_expand():
     theirs, keys = case("directive.yaml.tftpl") + "# é\n", ["a", "b"]
     text = rendered("cloud-init", theirs, **AWKWARD, **OWN_SEED)
@@ -110,17 +112,17 @@ def test_a_last_tag_cannot_strip_the_line_end_before_our_boundary():
 def test_a_template_that_is_yaml_expands_to_what_it_did():
     theirs = case("indent.yaml.tftpl") + "users:\n    ${indent(4, users)}\n"
     values = {"conf": "a: 1\nb: 2", "users": "- x\n- y"}
-    merged = yaml.safe_load(filled_in(rendered("cloud-init", theirs, **AWKWARD), **values))
-    files = written(merged["write_files"])
-    assert files["/etc/rancher/k3s/config.yaml"] == "a: 1\nb: 2\n" and merged["users"] == ["x", "y"]
+    filled = filled_in(rendered("cloud-init", theirs, **AWKWARD), **values)
+    merged, files = yaml.safe_load(filled), written(filled)
+    assert merged["write_files"][0]["content"] == "a: 1\nb: 2\n" and merged["users"] == ["x", "y"]
     assert files[CONFIG] == AWKWARD_CONFIG and HOOK in files
 
 
 @pytest.mark.parametrize(
     ("body", "value"),
     [
-        ("runcmd:\n  - ${x}\n  - last\n", "first\n  - second"),
-        ("runcmd: &anchor\n    - echo ${x}\n", "first\n    - second"),
+        ("bootcmd:\n  - ${x}\n  - last\n", "first\n  - second"),
+        ("bootcmd: &anchor\n    - echo ${x}\n", "first\n    - second"),
         ("users:\n    -   name: ${x}\n", "a\n        shell: /bin/sh"),
         ("ntp:\n     servers: ${x}\n", "\n     - a\n     enabled: true"),
         ("write_files:\n  - path: /a\n    content: |\n      label: ${x}\n", "\n        - a"),
@@ -131,7 +133,7 @@ def test_a_value_of_several_lines_still_fits_its_place(body, value):
     theirs = "#cloud-config\n" + body
     after = yaml.safe_load(filled_in(rendered("cloud-init", theirs), x=value))
     for key, expected in yaml.safe_load(filled_in(theirs, x=value)).items():
-        is_ours_too = key in ("runcmd", "write_files")
+        is_ours_too = key == "bootcmd"
         assert (after[key][-len(expected) :] if is_ours_too else after[key]) == expected
 
 
@@ -153,7 +155,8 @@ UNIT_PATH = "/etc/systemd/system/node.service"
     ],
 )
 def test_an_agent_unit_with_another_name_is_hooked(theirs, unit):
-    assert f"/{unit}.service.d/{DROP_IN}" in rendered("cloud-init", theirs)
+    hook = f"/etc/systemd/system/{unit}.service.d/{DROP_IN}"
+    assert hook in written(rendered("cloud-init", theirs))
 
 
 def test_a_unit_whose_name_is_not_known_yet_is_reported():
@@ -161,6 +164,37 @@ def test_a_unit_whose_name_is_not_known_yet_is_reported():
     _, findings = with_findings("cloud-init", theirs)
     assert "k3s-${name}.service" in findings["unit-not-hooked"].message
     assert "unit-not-hooked" not in with_findings("cloud-init", theirs, units=("k3s-a",))[1]
+
+
+def test_the_advice_for_a_name_with_a_variable_works():
+    theirs = case("unit-variable.yaml.tftpl")
+    fix = with_findings("cloud-init", theirs)[1]["unit-not-hooked"].fix
+    assert "${" not in fix and "fill that in first" in fix and "`--unit`" in fix
+    for base, options in ((filled_in(theirs, site="a"), {}), (theirs, {"units": ["k3s-a"]})):
+        text, findings = with_findings("cloud-init", base, **options)
+        assert HOOK.replace("rke2-agent", "k3s-a") in written(text)
+        assert "unit-not-hooked" not in findings
+
+
+@pytest.mark.parametrize("format_", ["cloud-init", "butane", "ignition", "capi"])
+def test_a_kickstart_file_is_of_no_format_and_its_way_is_the_package(format_):
+    said = refusal(format_, case("kickstart.ks") + "%post\necho ${HOME}\n%end\n")
+    assert "it is no " in said and "install the package" in said
+    assert "template" not in said and "Start it with" not in said
+
+
+@pytest.mark.parametrize(
+    ("format_", "theirs", "way"),
+    [
+        ("butane", case("template-refused.bu"), "ignition.config.merge"),
+        ("ignition", '{"ignition": {"version": "3.3.0"}, @MORE@}', "ignition.config.merge"),
+        ("cloud-init", "#cloud-config\nruncmd: [a]\n<%= more %>\n", "render boothook"),
+        ("capi", "kind: RKE2Config\n@@SPEC@@\n", "helm template"),
+    ],
+)
+def test_a_template_is_called_one_whatever_fills_it_in(format_, theirs, way):
+    said = refusal(format_, theirs)
+    assert "it is a template" in said and way in said and "Correct the file" not in said
 
 
 @pytest.mark.parametrize(
@@ -202,48 +236,3 @@ def test_output_over_16_kib_is_reported(filler, fix):
 def test_our_own_part_fits_in_16_kib(base):
     options = {**FETCHED, **OWN_SEED, "keep_in_firmware": True}
     assert with_findings("cloud-init", base, **options)[1] == {}
-
-
-@pytest.fixture
-def host(tmp_path, namespace):
-    """A Debian root to chroot into, with a systemctl that does nothing."""
-    root, upper, work = (tmp_path / name for name in ("root", "upper", "work"))
-    node, layers = Node(root), f"lowerdir={part('guest-bare')},upperdir={upper},workdir={work}"
-    namespace.sh(f"mkdir {upper} {work}; mount -t overlay overlay -o {layers} {root}")
-    namespace.adopt(node).write("/usr/bin/systemctl", "#!/bin/sh\n", 0o755)
-    node.write("/usr/bin/sync", "#!/bin/sh\n", 0o755)
-    node.through = (*namespace.prefix, "chroot", root)
-    return node
-
-
-def run_boothook(host, script, instance):
-    host.write("/boothook", script)
-    sh(*host.through, "/bin/sh", "/boothook", env={**os.environ, "INSTANCE_ID": instance})
-
-
-def test_the_boothook_writes_what_a_cloud_config_does_once_for_each_instance(host):
-    options = {"config": AWKWARD_CONFIG, "program": "/opt/it's %{a}", **OWN_SEED}
-    script = rendered("boothook", bundle="b.run", **options)
-    run_boothook(host, script, "first")
-    for entry in yaml.safe_load(rendered("cloud-init", **FETCHED, **options))["write_files"]:
-        target = host.path(entry["path"])
-        assert target.read_text() == written([entry])[entry["path"]]
-        assert target.stat().st_mode & 0o777 == int(entry["permissions"], 8)
-    assert host.read(options["program"]) == "#!/bin/sh"
-    host.write(SEED, "the operator's")
-    run_boothook(host, script, "first")
-    assert host.read(SEED) == "the operator's"
-    run_boothook(host, script, "second")
-    assert host.read(SEED) == FLEET["seed"]
-
-
-@pytest.mark.parametrize(
-    "path", [PASSWORD, LEFTOVER, LEFTOVER.replace("rke2", "k3s")], ids=["usual", "rke2", "k3s"]
-)
-def test_the_gate_opens_for_a_password_whatever_the_path_variable(host, path):
-    (line,) = re.findall(r"^ExecStartPre=(.*)", units.gate(), re.M)
-    gate = (*host.through, "/bin/env", "PATH=/nowhere", *line.split())
-    host.write(path, " \n")
-    assert sh("sh", "-c", '"$@"; echo $?', "sh", *gate) != "0\n"
-    host.write(path, "password\n")
-    sh(*gate)

@@ -18,7 +18,7 @@ from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import files, process
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.units import REPORT_TIMER, REPORT_UNIT
+from nodepw_agent.node.units import REPORT_TIMER, REPORT_UNIT
 
 _NAMESPACES = ("ipc", "uts", "net", "mnt")
 _PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/opt/bin")

@@ -4,24 +4,19 @@ import gzip
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from nodepw_agent.agent.launcher import shares_node_directory
 from nodepw_agent.agent.live import PASSWORD_FILE
-from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
-from nodepw_agent.provision import base, capi, multipart
-from nodepw_agent.provision.base_units import file_text, without_comments
-from nodepw_agent.provision.bundle import build_in, build_named, other_file_at
-from nodepw_agent.provision.document import walk
-from nodepw_agent.provision.request import Inputs, RenderOptions
+from nodepw_agent.provision import base, capi
+from nodepw_agent.provision.payload import Inputs, RenderOptions, build_in, build_named, setup_of
+from nodepw_agent.seeds.seed import seed_from
 
 _USER_DATA_LIMIT = 16 << 10
-_COMBUSTION = re.compile(r"^#[ \t]*combustion:|/dev/shm/combustion\b", re.MULTILINE)
 _OPENRC = re.compile(r"\b(rc-update|rc-service|openrc-run|apk_repos)\b|^(- )?apk add\b", re.M)
 _INSTALLER = re.compile(
-    r"\b(flatcar|coreos)-install(?= +[-$\"'])|\bcoreos-installer(?=\b.* install\b)"
-    r"|\bcoreos\.inst\.install_dev\b|/etc/coreos/installer\.d\b"
+    r"\b(flatcar|coreos)-install(er)?\b|\bcoreos\.inst\.install_dev\b|/etc/coreos/installer\.d\b"
 )
 _AGENT_IN_CONTAINER = r"\b(?:docker|podman|nerdctl) run\b.*(?:k3s|rke2)\S* +(?:agent|server)\b"
 _ARCHITECTURES = {
@@ -41,45 +36,49 @@ _FIXED_NAMES = (
 )
 
 
-def refuse_combustion(theirs: bytes) -> None:
-    """It looks like a script for cloud-init, but is run as it is, and so cannot become MIME."""
-    text = multipart.unpacked(theirs).decode(errors="replace")
-    if re.match(r"\s*#(!|[ \t]*combustion:)", text) and _COMBUSTION.search(text):
-        raise base.base_invalid(
-            "it is a Combustion script, which cloud-init does not run",
-            "Leave it as it is, as those hosts run Ignition too. Use `render ignition` without "
-            "--base, and save the output on the script's medium as ignition/config.ign.\n"
-            "With a bundle, add `--program /var/lib/nodepw-agent.run`: Ignition may not see "
-            "/usr/local there.",
-        )
-
-
-def warnings(options: RenderOptions, inputs: Inputs, output: str) -> list[Finding]:
-    text = without_comments("\n".join(_texts(inputs.base or b"")).replace("\r\n", "\n"))
+def about_output(options: RenderOptions, inputs: Inputs, output: str) -> list[Finding]:
+    text = base.without_comments("\n".join(_texts(inputs.base or b"")).replace("\r\n", "\n"))
     text = re.sub(r"[ \t]*\\\n[ \t]*", " ", text)  # A command that goes on in the next line.
     return [
-        *other_file_at(options.bundle_url or "", inputs.bundle),
+        *_about_address(options.bundle_url or "", inputs.bundle),
         *_about_architecture(options, inputs, text),
         *_about_system(text),
         *_about_names(options, text),
         *_about_size(options, output),
+        *_about_reimaging(options, inputs),
     ]
 
 
 def _texts(theirs: bytes) -> Iterator[str]:
     """The base as it is written, and then its commands and files as the node gets them."""
-    for part in multipart.part_contents(theirs):
+    for part in base.part_contents(theirs):
         yield part.decode(errors="replace")
-        with suppress(Problem):
-            yield from map(_on_the_node, walk(Sequence(base.parse_yaml(part))))
+        yield from map(_on_the_node, base.nodes_if_yaml(part))
 
 
 def _on_the_node(node: Node) -> str:
     if isinstance(node, Mapping):
-        text, is_host_name = file_text(node) or "", base.text_at(node, "path") == "/etc/hostname"
+        text, is_host_name = (
+            base.file_text(node) or "",
+            base.text_at(node, "path") == "/etc/hostname",
+        )
         return f"/etc/hostname has: {text.strip()}" if is_host_name else text
     words = node.items if isinstance(node, Sequence) else [node]
     return " ".join(each.text for each in words if isinstance(each, Scalar))
+
+
+def _about_address(url: str, data: bytes) -> list[Finding]:
+    """Whether the address, by its name, serves another file than the one whose hash is pinned."""
+    served, pinned = build_named(url), build_in(data)
+    if not served or not pinned or served == pinned:
+        return []
+    message = (
+        f"The output pins the bundle of {pinned.version} for {pinned.architecture}, but "
+        f"--bundle-url names that of {served.version} for {served.architecture}. "
+        "Nodes would refuse the download."
+    )
+    fix = "Pin the file that is served, with --bundle FILE or --bundle-sha256 HEX."
+    return [warning("bundle-differs", message, fix)]
 
 
 def _about_architecture(options: RenderOptions, inputs: Inputs, text: str) -> Iterator[Finding]:
@@ -181,3 +180,17 @@ def _about_size(options: RenderOptions, output: str) -> Iterator[Finding]:
     what = "One resource's part of the user data" if is_capi else "The output"
     message = f"{what} has {len(data)} bytes, over the 16 KiB of user data that many clouds take."
     yield warning("user-data-large", message, fix)
+
+
+def _about_reimaging(options: RenderOptions, inputs: Inputs) -> Iterator[Finding]:
+    """One line on the hosts that would still lose their password."""
+    setup = setup_of(options, inputs)
+    settings, seed = setup.settings, seed_from(setup.settings.seed)
+    has_seed = options.embedded_file or options.is_per_node or seed.scope == "fleet"
+    in_firmware = options.keep_in_firmware or settings.keep_in_firmware
+    in_firmware |= any(store.in_firmware for store in setup.stores)
+    if has_seed or in_firmware or seed.type not in ("auto", "none"):
+        return
+    hosts = "that lose the stores in --config" if settings.stores else "whose disk is re-imaged"
+    message = f"This does not protect hosts {hosts}; for those, add --keep-in-firmware."
+    yield info("hosts-unprotected", message, "")
