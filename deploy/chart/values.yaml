@@ -17,7 +17,9 @@ installHook: true
 # own files set keeps the host's value. Put no secret here: whoever can read pods can read it.
 config: {}
 
-# Also keep the identity in the TPM, or else in a UEFI variable, so that it survives a re-image.
+# `true` also keeps the identity in the TPM, or else in a UEFI variable, so that it survives a re-image.
+# `false` writes no setting, which means `auto`: firmware is written only where no directory
+# outlasts a reboot. To forbid even that, put `keep-in-firmware: false` in `config`.
 keepInFirmware: false
 
 report:
@@ -37,18 +39,29 @@ removeHook: false
 # With removeHook, also delete each node's saved copies, in firmware too. The live password stays.
 purge: false
 
-# Delete the password Secret of an agent that stays down, so that a new machine can take its name.
-# While a name is free, any holder of the join token can take it. Needs Kubernetes 1.30 or later.
+# Lend the name of an agent that stays down to a new machine, and take it back if the old one returns.
+# While a name is lent, any holder of the join token can take it. Needs Kubernetes 1.30 or later.
 autoRepair:
   enabled: false
-  # How long a Node must have been seen down: 90s, 10m or 1h.
+  # Only log what it would do.
+  dryRun: false
+  # How long a Node must have been down: 90s, 10m or 1h.
   downFor: 10m
   # A label selector for the Nodes, such as `pool=workers`. Empty means every agent.
   selector: ""
-  # Hold back while more of the selected Nodes are down: a share or a count. One is always allowed.
-  maxDown: 40%
-  # Its pod tolerates the usual taints of RKE2's and K3s's servers. Add your own servers' here.
+  # Lend no name while more of the selected agents are down and have their Secret: a share, such as
+  # 40%, or a count. One is always allowed. Empty means no limit.
+  maxDown: ""
+  # Its pod prefers a server, and tolerates the usual taints of RKE2's and K3s's. Add your own here.
   tolerations: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
+    limits:
+      memory: 256Mi
 
 prometheusRule:
   # Needs the Prometheus operator, and kube-state-metrics.

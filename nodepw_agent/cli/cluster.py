@@ -1,5 +1,6 @@
 """The `cluster` group, with `cluster audit` and `cluster repair`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from nodepw_agent.cli.options import (
     finish,
 )
 from nodepw_agent.cli.output import Report, log
-from nodepw_agent.findings import usage
+from nodepw_agent.findings import Aim, usage
 
 app = typer.Typer(
     help="Inspect and mend the cluster's side, through kubectl.",
@@ -70,7 +71,7 @@ def audit(
         with open_cluster(context, kubeconfig) as kubectl:
             return audit_report(kubectl, run_audit(kubectl, fleet, log, names))
 
-    finish(command, as_json)
+    finish(command, as_json, aim=_aim(kubeconfig, context))
 
 
 @app.command(
@@ -111,7 +112,7 @@ def repair(
         str | None, typer.Option(metavar="rke2|k3s", help="Default: the Secrets' suffix.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Delete for a Ready node too.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Carry out the plan.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Carry out the plan.")] = False,
     context: ContextOption = None,
     as_json: JsonOption = False,
     kubeconfig: KubeconfigOption = None,
@@ -129,12 +130,16 @@ def repair(
     timeout: Annotated[
         int | None,
         typer.Option(
-            metavar="SECONDS", min=1, max=86400, help="How long to wait for that pod. Default: 300."
+            metavar="SECONDS",
+            min=0,
+            max=86400,
+            help="How long --down-for lends the names (default 60; 0 leaves them free), or to wait "
+            "for that pod (default 300).",
         ),
     ] = None,
     down_for: Annotated[
         str | None,
-        typer.Option(metavar="DURATION", help="Select the agents that have been down this long."),
+        typer.Option(metavar="DURATION", help="Lend the names of agents down for this long."),
     ] = None,
     orphans: Annotated[
         bool,
@@ -142,50 +147,50 @@ def repair(
     ] = False,
     selector: SelectorOption = None,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Keep doing --down-for, once for each outage.")
+        bool, typer.Option("--watch", help="Keep lending names and taking them back.")
     ] = False,
     max_down: Annotated[
         str | None,
-        typer.Option(
-            metavar="N|N%", help="--watch holds back while more Nodes are down. Default: 40%."
-        ),
+        typer.Option(metavar="N|N%", help="--watch lends no name while more Nodes are down."),
     ] = None,
+    ready_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Exists while --watch can do its work.")
+    ] = None,
+    put_back: Annotated[
+        bool, typer.Option("--put-back", help="Put back the Secrets that are still lent.")
+    ] = False,
 ) -> None:
     """Delete or replace nodes' Secrets.
 
     Deleting one lets in a node that has lost its password. --from-node, --hash, --hashes and
     --fleet-key replace it instead. --down-for and --orphans select among the named nodes, or among
-    all if none is named.
+    all if none is named. --down-for puts back each Secret that no agent claims.
 
-    Shows its plan, and acts only with --yes. Old Secrets are saved in the current directory, except
-    by --watch, which reads no Secret.
+    Shows its plan, and acts only with --yes. The old Secrets are saved in a file in the current
+    directory, except by --watch.
     """
+    aim = _aim(kubeconfig, context)
 
     def command() -> Report:
-        from nodepw_agent.cli.cluster_arguments import (
-            check_pod_options,
-            open_cluster,
-            read_choice,
-            read_request,
-        )
-        from nodepw_agent.cli.cluster_repair import run_repair
-        from nodepw_agent.cluster.hash_pod import find_template
+        from nodepw_agent.cli import cluster_arguments as arguments
+        from nodepw_agent.cli.cluster_repair import run_repair, run_watch
+        from nodepw_agent.cluster.from_node import find_template
 
-        check_pod_options(from_node, image, namespace, timeout)
-        choice = read_choice(down_for, orphans, selector)
+        arguments.check_pod_options(from_node, image, namespace)
+        choice = arguments.read_choice(down_for, orphans, selector)
         if watch:
-            from nodepw_agent.cli.cluster_watch import run_watch
-
-            others = (inventory, one_hash, hashes, fleet_key, generation, distro, with_node_id)
-            if nodes or force or from_node or as_json or set(others) != {None}:
+            others = {inventory, one_hash, hashes, fleet_key, generation, distro, with_node_id}
+            if nodes or force or from_node or put_back or as_json or {*others, timeout} != {None}:
                 raise usage(
-                    "--watch selects its own nodes, only deletes Secrets, and prints no JSON.",
+                    "--watch selects its own nodes, lends their names, and prints no JSON.",
                     "Give it only --down-for, --selector, --orphans, --max-down and --yes.",
                 )
-            run_watch(choice, max_down, yes, context, kubeconfig)
-        if max_down is not None:
-            raise usage("--max-down is for --watch.", "Add --watch, or leave it out.")
-        request = read_request(
+            choice = arguments.check_watched_choice(choice)
+            run_watch(choice, arguments.read_max_down(max_down), yes, ready_file, aim)
+        for flag, value in (("--max-down", max_down), ("--ready-file", ready_file)):
+            if value is not None:
+                raise usage(f"{flag} is for --watch.", "Add --watch, or leave it out.")
+        request = arguments.read_request(
             nodes or (),
             inventory=inventory,
             one_hash=one_hash,
@@ -197,9 +202,15 @@ def repair(
             with_node_id=with_node_id,
             from_node=from_node,
             choice=choice,
+            timeout=timeout,
+            put_back=put_back,
         )
-        with open_cluster(context, kubeconfig) as kubectl:
+        with arguments.open_cluster(context, kubeconfig) as kubectl:
             pod = find_template(kubectl, namespace, image, timeout) if from_node else None
             return run_repair(kubectl, request, pod, yes)
 
-    finish(command, as_json, {"steps": [], "saved": []})
+    finish(command, as_json, {"steps": [], "saved": []}, aim)
+
+
+def _aim(kubeconfig: str | None, context: str | None) -> Aim:
+    return Aim(kubeconfig=kubeconfig and os.path.expanduser(kubeconfig), context=context)

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 from nodepw_agent.agent import names
 from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
-from nodepw_agent.cluster.choice import Choice
 from nodepw_agent.cluster.fleet import Fleet
 from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.outages import MaxDown
-from nodepw_agent.cluster.password_secrets import DISTROS, parse_name
-from nodepw_agent.cluster.plan import RepairOrder
+from nodepw_agent.cluster.model import DISTROS, parse_name
+from nodepw_agent.cluster.plan import Choice, RepairOrder
 from nodepw_agent.cluster.secret_hash import SecretHash
+from nodepw_agent.cluster.watch import MaxDown
 from nodepw_agent.findings import Problem, usage
 from nodepw_agent.host.text import decode, read_argument
 from nodepw_agent.seeds.base import read_seed_argument
 
+_LEND_SECONDS = 60
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 # Besides its `stale_secrets`, what `doctor` calls a refusal that a new Secret may end.
 _REFUSALS = ("corrupt-hash", "rejected-cause-unknown")
@@ -76,21 +76,40 @@ def read_choice(down_for: str | None, orphans: bool, selector: str | None) -> Ch
     return Choice(seconds, orphans, label_selector(selector))
 
 
-def read_max_down(text: str | None) -> MaxDown:
+def read_max_down(text: str | None) -> MaxDown | None:
     if text is None:
-        return MaxDown()
+        return None
     match = re.fullmatch(r"([0-9]{1,9})(%?)", text)
     if not match or (match[2] and int(match[1]) > 100):
         raise usage("--max-down is neither a count nor a share.", "Give one such as 3, or 40%.")
     return MaxDown(int(match[1]), bool(match[2]))
 
 
-def check_pod_options(
-    from_node: bool, image: str | None, namespace: str | None, timeout: int | None
-) -> None:
-    if not from_node and (image, namespace, timeout) != (None, None, None):
+def check_watched_choice(choice: Choice | None) -> Choice:
+    if not choice or not choice.down_for:
+        raise usage("--watch needs a --down-for that is above zero.", "Add --down-for 10m.")
+    if choice.orphans and choice.selector:
         raise usage(
-            "--image, --namespace and --timeout are for the pod of --from-node.",
+            "A Secret with no Node has no labels, so --orphans would reach beyond --selector.",
+            "Leave --orphans out. --watch takes the Secrets of the Nodes that it sees deleted.",
+        )
+    return choice
+
+
+def read_lend_for(timeout: int | None, from_node: bool, choice: Choice | None) -> int:
+    if choice and choice.down_for is not None:
+        return _LEND_SECONDS if timeout is None else timeout
+    if timeout is not None and not from_node:
+        raise usage("--timeout is for --down-for or the pod of --from-node.", "Leave it out.")
+    if timeout == 0:
+        raise usage("--timeout 0 gives the pod of --from-node no time.", "Give it 60 or more.")
+    return 0
+
+
+def check_pod_options(from_node: bool, image: str | None, namespace: str | None) -> None:
+    if not from_node and (image, namespace) != (None, None):
+        raise usage(
+            "--image and --namespace are for the pod of --from-node.",
             "Add --from-node, or leave them out. The Secrets are always in kube-system.",
         )
     if image is not None and not image.strip():
@@ -122,11 +141,17 @@ def read_request(
     force: bool,
     distro: str | None,
     with_node_id: bool | None,
-    from_node: bool = False,
-    choice: Choice | None = None,
+    from_node: bool,
+    choice: Choice | None,
+    timeout: int | None,
+    put_back: bool,
 ) -> RepairOrder:
     # Always `is None`: `--hash "$UNSET"` must not turn a replacement into a deletion.
     sources = sum(source is not None for source in (one_hash, hashes_file, fleet_key)) + from_node
+    if put_back and (choice or sources or force):
+        raise usage(
+            "--put-back only puts back the Secrets that are lent.", "Give it only names and --yes."
+        )
     if choice and (sources or force):
         raise usage(
             "--down-for and --orphans only delete Secrets, and never that of a Ready Node.",
@@ -143,7 +168,7 @@ def read_request(
     hashes = {} if hashes_file is None else read_hashes(hashes_file)
     listed, is_doctors = ([], False) if inventory is None else _read_inventory(inventory)
     wanted = list(dict.fromkeys([*node_names(nodes), *listed])) or list(hashes)
-    if not wanted and not choice:
+    if not (wanted or choice or put_back):
         raise usage(
             "No node is named.", "Name the nodes, or give --inventory, --down-for or --orphans."
         )
@@ -159,7 +184,11 @@ def read_request(
         )
     fleet = read_fleet(fleet_key, generation)
     order = RepairOrder(wanted, hashes, fleet, force, distro, with_node_id, from_node, choice)
-    return order._replace(from_logs=frozenset(listed if is_doctors else ()))
+    return order._replace(
+        from_logs=frozenset(listed if is_doctors else ()),
+        lend_for=read_lend_for(timeout, from_node, choice),
+        put_back=put_back,
+    )
 
 
 def _read_inventory(path: str) -> tuple[list[str], bool]:

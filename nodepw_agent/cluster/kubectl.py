@@ -1,20 +1,30 @@
-"""Finding kubectl, and talking to one context through it."""
+"""Reaching one context through kubectl, which handles the login as it does for the operator.
 
-import json
+Starting kubectl costs about 70 ms of CPU, so one `kubectl proxy`, on a private Unix socket, serves
+all the requests of a command. A proxy also passes headers on, which is the only way to list
+Secrets without their metadata.
+"""
+
 import os
-import re
 import shutil
-import threading
-import weakref
-from contextlib import suppress
-from http.client import HTTPConnection
+import socket
+import tempfile
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 from urllib.parse import SplitResult, urlsplit
 
+from urllib3 import HTTPConnectionPool
+from urllib3.connection import HTTPConnection
+
 from nodepw_agent.agent.profiles import PROFILES
-from nodepw_agent.cluster.api import SECONDS, ApiClient, Document, KubectlFailed, is_in_pod
-from nodepw_agent.cluster.proxy import KubectlProxy
-from nodepw_agent.findings import Problem
+from nodepw_agent.cluster.api import (
+    REQUESTS_AT_ONCE,
+    SECONDS,
+    ApiClient,
+    KubectlFailed,
+    is_in_pod,
+)
+from nodepw_agent.findings import Aim, Problem, kubectl_command
 from nodepw_agent.host import process
 from nodepw_agent.host.deadline import Deadline
 
@@ -22,9 +32,22 @@ _RKE2_KUBECTL = f"{PROFILES['rke2'].data_dir}/bin/kubectl"
 _RKE2_KUBECONFIG = "/etc/rancher/rke2/rke2.yaml"
 # sudo often leaves these off PATH.
 _K3S_PROGRAMS = ("/usr/local/bin/k3s", "/opt/bin/k3s")
-_MOST_OUTPUT = 1 << 30
 _LOGIN_SECONDS = 600
 _PLUGIN_FAILED = "getting credentials"  # kubectl's words.
+# Whoever reaches the socket acts with our credentials, so it serves only what we use.
+_ONLY = (
+    "--accept-paths=/(version|api/v1/(nodes|events|namespaces/[^/]+/(pods|events)"
+    "|namespaces/kube-system/secrets)(/[^/]+)?|apis/apps/v1/(namespaces/[^/]+/)?daemonsets"
+    "|apis/admissionregistration.k8s.io/v1/[a-z]+webhookconfigurations)$",
+    "--reject-methods=^PATCH$",
+)
+# Starts kubectl beside a watcher. However we end, even by SIGKILL, the pipe in $1 closes. The
+# watcher then removes the socket's directory, $2, and kills its process group, which has kubectl.
+_WATCHED = """
+{ read -r _; command -p rm -rf -- "$2"; kill -s KILL 0; } <"$1" >/dev/null 2>&1 &
+shift 2
+exec "$@"
+"""
 
 
 class Kubectl(ApiClient):
@@ -34,14 +57,14 @@ class Kubectl(ApiClient):
         self._program = find_program() or _missing()
         self._env = {"KUBERC": "off", **_default_kubeconfig()}  # A kuberc changes flags' defaults.
         file_flag = [] if kubeconfig is None else [f"--kubeconfig={kubeconfig}"]
-        self._pinned = asked = file_flag + ([] if context is None else [f"--context={context}"])
+        self._pinned = file_flag + ([] if context is None else [f"--context={context}"])
         self.context, server, self._login_plugin = self._read_context()
+        aim = Aim(kubeconfig=kubeconfig, context=context)
         # Behind Rancher, the path of the server's URL is what picks the cluster.
-        super().__init__(server.netloc.rpartition("@")[2], server.path.rstrip("/"), asked)
+        super().__init__(server.netloc.rpartition("@")[2], server.path.rstrip("/"), aim)
         # Pinned, so that `use-context` in another terminal cannot move a repair half way.
         self._pinned = file_flag + ([f"--context={self.context}"] if self.context else [])
-        self._proxy: KubectlProxy | None = None
-        self._starting = threading.Lock()
+        self._proxy = ExitStack()
 
     def __str__(self) -> str:
         return f"Context {self.context}" if self.context else "This pod's cluster"
@@ -58,36 +81,35 @@ class Kubectl(ApiClient):
 
     def close(self) -> None:
         super().close()
-        if self._proxy:
-            self._proxy.close()
-            self._proxy = None
+        self._proxy.close()
 
-    def run(self, *arguments: str, body: Document | None = None) -> bytes:
-        try:
-            result = process.run(
-                [*self._program, *arguments, *self._pinned],
-                Deadline(SECONDS),
-                stdin=json.dumps(body).encode() if body else b"",
-                env=self._env,
-                limit=_MOST_OUTPUT,
-            )
-        except process.ProgramError as failure:
-            raise KubectlFailed(str(failure)) from None
-        if result.status:
-            raise _failure(result)
-        return result.stdout
-
-    def _connect(self) -> HTTPConnection:
-        with self._starting:
-            if not self._proxy:
-                kubectl = [*self._program, *self._pinned]
-                try:
-                    proxy = KubectlProxy(kubectl, self._env, SECONDS, bool(self._login_plugin))
-                except process.ProgramError as failure:
-                    raise KubectlFailed(str(failure)) from None
-                self._proxy = proxy
-                weakref.finalize(self, proxy.close)  # For a caller with no `with` block.
-            return self._proxy.connect(self.timeout)
+    def _open_pool(self) -> HTTPConnectionPool:
+        with ExitStack() as cleanup:
+            directory = tempfile.mkdtemp(prefix="nodepw-", dir=_short_temporary_directory())
+            cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+            address = os.path.join(directory, "socket")
+            reader, writer = os.pipe()
+            for end in (reader, writer):
+                cleanup.callback(os.close, end)
+            shell = ["/bin/sh", "-c", _WATCHED, "sh", f"/dev/fd/{reader}", directory]
+            proxy = [*self._program, *self._pinned, "proxy", f"--unix-socket={address}", *_ONLY]
+            try:
+                child = process.Child(
+                    [*shell, *proxy],
+                    Deadline(SECONDS),
+                    env=self._env,
+                    pass_fds=[reader],
+                    may_prompt=bool(self._login_plugin),
+                )
+                output = child.output()
+                cleanup.callback(output.close)  # Which ends the child.
+                is_listening = next(output, b"")  # kubectl prints a line once it listens.
+            except process.ProgramError as failure:
+                raise KubectlFailed(f"its proxy did not start: {failure}") from None
+            if not is_listening:
+                raise KubectlFailed(process.Result(child.status, b"", child.stderr).complaint())
+            self._proxy = cleanup.pop_all()
+        return _unix_socket_pool(address)
 
     def _log_in(self) -> None:
         """The proxy runs the plugin at its first request, which may have to wait for a person."""
@@ -103,7 +125,7 @@ class Kubectl(ApiClient):
             raise Problem(
                 "kubectl-failed",
                 f"kubectl's login plugin {self._login_plugin} gave no credentials: {complaint}.",
-                f"Log in, then run this again: {self.command('kubectl', 'get', 'nodes')}",
+                ("Log in, then run this again: ", kubectl_command("get", "nodes")),
             )
 
     def _plugins_complaint(self) -> str:
@@ -117,25 +139,27 @@ class Kubectl(ApiClient):
             return "".join(failure.said.partition(_PLUGIN_FAILED)[1:])
         finally:
             self.timeout = usual
-            super().close()  # Its connection has the long time-out.
         return ""
 
     def _read_context(self) -> tuple[str, SplitResult, str]:
         """The context's name, its server, and its login plugin if it has one."""
         fields = (".current-context", ".clusters[0].cluster.server", ".users[0].user.exec.command")
         template = "".join(f'{{{field}}}{{"\\n"}}' for field in fields)
+        view = ["config", "view", "--minify", f"--output=jsonpath={template}", *self._pinned]
         try:
-            view = self.run("config", "view", "--minify", f"--output=jsonpath={template}")
-        except KubectlFailed as failure:
+            result = process.run([*self._program, *view], Deadline(SECONDS), env=self._env)
+        except process.ProgramError as failure:
+            raise KubectlFailed(str(failure)) from None
+        if result.status:
             if is_in_pod() and not self._pinned:
                 return "", urlsplit(""), ""  # In a pod, kubectl needs no kubeconfig.
             raise Problem(
                 "kubeconfig-unusable",
-                f"kubectl has no cluster to talk to: {failure.said}.",
+                f"kubectl has no cluster to talk to: {result.complaint()}.",
                 "Give --kubeconfig a file that you may read, and pick one of "
                 "`kubectl config get-contexts` with --context. On a server, run this as root.",
-            ) from None
-        context, server, plugin, *_ = (view.decode(errors="replace") + "\n\n").split("\n")
+            )
+        context, server, plugin, *_ = (result.stdout.decode(errors="replace") + "\n\n").split("\n")
         return context, urlsplit(server if "://" in server else f"//{server}"), plugin
 
 
@@ -164,15 +188,18 @@ def _default_kubeconfig() -> dict[str, str]:
     )
 
 
-def _failure(result: process.Result) -> KubectlFailed:
-    from_server = re.search(
-        rb"^Error from server(?: \((\w+)\))?: (.{1,500})",
-        result.stderr,
-        re.MULTILINE,
-    )
-    if from_server:
-        said = from_server[2].decode(errors="replace").rstrip(". ")
-        return KubectlFailed(said, (from_server[1] or b"").decode())
-    # kubectl logs each retry before it sums up.
-    summary = re.sub(rb"(?m)^[IWE]\d{4} .*\n", b"", result.stderr).strip() or result.stderr
-    return KubectlFailed(result._replace(stderr=summary).complaint())
+def _unix_socket_pool(address: str) -> HTTPConnectionPool:
+    class Connection(HTTPConnection):
+        def connect(self) -> None:
+            self.sock = socket.socket(socket.AF_UNIX)
+            self.sock.connect(address)
+
+    pool = HTTPConnectionPool("localhost", maxsize=REQUESTS_AT_ONCE)
+    pool.ConnectionCls = Connection
+    return pool
+
+
+def _short_temporary_directory() -> str:
+    """A socket's path may have about 100 bytes."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) < 70 else "/tmp"

@@ -31,6 +31,10 @@ class SecretHash(NamedTuple):
         key = base64.b64encode(self.key).decode().rstrip("=")
         return f"$1:{self.salt.hex()}:{self.log_cost}:{self.block_size}:{self.parallelism}:{key}"
 
+    def encoded(self) -> str:
+        """As a Secret's data has it."""
+        return base64.b64encode(str(self).encode()).decode()
+
     def matches(self, password: str) -> bool:
         return hmac.compare_digest(self._key_for(password, len(self.key)), self.key)
 

@@ -1,230 +1,317 @@
-"""`cluster repair --watch`: follow the Nodes, and do what the rules in outages.py say.
+"""`cluster repair --watch`: apply the rule of lending.py, again and again.
 
-It works in rounds. Each is one short watch that the API server itself ends, which shows that the
-Nodes are known as they are now. Only such a round moves the clock, and only after one does it act.
+It works in rounds. A short watch of the Nodes tells which names to look at, and each of those is
+then read anew. So what it remembers can delay a move, but never causes a wrong one.
 """
 
 import random
 import time
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta, timezone
+from functools import partial
+from typing import NamedTuple, NoReturn
 
-from nodepw_agent.cluster import node_events, password_secrets
-from nodepw_agent.cluster.api import ApiClient, KubectlFailed
-from nodepw_agent.cluster.choice import Choice, list_orphans
-from nodepw_agent.cluster.fleet import Progress
-from nodepw_agent.cluster.listing import Listing
-from nodepw_agent.cluster.nodes import NODES_PATH, ClusterNode, describe, read_node
-from nodepw_agent.cluster.outages import (
-    MaxDown,
-    Move,
-    Outage,
-    after_change,
-    after_look,
-    count_down,
-    next_move,
+from nodepw_agent.cluster import advice, lending, model, repair
+from nodepw_agent.cluster.api import (
+    ApiClient,
+    KubectlFailed,
+    in_parallel,
 )
-from nodepw_agent.cluster.password_secrets import DISTROS, PasswordSecret, SecretName
-from nodepw_agent.cluster.plan import Step, decide
-from nodepw_agent.cluster.repair import rehearse, repair, signals_held
-from nodepw_agent.cluster.wording import count, duration
-from nodepw_agent.findings import Finding
-from nodepw_agent.host.deadline import Deadline
+from nodepw_agent.cluster.fleet import Progress
+from nodepw_agent.cluster.lending import Copy, Entries, Ledger, Move, NameState
+from nodepw_agent.cluster.model import DISTROS, ClusterNode, SecretName
+from nodepw_agent.cluster.node_watch import NodeWatch
+from nodepw_agent.cluster.plan import Choice, Step, decide, list_orphans
+from nodepw_agent.cluster.wording import count
+from nodepw_agent.findings import Finding, Problem, warning
+from nodepw_agent.supervisor.report_format import time_text
 
-_LONGEST_ROUND = 10
-_WORK_SECONDS = 5  # After this long, what a round has shown counts as stale.
-_ANSWER_SECONDS = 30
+_LONGEST_ROUND = 4
+_NAMES_PER_ROUND = 64  # So that a Node which returns does not wait while thousands are lent.
+_ANSWER_SECONDS = 65  # The API server itself gives up on a request after a minute.
 _LONGEST_PAUSE = 30
-# The API server's reasons that no second try will mend.
-_MISTAKES = ("BadRequest", "Forbidden")
+_NOBODY = SecretName("nodepw-agent-self-test", DISTROS[0])
+
+
+class MaxDown(NamedTuple):
+    number: int
+    is_percent: bool
+
+    def of(self, selected: int) -> int:
+        """One is always allowed, or a pool of two could never replace a node."""
+        return max(1, selected * self.number // 100 if self.is_percent else self.number)
+
+    def __str__(self) -> str:
+        return f"{self.number}{'%' * self.is_percent}"
 
 
 class Watcher:
     def __init__(
-        self, kubectl: ApiClient, choice: Choice, max_down: MaxDown, may_act: bool, log: Progress
+        self,
+        kubectl: ApiClient,
+        choice: Choice,
+        max_down: MaxDown | None,
+        may_act: bool,
+        log: Progress,
+        set_ready: Callable[[bool], None],
     ) -> None:
-        # A request that was held up is not sent again: the next round decides anew.
-        kubectl.timeout, kubectl.patience = _ANSWER_SECONDS, 0
+        kubectl.timeout = _ANSWER_SECONDS
         self._kubectl, self._choice, self._max_down = kubectl, choice, max_down
-        self._may_act, self._log = may_act, log
-        self._listing = Listing(kubectl, NODES_PATH, label_selector=choice.selector)
-        self._agents: dict[str, ClusterNode] = {}
-        self._servers: set[str] = set()  # By name. One stays here when its Node is deleted.
-        self._outages: dict[str, Outage] = {}
-        self._told: dict[str, str] = {}  # The cause that each name was last held back for.
-        self._unsent: list[tuple[str, ClusterNode | None, str, str]] = []
-        self._now = self._orphans_due = 0.0
+        self._may_act, self._log, self._set_ready = may_act, log, set_ready
+        self._down_for = timedelta(seconds=choice.seconds)
+        self._retry = min(self._down_for, timedelta(seconds=_LONGEST_PAUSE))
+        self._nodes = NodeWatch(kubectl, choice.selector, log)
+        self._ledger = Ledger(kubectl)
+        self._next_look: dict[str, datetime] = {}
+        self._without_secret: set[str] = set()
+        self._failing: set[str] = set()
+        self._told: dict[str, str] = {}  # What was last said of each name.
+        self._trouble: str | None = None  # Empty while it is Ready.
+        self._self_test_due = self._orphans_due = _now()
 
     def run(self) -> NoReturn:
-        has_started = is_listed = False
-        failures = 0
+        self._set_ready(False)
+        round_seconds = min(max(self._choice.seconds // 10, 1), _LONGEST_ROUND)
+        has_started, pause = False, 1
         while True:
             try:
-                if not is_listed:
-                    self._list()
-                    has_started = is_listed = True
-                if self._follow():
-                    self._work()
-                if failures:
-                    self._log("The API server answers again.")
-                failures = 0
+                self._nodes.follow(round_seconds)
+                has_started = True
+                self._note_trouble(self._work())
+                pause = 1
             except KubectlFailed as failure:
-                if failure.reason in _MISTAKES and not has_started:
+                # No second try mends a bad selector, or the wrong kubeconfig.
+                if failure.reason in ("BadRequest", "Forbidden") and not has_started:
                     raise
-                failures += 1
-                pause = max(failure.retry_after, min(2 ** min(failures - 1, 5), _LONGEST_PAUSE))
-                self._log(f"Not watching, and trying again in {pause} s: {failure.said}.")
-                # Unless the server was merely busy, it may be back with a restored etcd.
-                is_listed = is_listed and bool(failure.retry_after)
+                self._note_trouble(f"{failure.said}.")
+                self._nodes.list_again()
                 self._kubectl.close()
                 time.sleep(pause * random.uniform(1, 1.2))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            except Problem as problem:
+                self._note_trouble(str(problem))
 
-    def _list(self) -> None:
-        # Each page is asked for again if need be, or a busy server would never get to the last.
-        self._kubectl.patience = _ANSWER_SECONDS
-        try:
-            nodes = {node.name: node for node in map(describe, self._listing.objects())}
-        finally:
-            self._kubectl.patience = 0
-        for name in self._agents.keys() - nodes.keys():
-            self._note(self._agents[name], has_left=True)
-        for node in nodes.values():
-            self._note(node, has_left=False)
-        self._log(
-            f"Watching {count(len(self._agents), 'Node')} of agents, "
-            f"{count_down(self._outages)} down."
-        )
+    def _note_trouble(self, trouble: str) -> None:
+        if trouble != self._trouble:
+            self._set_ready(not trouble)
+            self._log(f"Not ready: {trouble}" if trouble else "Ready.")
+        self._trouble = trouble
 
-    def _follow(self) -> bool:
-        """One round's watch. False if it was cut short, and so shows nothing."""
-        seconds = min(max(self._choice.seconds // 10, 1), _LONGEST_ROUND)
-        started = time.monotonic()
-        for document, has_left in self._listing.changes(seconds):
-            self._note(describe(document), has_left)
-        lasted = time.monotonic() - started
-        time.sleep(max(0.0, 0.5 - lasted))  # Or a server that ends each at once is flooded.
-        self._now += min(lasted, seconds)
-        # One that took too long was not read as it came, as when this process was suspended.
-        return 0.9 <= lasted <= seconds + _WORK_SECONDS
+    def _work(self) -> str:
+        """One round. Returns what keeps it from doing all of its work, if anything does."""
+        entries = self._ledger.read()
+        look = partial(self._look, entries, entries.by_name())
+        states = [state for found in in_parallel(look, self._due(entries)) for state in found]
+        by_move: dict[Move, list[NameState]] = {move: [] for move in Move}
+        for state in states:
+            by_move[self._next_move(state)].append(state)
+        ended = by_move[Move.DROP_COPIES] + self._each(self._put_back, by_move[Move.PUT_BACK])
+        if ended and self._may_act:
+            self._ledger.drop(copy for state in ended for copy in state.copies)
+        self._lend(by_move[Move.LEND])
+        self._each(self._delete, by_move[Move.DELETE])
+        if self._may_act:
+            self._ledger.note_roles(self._nodes.servers, self._nodes.agents)
+        self._test_rights()
+        return f"it is held back for {count(len(self._failing), 'name')}." if self._failing else ""
 
-    def _note(self, node: ClusterNode, has_left: bool) -> None:
-        name, before = node.name, self._outages.get(node.name)
-        outage = after_change(before, node, has_left, self._now)
-        if outage and has_left and self._choice.selector and read_node(self._kubectl, name):
-            outage = None  # It was not deleted: it only lost its labels.
-        (self._servers.add if node.is_server else self._servers.discard)(name)
-        if has_left or node.is_server:
-            self._agents.pop(name, None)
-        else:
-            self._agents[name] = node._replace(report=None)
-        if outage is not before:
+    def _due(self, entries: Entries) -> list[str]:
+        now, nodes = _now(), self._nodes
+        if self._choice.orphans and now >= self._orphans_due:
+            for name, _ in list_orphans(self._kubectl):
+                nodes.deleted.setdefault(name, now)
+                self._next_look.setdefault(name, now)
+            self._orphans_due = now + self._down_for
+        self._next_look.update(dict.fromkeys(nodes.changed, now))
+        nodes.changed.clear()
+        returned = {copy.name.node for copy in entries.copies}.difference(nodes.down)
+        for name in returned:
+            self._next_look.setdefault(name, now)
+        due = [name for name, moment in self._next_look.items() if moment <= now]
+        due.sort(key=lambda name: (name not in returned, self._next_look[name]))
+        return due[:_NAMES_PER_ROUND]
+
+    def _look(
+        self, entries: Entries, copies: dict[SecretName, list[Copy]], name: str
+    ) -> list[NameState]:
+        """The name's RKE2 and K3s Secrets, as far as there is or was one."""
+        nodes, names = self._nodes, [SecretName(name, distro) for distro in DISTROS]
+        node = model.read_node(self._kubectl, name)
+        has_copies = any(each in copies for each in names)
+        if has_copies and not node:  # Perhaps while no watcher was running.
+            nodes.deleted.setdefault(name, _now())
+        was_server = name in nodes.servers or name in entries.servers
+        is_server = node.may_be_server(was_server) if node else was_server
+        may_be_freed = not is_server and name in (nodes.selected if node else nodes.deleted)
+        is_gone = not node or node.is_down
+        if not (has_copies or (is_gone and may_be_freed)):
             self._forget(name)
-            if outage:
-                self._outages[name] = outage
+            return []
+        self._failing.discard(name)
+        try:
+            secrets = [model.peek_secret(self._kubectl, each) for each in names]
+        except KubectlFailed as failure:
+            self._fail(name, node, failure)
+            return []
+        (self._without_secret.discard if any(secrets) else self._without_secret.add)(name)
+        # A Secret that appears after this moment is not due any sooner.
+        self._next_look[name] = _now() + (self._down_for if is_gone else timedelta())
+        deleted = nodes.deleted.get(name)
+        if not any(secrets) and deleted and _now() > deleted + self._down_for:
+            self._forget(name)
+        return [
+            NameState(each, node, secret, copies.get(each, ()), may_be_freed, deleted)
+            for each, secret in zip(names, secrets, strict=True)
+            if secret or each in copies
+        ]
 
     def _forget(self, name: str) -> None:
-        self._outages.pop(name, None)
+        self._next_look.pop(name, None)
         self._told.pop(name, None)
+        self._without_secret.discard(name)
+        self._failing.discard(name)
+        self._nodes.deleted.pop(name, None)
 
-    def _work(self) -> None:
-        fresh = Deadline(_WORK_SECONDS)
-        self._send_events(fresh)
-        down, selected = count_down(self._outages), len(self._agents)
-        too_many = down > self._max_down.of(selected)
-        crowd = (
-            f"{down} of {count(selected, 'agent')} are down, which is more than --max-down "
-            f"{self._max_down} allows. That may be a partition, and not a replacement."
-        )
-        # Those that have waited longest come first, in case there is not time for all.
-        for name in sorted(self._outages, key=lambda each: self._outages[each].looked):
-            move = self._next_move(name, too_many)
-            if move is Move.HOLD:
-                self._hold_back(name, "max-down", crowd)
-            elif move is Move.LOOK and fresh.remaining:
-                secrets = self._look(name)
-                is_due = secrets is not None and self._next_move(name, too_many) is Move.DELETE
-                if is_due and fresh.remaining:
-                    self._free(name, secrets or [], fresh)
-        self._send_events(fresh)
-        if self._choice.orphans and self._now >= self._orphans_due:
-            self._orphans_due = self._now + self._choice.seconds
-            for orphan in list_orphans(self._kubectl):
-                if orphan.node not in self._servers:
-                    self._outages.setdefault(orphan.node, Outage(None, self._now))
-
-    def _next_move(self, name: str, too_many: bool) -> Move:
-        outage = self._outages[name]
-        move, self._outages[name] = next_move(outage, self._now, self._choice.seconds, too_many)
+    def _next_move(self, state: NameState) -> Move:
+        name, move = state.name.node, lending.next_move(state, _now(), self._down_for)
+        if move is not Move.WAIT:
+            self._look_again(name, _now() + self._retry)  # In case this round does not get to it.
+        elif free := lending.free_at(state, self._down_for):
+            self._look_again(name, free)
+            self._say_once(name, f"{_absence(state)}. Its name will be free at {time_text(free)}.")
+        if move is Move.DROP_COPIES and self._may_act:
+            why = "it has a Secret" if state.secret else "its Node was deleted"
+            self._log(f"Dropping the copy of {state.name}: {why}.")
         return move
 
-    def _look(self, name: str) -> list[PasswordSecret] | None:
-        """The name's Secrets, or None if the API server refuses even a dry run."""
-        outage = self._outages[name]
+    def _put_back(self, state: NameState) -> bool:
+        name = state.name.node
+        if not self._may_act:
+            self._say_once(name, f"Would put back {state.name}: {name} reports again.")
+        elif lending.put_back(self._kubectl, state):
+            message = f"Put back {state.name}: {name} reports again, and nobody claimed its name."
+            self._tell(name, state.node, repair.PUT_BACK, message)
+        return True
+
+    def _lend(self, states: Sequence[NameState]) -> None:
+        if states and (crowd := self._too_many_down()):
+            for state in states:
+                self._hold_back(state.name.node, state.node, warning("max-down", crowd, ""))
+            return
+        states = self._each(self._may_delete, states)
+        copies = {s.name: lending.copy_of(s.secret, s.node) for s in states if s.secret and s.node}
+        if not copies:
+            return
         try:
-            found = [password_secrets.peek(self._kubectl, SecretName(name, d)) for d in DISTROS]
-        except KubectlFailed as failure:
-            if failure.retry_after or not failure.reason:
-                raise
-            self._outages[name] = outage._replace(looked=self._now)
-            self._hold_back(name, "look", f"Its Secret could not be deleted: {failure.said}.")
-            return None
-        secrets = [secret for secret in found if secret]
-        self._outages[name] = after_look(outage, frozenset(s.uid for s in secrets), self._now)
-        return secrets
+            self._ledger.set_aside(list(copies.values()))
+        except Problem as problem:
+            for state in states:
+                self._fail(state.name.node, state.node, problem)
+            return
+        if lent := self._each(self._delete_secret, states):
+            self._ledger.set_aside([copies[state.name] for state in lent])
 
-    def _free(self, name: str, secrets: list[PasswordSecret], fresh: Deadline) -> None:
-        node, length = self._outages[name].node, duration(self._choice.seconds)
-        why = (
-            f"{name} has been down for {length}" if node else f"{name} has had no Node for {length}"
+    def _delete(self, state: NameState) -> bool:
+        return self._may_delete(state) and self._delete_secret(state)
+
+    def _may_delete(self, state: NameState) -> bool:
+        name, step = state.name.node, _step(state)
+        if step.finding:
+            self._hold_back(name, state.node, step.finding)
+            return False
+        repair.prepare(self._kubectl, step)
+        if not self._may_act:
+            self._say_once(name, f"Would delete {state.name}: {_absence(state)}.")
+        return self._may_act
+
+    def _delete_secret(self, state: NameState) -> bool:
+        name, node = state.name.node, state.node
+        assert state.secret
+        has_changed = repair.node_changed(self._kubectl, _step(state))
+        if has_changed or not model.delete_secret(self._kubectl, state.secret):
+            self._look_again(name, _now())
+            return False
+        self._without_secret.add(name)
+        message = f"Deleted {state.name}: {_absence(state)}. {repair.what_follows(node)}"
+        self._tell(name, node, repair.DELETED, message)
+        return True
+
+    def _too_many_down(self) -> str:
+        agents = self._nodes.selected - self._nodes.servers
+        down = len(agents.intersection(self._nodes.down) - self._without_secret)
+        if not self._max_down or down <= self._max_down.of(len(agents)):
+            return ""
+        return (
+            f"{down} of {count(len(agents), 'agent')} are down and have their Secret, which is "
+            f"more than --max-down {self._max_down} allows."
         )
-        if secrets and node and node_events.has_deletion_event(self._kubectl, node):
-            self._log(f"Keeping the Secret of {name}: one was deleted in this outage already.")
-            secrets = []
-        steps = [decide(self._kubectl, Step(s.name, "skip", s, node=node)) for s in secrets]
-        refusal = next((step.finding for step in steps if not step.is_change), None)
-        if refusal := refusal or rehearse(self._kubectl, steps).failure:
-            return self._hold_back(name, refusal.code, refusal.message)
-        if steps and not self._may_act:
-            self._log(f"Would delete {_names(steps)}, with --yes: {why}.")
-        elif steps:
-            if not fresh.remaining:
-                return None
-            if failure := self._delete(name, steps, why):
-                return self._hold_back(name, failure.code, failure.message)
-        self._outages[name] = self._outages[name]._replace(is_settled=True)
-        return None if node else self._forget(name)
 
-    def _delete(self, name: str, steps: list[Step], why: str) -> Finding | None:
-        with signals_held():  # So that no deletion goes untold.
-            result = repair(self._kubectl, steps, lambda _line: None)
-            if result.done:
-                message = (
-                    f"Deleted {_names(result.done)}: {why}. The next agent to use the name "
-                    "registers its password."
-                )
-                self._tell(name, node_events.DELETED, message)
-        return result.failure or next(iter(result.passed_over), None)
+    def _test_rights(self) -> None:
+        """Dry runs, so that a missing right or a dead webhook shows before a node needs us."""
+        if _now() < self._self_test_due:
+            return
+        if failure := model.rehearse_create(self._kubectl, _NOBODY):
+            raise Problem.of(advice.cannot_create(failure))
+        model.peek_secret(self._kubectl, _NOBODY)
+        self._ledger.rehearse()
+        self._self_test_due = _now() + self._retry
 
-    def _hold_back(self, name: str, cause: str, why: str) -> None:
-        if self._told.get(name) != cause:
-            self._told[name] = cause
-            self._tell(name, node_events.HELD_BACK, f"Holding back for {name}. {why}")
+    def _each(
+        self, action: Callable[[NameState], bool], states: Sequence[NameState]
+    ) -> list[NameState]:
+        """Those for which it returned True. A refusal for one name does not stop the others."""
 
-    def _tell(self, name: str, reason: str, message: str) -> None:
-        self._log(message)
-        if self._may_act:
-            self._unsent.append((name, self._outages[name].node, reason, message))
-
-    def _send_events(self, fresh: Deadline) -> None:
-        """One that cannot be sent now is kept for the next round, unless it was refused."""
-        while self._unsent and fresh.remaining:
+        def attempt(state: NameState) -> bool:
             try:
-                node_events.post_event(self._kubectl, *self._unsent[0])
-            except KubectlFailed as failure:
-                if failure.retry_after or not failure.reason:
-                    raise
-                self._log(f"The Event for {self._unsent[0][0]} was refused: {failure.said}.")
-            del self._unsent[0]
+                return action(state)
+            except Problem as problem:
+                self._fail(state.name.node, state.node, problem)
+                return False
+
+        results = list(in_parallel(attempt, states))
+        return [state for state, is_done in zip(states, results, strict=True) if is_done]
+
+    def _fail(self, name: str, node: ClusterNode | None, problem: Problem) -> None:
+        self._failing.add(name)
+        self._hold_back(name, node, problem.finding)
+        if node and node.kubelet_in_touch:  # It may be running with no Secret, so do not pause.
+            self._look_again(name, _now())
+        if isinstance(problem, KubectlFailed) and not problem.reason:  # No answer came.
+            self._nodes.list_again()
+
+    def _hold_back(self, name: str, node: ClusterNode | None, why: Finding) -> None:
+        self._next_look[name] = _now() + self._retry
+        if self._told.get(name) != why.code:
+            self._tell(name, node, repair.HELD_BACK, f"Holding back for {name}. {why.message}")
+            self._told[name] = why.code
+
+    def _look_again(self, name: str, moment: datetime) -> None:
+        self._next_look[name] = min(moment, self._next_look.get(name, moment))
+
+    def _say_once(self, name: str, message: str) -> None:
+        if self._told.get(name) != message:
+            self._told[name] = message
+            self._log(message)
+
+    def _tell(self, name: str, node: ClusterNode | None, reason: str, message: str) -> None:
+        self._log(message)
+        self._told.pop(name, None)
+        if self._may_act and (
+            failure := repair.post_event(self._kubectl, name, node, reason, message)
+        ):
+            self._log(f"The Event for {name} was not recorded: {failure.said}.")
 
 
-def _names(steps: list[Step]) -> str:
-    return " and ".join(str(step.name) for step in steps)
+def _step(state: NameState) -> Step:
+    return decide(Step(state.name, "skip", state.secret, node=state.node))
+
+
+def _absence(state: NameState) -> str:
+    name, node = state.name.node, state.node
+    since = node.down_since if node else state.node_deleted
+    assert since
+    return f"{name} has {'been down' if node else 'had no Node'} since {time_text(since)}"
+
+
+def _now() -> datetime:
+    return datetime.now(timezone.utc)

@@ -1,4 +1,4 @@
-"""The command line behind `make bundle`, `make dist` and `make lock-python`."""
+"""The command line behind `make bundle`, `make image`, `make dist` and `make lock-python`."""
 
 import argparse
 import os
@@ -33,8 +33,12 @@ def _parser() -> argparse.ArgumentParser:
     bundle.add_argument("out", type=Path)
     bundle.add_argument("architectures", nargs="*", type=_architecture, help="default: this one")
     files = commands.add_parser("files", help="build the same, and print its path in the cache")
-    images = commands.add_parser("image", help="build the image, and print its directory")
-    for command in (dist, files, images):
+    images = commands.add_parser(
+        "image", help="build only the image and the chart into a directory"
+    )
+    images.add_argument("out", type=Path)
+    cached = commands.add_parser("image-files", help="build the image, and print its directory")
+    for command in (dist, files, images, cached):
         command.add_argument("architectures", nargs="+", type=_architecture)
     commands.add_parser("chart", help="build the chart's files, and print their directory")
     file = commands.add_parser("file", help="build one file, and print its path in the cache")
@@ -56,6 +60,8 @@ def _build(options: argparse.Namespace) -> None:
         case "files":
             print(release.files(architectures))
         case "image":
+            print(*release.publish_image(architectures, options.out), sep="\n")
+        case "image-files":
             print(release.image_files(architectures))
         case "chart":
             print(release.chart_files())

@@ -36,12 +36,11 @@ def build(directory: Path, repository: str = DEFAULT_REPOSITORY) -> None:
     stem = f"nodepw-agent-{__version__}"
     package = _package(repository)
     write(directory / f"{stem}.tgz", package)
-    manifests = run(
-        *("helm", "template", "nodepw-agent", directory / f"{stem}.tgz", "--namespace", _NAMESPACE)
+    write(directory / f"{stem}-manifests.yaml", _manifests(directory / f"{stem}.tgz"))
+    repair = _manifests(
+        directory / f"{stem}.tgz", "--set=installHook=false,autoRepair.enabled=true"
     )
-    # Helm does not manage what kubectl applies.
-    manifests = re.sub(r"(?m)^ *(app.kubernetes.io/managed-by|helm.sh/chart): .*\n", "", manifests)
-    write(directory / f"{stem}-manifests.yaml", manifests)
+    write(directory / f"{stem}-autorepair.yaml", repair)
     resource = _HELM_CHART.format(
         namespace=_NAMESPACE,
         repository=json.dumps(repository),
@@ -49,6 +48,13 @@ def build(directory: Path, repository: str = DEFAULT_REPOSITORY) -> None:
     )
     write(directory / f"{stem}-helmchart.yaml", resource)
     write(directory / f"{stem}-alerts.yaml", (CHART / "files/alerts.yaml").read_bytes())
+
+
+def _manifests(package: Path, *values: str) -> str:
+    options = ("--namespace", _NAMESPACE, "--kube-version=1.30.0", "--no-hooks")
+    text = run("helm", "template", "nodepw-agent", package, *options, *values)
+    # Helm does not manage what kubectl applies.
+    return re.sub(r"(?m)^ *(app.kubernetes.io/managed-by|helm.sh/chart): .*\n", "", text)
 
 
 def _package(repository: str) -> bytes:

@@ -83,6 +83,14 @@ class Release:
         _write_sums(out)
         return f"{_sha256(source)}  {out / source.name}"
 
+    def publish_image(self, architectures: Sequence[Architecture], out: Path) -> list[Path]:
+        """Put the chart's files and the image in `out`. Returns their paths."""
+        sources = [*files_below(self.chart_files()), *files_below(self.image_files(architectures))]
+        out.mkdir(parents=True, exist_ok=True)
+        published = [Path(shutil.copy(source, out)) for source in sources]
+        _write_sums(out)
+        return published
+
     def chart_files(self) -> Path:
         inputs = [digest([chart.CHART, REPOSITORY / "LICENSE"]), _STEM, self._image_repository]
         fill = partial(chart.build, repository=self._image_repository)

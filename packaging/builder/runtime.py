@@ -44,11 +44,10 @@ def assemble(architecture: Architecture, installed: Path, python: Path, tree: Pa
         for path in list(tree.glob(f"site-packages/{unused}")):
             remove(path)
 
-    # Shipping only bytecode halves the files to unpack. certifi's licence asks for its source.
+    # Shipping only bytecode halves the files to unpack.
     compile_bytecode(python, tree, tree, "-b")
     for source in list(tree.rglob("*.py")):
-        remove(source.with_suffix(".pyc") if source.parent.name == "certifi" else source)
-    compile_bytecode(python, tree, tree / "site-packages/certifi")
+        remove(source)
 
 
 def compile_bytecode(python: Path, tree: Path, directory: Path, *options: str) -> None:

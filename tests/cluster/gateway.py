@@ -11,10 +11,10 @@ PREFIX = "/k8s/clusters/c-1"
 
 
 @contextmanager
-def forwarding(cluster, intercept, prefix=""):
+def forwarding(cluster, intercept, prefix="", loses_answer=lambda request: False):
     """Gives its port and its replies. `intercept` may answer a request itself, and says if it has.
 
-    A watch is passed on whole, when it has ended.
+    `loses_answer` is asked once the API server has answered. A watch is passed on when it ends.
     """
     replies = []
 
@@ -41,9 +41,11 @@ def forwarding(cluster, intercept, prefix=""):
                     verify=str(cluster.certificate),
                 )
             replies.append(answer.content)
+            if loses_answer(self):
+                return None
             return reply(self, answer.status_code, answer.content, answer.headers["Content-Type"])
 
-        do_GET = do_POST = do_DELETE = forward
+        do_GET = do_POST = do_PUT = do_DELETE = forward
 
     with cluster.serving(Forward) as port:
         yield port, replies

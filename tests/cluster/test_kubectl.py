@@ -11,7 +11,7 @@ import pytest
 
 from nodepw_agent.cli import app
 from nodepw_agent.cluster import kubectl
-from nodepw_agent.cluster.nodes import read_nodes
+from nodepw_agent.cluster.model import read_nodes
 from tests.cluster.gateway import PREFIX, gateway
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, fleet_key_file, join
 from tests.support.parts import free_port, wait_until

@@ -8,6 +8,7 @@ import pytest
 
 from nodepw_agent.cli import app
 from nodepw_agent.cluster import many_refused
+from tests.cluster.lending import long_down
 from tests.cluster.samples import (
     MISMATCH,
     OLD,
@@ -40,29 +41,32 @@ def add_bystanders(cluster):
     for name, state in (("reporting", "False"), ("just-down", "Unknown")):
         join(cluster, name)
         cluster.set_ready(name, state)
+    for name in with_secrets(cluster):
+        cluster.backdate(name)
     return with_secrets(cluster)
 
 
 def test_down_for_takes_the_agents_that_are_down_that_long_and_saves_their_secrets(cluster):
     bystanders = add_bystanders(cluster)
-    join(cluster, "a")
+    long_down(cluster, "a")
     cluster.add_node("b")
     cluster.add_password("b", OLD, "k3s")
+    cluster.backdate("b", "k3s")
     cluster.add_password("orphan", OLD)
     before = cluster.versions()
     assert "Selected 2 Secrets" in cluster.run("repair", "--down-for", "10m").stdout
     assert cluster.versions() == before
 
-    done = cluster.run("repair", "--down-for", "10m", "--yes", "--json")
+    done = cluster.run("repair", "--down-for", "10m", "--timeout=0", "--yes", "--json")
     assert (done.status, actions(done)) == (0, {"a": "delete", "b": "delete"})
-    assert (with_secrets(cluster), len(saved_files())) == ({*bystanders, "orphan"}, 2)
+    assert (with_secrets(cluster), len(saved_files())) == ({*bystanders, "orphan"}, 1)
     assert actions(cluster.run("repair", "--down-for=0s", "--json")) == {"just-down": "delete"}
     assert cluster.run("repair", "--down-for", "10m", "--yes").status == 0
 
 
 def test_labels_and_names_narrow_it_and_make_no_orphans(cluster):
     for name, pool in (("a", "vms"), ("b", "vms"), ("c", "metal")):
-        join(cluster, name, labels={"pool": pool})
+        long_down(cluster, name, labels={"pool": pool})
     cluster.add_password("orphan", OLD)
     cluster.add_secret("database", {"password": "unrelated"})
 
@@ -78,21 +82,21 @@ def test_labels_and_names_narrow_it_and_make_no_orphans(cluster):
 
 def test_a_node_that_comes_back_during_the_run_keeps_its_secret(cluster):
     for name in "abc":
-        join(cluster, name)
+        long_down(cluster, name)
 
     def bring_b_back(asked):
         if asked["operation"] == "DELETE" and asked["name"].startswith("a."):
             cluster.set_ready("b", "True")
 
     with cluster.admission(bring_b_back):
-        done = cluster.run("repair", "--down-for=1m", "--yes", "--json")
+        done = cluster.run("repair", "--down-for=1m", "--timeout=0", "--yes", "--json")
     assert (done.status, done.codes, with_secrets(cluster)) == (1, ["node-changed"], {"b"})
 
 
 def test_a_dead_webhook_stops_it_and_can_be_set_aside_and_put_back_as_printed(cluster):
-    join(cluster, "a")
-    join(cluster, "b")
-    repair = ("repair", "--down-for=1m", "--yes", "--json")
+    long_down(cluster, "a")
+    long_down(cluster, "b")
+    repair = ("repair", "--down-for=1m", "--timeout=0", "--yes", "--json")
     with cluster.webhook("secrets.lab.example", free_port()):
         configuration = cluster.call("GET", f"{WEBHOOKS}/secrets.lab.example")["webhooks"]
         assert "cluster repair" not in cluster.run("audit").stdout
@@ -111,16 +115,16 @@ def test_a_dead_webhook_stops_it_and_can_be_set_aside_and_put_back_as_printed(cl
 def test_after_an_etcd_restore_audit_ends_in_one_command_for_all(cluster, by_name):
     bystanders = add_bystanders(cluster)
     refused = [f"worker-{number}" for number in range(40)]
-    cluster.each(lambda name: join(cluster, name), refused)
+    cluster.each(lambda name: long_down(cluster, name), refused)
     add_event(cluster, "worker-1", 1, MISMATCH)
     audit = cluster.run("audit", *(refused if by_name else ()), "--context", "admin")
     assert (audit.status, audit.stdout.count("cluster repair")) == (1, 1)
-    type_in(cluster, audit.stdout.splitlines()[-1])
+    type_in(cluster, audit.stdout.splitlines()[-1] + ("" if by_name else " --timeout=0"))
     assert with_secrets(cluster) == bystanders
 
 
 def test_audits_command_covers_the_orphans_that_it_names(cluster, monkeypatch, capsys):
-    join(cluster, "down")
+    long_down(cluster, "down")
     cluster.add_password("orphan", OLD)
     assert "secret-may-be-stale" not in cluster.run("audit", "--json").codes  # It may be joining.
     monkeypatch.setattr(many_refused, "_SECONDS", 1)
@@ -128,7 +132,7 @@ def test_audits_command_covers_the_orphans_that_it_names(cluster, monkeypatch, c
     for name, value in cluster.environment().items():
         monkeypatch.setenv(name, value)
     assert app.run(["cluster", "audit"]) == 1
-    type_in(cluster, capsys.readouterr().out.splitlines()[-1])
+    type_in(cluster, capsys.readouterr().out.splitlines()[-1] + " --timeout=0")
     assert with_secrets(cluster) == set()
 
 
@@ -163,6 +167,9 @@ def test_an_inventory_that_names_nobody_does_not_mean_everybody(cluster, tmp_pat
         ("--down-for=1m --force", "never that of a Ready Node"),
         ("--orphans --from-node", "only delete Secrets"),
         ("--down-for=1m --max-down=3", "is for --watch"),
+        ("worker --timeout=5", "is for --down-for or the pod"),
+        ("worker --from-node --timeout=0", "no time"),
+        ("--put-back --down-for=1m", "only puts back"),
         ("--watch", "needs a --down-for"),
         ("--watch --down-for=1m --orphans -l pool=a", "would reach beyond --selector"),
         ("--watch --down-for=0s", "above zero"),
@@ -186,7 +193,7 @@ def test_a_choice_of_nothing_says_whether_it_is_a_typo_or_too_early(cluster):
 
 def test_after_a_repair_of_many_audit_has_one_finding_and_no_command(cluster):
     for name in "abc":
-        join(cluster, name)
-    cluster.run("repair", "--down-for", "1m", "--yes")
+        long_down(cluster, name)
+    cluster.run("repair", "--down-for", "1m", "--timeout=0", "--yes")
     (finding,) = cluster.run("audit", "--json").json["findings"]
     assert finding["code"] == "missing-secret" and "repair" not in finding["fix"]

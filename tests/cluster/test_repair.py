@@ -67,7 +67,10 @@ def test_replaces_for_a_ready_node_in_the_form_that_every_era_reads(cluster):
     secret = cluster.password_secret("worker")
     assert (secret["type"], secret["immutable"]) == ("rke2.cattle.io/node-password", True)
     assert cluster.hash_of("worker") == NEW
-    assert base64.b64decode(json.loads(saved_files()[0].read_text())["data"]["hash"]) == b"corrupt"
+    assert (
+        base64.b64decode(json.loads(saved_files()[0].read_text())["items"][0]["data"]["hash"])
+        == b"corrupt"
+    )
     again = cluster.run("repair", "worker", "--hash", NEW, "--yes", "--json")
     assert (actions(again), cluster.password_secret("worker")) == ({"worker": "skip"}, secret)
 

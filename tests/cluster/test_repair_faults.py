@@ -1,5 +1,6 @@
 """Things that go wrong in mid-repair. A live webhook acts at the exact moment."""
 
+import json
 import signal
 import threading
 from pathlib import Path
@@ -87,7 +88,8 @@ def test_leaves_a_secret_that_a_finalizer_would_hold(cluster):
 def test_replaces_what_an_agent_creates_in_between(cluster):
     with agent_that_gets_in_first(cluster, [OTHER]):
         assert cluster.run(*REPLACE).status == 0
-    assert (cluster.hash_of("worker"), len(saved_files())) == (NEW, 2)
+    (saved,) = saved_files()
+    assert (cluster.hash_of("worker"), len(json.loads(saved.read_text())["items"])) == (NEW, 2)
 
 
 def test_keeps_what_an_agent_creates_with_the_right_password(cluster):
@@ -198,5 +200,5 @@ def test_a_signal_waits_for_the_secret_in_hand_and_all_is_reported(cluster, numb
     assert (cluster.hash_of("worker"), cluster.hash_of("later")) == (NEW if options else None, OLD)
     assert f"[1/2] {'replaced' if options else 'deleted'} worker.node-password.rke2" in stderr
     assert "Interrupted after 1 of 2 changes" in stderr
-    saved = f"Saved the old Secret as {saved_files()[0].absolute()}"
+    saved = f"Saved the old Secrets in {saved_files()[0].absolute()}"
     assert f"Changed 1 of 2 Secrets.\n{saved}\nNext: " in stdout

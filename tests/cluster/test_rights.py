@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import yaml
 
+from nodepw_agent.cluster.lending import LEDGER
 from tests.cluster.pods import PODS, chart, ended, pods_in, service_account, statuses
 from tests.cluster.samples import NEW, ON_KUBERNETES, join
-from tests.support.kubernetes import RBAC
+from tests.support.kubernetes import RBAC, SECRETS
 from tests.support.parts import REPOSITORY, wait_until
 
 pytestmark = ON_KUBERNETES
@@ -93,3 +94,16 @@ def test_each_command_needs_just_the_rights_in_the_manual(cluster, case):
     left = pods_in(cluster)
     cluster.call("DELETE", f"{PODS}?gracePeriodSeconds=0")
     assert len(left) == (case == "from-node"), "only the user who may not delete pods leaves one"
+
+
+def test_lending_needs_one_right_more_and_none_for_events(cluster):
+    def lend(roles):
+        cluster.clear()
+        join(cluster, "worker")
+        cluster.call("POST", SECRETS, {"metadata": {"name": LEDGER}})
+        with user_with(cluster, [ROLES[name] for name in roles]) as kubeconfig:
+            options = ("--down-for=0s", "--timeout=1", "--yes", "--json")
+            return cluster.run("repair", *options, "--kubeconfig", kubeconfig)
+
+    assert "cannot update" in lend(REPAIR).finding("copies-unusable")["message"]
+    assert lend([*REPAIR, "lend"]).json["put_back"] == ["worker"]

@@ -2,27 +2,32 @@
 
 import json
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import yaml
 
-from nodepw_agent.cluster.service_account import DIRECTORY
+from nodepw_agent.cluster.api import ACCOUNT_DIRECTORY
 from tests.fleet.artifacts import CHART, helm
 from tests.support.namespace import mount_namespace
 from tests.support.node import PROGRAM
 from tests.support.parts import background, wait_until
 
-POLICIES = "--api-versions=admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy"
 ACCOUNT = "nodepw-agent-repair"
 
 
 def repair_template(**settings):
     values = json.dumps({"autoRepair": {"enabled": True, **settings}})
-    only = "--show-only=templates/repair-deployment.yaml"
-    text = helm("template", "nodepw-agent", CHART, POLICIES, only, "--values=-", input=values)
-    return yaml.safe_load(text)["spec"]["template"]
+    return yaml.safe_load(_deployment(values))["spec"]["template"]
+
+
+@cache
+def _deployment(values):
+    options = ("--kube-version=1.30", "--show-only=templates/repair-deployment.yaml", "--values=-")
+    return helm("template", "nodepw-agent", CHART, *options, input=values)
 
 
 def new_token(cluster, namespace):
@@ -31,8 +36,8 @@ def new_token(cluster, namespace):
 
 
 class RepairPod:
-    def __init__(self, process, secrets):
-        self.process, self.lines, self._secrets = process, [], secrets
+    def __init__(self, process, secrets, probe):
+        self.process, self.lines, self._secrets, self._probe = process, [], secrets, probe
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self):
@@ -52,19 +57,29 @@ class RepairPod:
         except AssertionError:
             raise AssertionError(f"no {text!r} in:\n{''.join(self.lines)}") from None
 
+    def is_ready(self):
+        return subprocess.run(list(map(str, self._probe))).returncode == 0
+
     def renew(self, token):
         (self._secrets / "new").write_text(token)
         (self._secrets / "new").replace(self._secrets / "token")
 
 
 @contextmanager
-def repair_pod(cluster, namespace, port=None, **settings):
-    """Yields once it has listed the Nodes. `port` is that of something before the API server."""
+def repair_pod(cluster, namespace, port=None, until="Watching", **settings):
+    """Yields once it has said `until`. `port` is that of something before the API server."""
     (container,) = repair_template(**settings)["spec"]["containers"]
     with mount_namespace() as mounts:
         mounts.tmpfs("/run")
-        secrets = Path(f"/proc/{mounts.prefix[2]}/root", DIRECTORY.removeprefix("/var/"))
+        secrets = Path(f"/proc/{mounts.prefix[2]}/root", ACCOUNT_DIRECTORY.removeprefix("/var/"))
         secrets.mkdir(parents=True)
+        for mount in container["volumeMounts"]:
+            Path(f"/proc/{mounts.prefix[2]}/root{mount['mountPath']}").mkdir()
+        probe = (
+            *mounts.prefix,
+            sys.executable,
+            *container["readinessProbe"]["exec"]["command"][1:],
+        )
         (secrets / "ca.crt").write_bytes(cluster.certificate.read_bytes())
         (secrets / "token").write_text(new_token(cluster, namespace))
         server = (
@@ -73,6 +88,7 @@ def repair_pod(cluster, namespace, port=None, **settings):
         )
         argv = (*mounts.prefix, "env", "-i", "PATH=/none", *server, PROGRAM, *container["args"])
         with background(*argv, stderr=subprocess.PIPE, text=True) as process:
-            pod = RepairPod(process, secrets)
-            pod.wait_for("Watching")
+            pod = RepairPod(process, secrets, probe)
+            if until:
+                pod.wait_for(until)
             yield pod

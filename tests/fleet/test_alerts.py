@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 
@@ -5,12 +6,13 @@ import pytest
 import yaml
 
 from nodepw_agent.supervisor.report_format import CONDITIONS
-from tests.fleet.artifacts import CHART, rendered
+from tests.fleet.artifacts import CHART, helm, rendered
 from tests.support.node import run
 from tests.support.parts import part, sh
 
 RULES = CHART / "files/alerts.yaml"
-ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
+REPORTS, REPAIR = GROUPS = yaml.safe_load(RULES.read_text())["groups"]
+ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"]}
 pytestmark = pytest.mark.xdist_group("fleet")
 
 
@@ -83,6 +85,7 @@ def test_each_condition_has_a_rule_and_each_rule_ends_in_a_command_that_exists()
     assert set(re.findall(r'condition="(\w+)"', RULES.read_text())) == {*CONDITIONS, "Ready"}
     for rule in ALERTS.values():
         advice = rule["annotations"]["description"].replace("{{ $labels.node }}", "node-1")
+        advice = re.sub(r"{{ .labels.(\w+) }}", r"\1", advice)
         program, *words = shlex.split(advice.rpartition(": ")[2])
         if program == "kubectl":
             assert "Usage" in sh(part("kubernetes/bin/kubectl"), *words, "--help")
@@ -93,14 +96,38 @@ def test_each_condition_has_a_rule_and_each_rule_ends_in_a_command_that_exists()
 def test_the_prometheus_rule_is_optional_and_holds_the_same_rules():
     assert "PrometheusRule" not in rendered()
     made = rendered(prometheusRule={"enabled": True, "labels": {"release": "x"}})["PrometheusRule"]
-    assert made["spec"] == yaml.safe_load(RULES.read_text())
+    assert made["spec"] == {"groups": [REPORTS]}
     assert made["metadata"]["labels"]["release"] == "x"
 
 
 @pytest.mark.parametrize(
     "values", [{"report": {"enabled": False}}, {"installHook": False}, {"removeHook": True}]
 )
-def test_no_report_is_missed_where_none_is_sent(values):
-    made = rendered(prometheusRule={"enabled": True}, **values)["PrometheusRule"]
-    alerts = {rule["alert"] for rule in made["spec"]["groups"][0]["rules"]}
-    assert alerts == ALERTS.keys() - {"NodeIdentityNotReported"}
+def test_no_alert_needs_reports_where_none_is_sent(values):
+    assert "PrometheusRule" not in rendered(prometheusRule={"enabled": True}, **values)
+    values = {"prometheusRule": {"enabled": True}, "autoRepair": {"enabled": True}, **values}
+    options = ("--kube-version=1.30", "--show-only=templates/prometheusrule.yaml", "--values=-")
+    made = helm("template", "mine", CHART, "--namespace=ops", *options, input=json.dumps(values))
+    ((rule,),) = (group["rules"] for group in yaml.safe_load(made)["spec"]["groups"])
+    assert '{namespace="ops",deployment="mine-nodepw-agent-repair"}' in rule["expr"]
+
+
+def test_auto_repair_fires_while_its_pod_is_not_ready(tmp_path):
+    (rule,) = REPAIR["rules"]
+    metric = "kube_deployment_status_replicas_available"
+    inputs = [
+        {"series": f'{metric}{{namespace="ops",deployment="{name}"}}', "values": "1x9 0x29 1x9"}
+        for name in ("nodepw-agent-repair", "another")
+    ]
+    labels = {"namespace": "ops", "deployment": "nodepw-agent-repair"}
+    texts = {
+        key: re.sub(r"{{ .labels.(\w+) }}", lambda found: labels[found[1]], text)
+        for key, text in rule["annotations"].items()
+    }
+    alert = {"exp_labels": labels | rule["labels"], "exp_annotations": texts}
+    name = rule["alert"]
+    check(
+        tmp_path,
+        inputs,
+        [firing(name, 24), firing(name, 25) | {"exp_alerts": [alert]}, firing(name, 41)],
+    )

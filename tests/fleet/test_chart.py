@@ -16,8 +16,8 @@ from tests.support.parts import REPOSITORY, part
 pytestmark = pytest.mark.xdist_group("fleet")
 
 
-def refusal(values):
-    argv = [part("fleet/bin/helm"), "template", CHART, "--values=-"]
+def refusal(values, *options):
+    argv = [part("fleet/bin/helm"), "template", CHART, "--values=-", *options]
     done = subprocess.run(argv, input=json.dumps(values), capture_output=True, text=True)
     assert done.returncode == 1
     return done.stderr
@@ -121,7 +121,31 @@ def test_purge_alone_is_refused():
 
 
 def test_auto_repair_is_refused_where_no_policy_could_hold_it():
-    assert "needs ValidatingAdmissionPolicy" in refusal({"autoRepair": {"enabled": True}})
+    said = refusal({"autoRepair": {"enabled": True}}, "--kube-version=v1.29.9+rke2r1")
+    assert "needs ValidatingAdmissionPolicy" in said
+
+
+def test_auto_repair_has_no_limit_by_default_and_waits_for_no_pod_on_a_dead_node():
+    options = ("--kube-version=v1.30.1+k3s1", "--show-only=templates/repair-deployment.yaml")
+    spec = yaml.safe_load(helm("template", CHART, "--set=autoRepair.enabled=true", *options))[
+        "spec"
+    ]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert spec["template"]["spec"]["containers"][0]["args"][-2:] == ["--yes", "--down-for=10m"]
+
+
+def test_auto_repairs_pod_takes_resources_and_a_node_selector():
+    spec = repair_template(resources={"limits": {"memory": "1Gi"}}, nodeSelector={"a": "1"})["spec"]
+    assert spec["nodeSelector"] == {"a": "1", "kubernetes.io/os": "linux"}
+    assert spec["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
+    # As after an upgrade that reuses the values of a release which had neither.
+    assert repair_template(resources=None, nodeSelector=None, dryRun=None) == repair_template()
+
+
+def test_keep_in_firmware_is_written_only_when_it_is_true():
+    for value, config in ((False, {}), (True, {"keep-in-firmware": True})):
+        argument = pod_spec(keepInFirmware=value)["initContainers"][0]["args"][-1]
+        assert json.loads(argument.removeprefix("--config=")) == config
 
 
 def test_without_the_hook_nothing_goes_to_the_nodes_but_it_can_still_be_removed():
@@ -160,6 +184,14 @@ def test_the_package_the_manifests_and_the_helmchart_resource_give_the_same_obje
     assert plain["DaemonSet"]["spec"] == expected["DaemonSet"]["spec"]
     assert {each["metadata"]["namespace"] for each in plain.values()} == {"kube-system"}
     assert set(plain) == set(expected)
+
+    repair = [
+        each for each in yaml.safe_load_all(chart_file("-autorepair.yaml").read_text()) if each
+    ]
+    (deployment,) = (each for each in repair if each["kind"] == "Deployment")
+    assert deployment["spec"]["template"] == repair_template()
+    kinds = [each["kind"] for each in repair]
+    assert (kinds.count("ValidatingAdmissionPolicy"), kinds.count("DaemonSet")) == (1, 0)
 
     spec = yaml.safe_load(chart_file("-helmchart.yaml").read_text())["spec"]
     assert not {"repo", "chart"} & set(spec)

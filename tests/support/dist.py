@@ -61,7 +61,7 @@ def put_unpacked(directory: Path) -> None:
 def image_archive(*architectures: str) -> Path:
     """For x86-64 alone, unless others are named."""
     architectures = architectures or ("x86_64",)
-    return next(_built("image", *architectures).glob("*.tar"))
+    return next(_built("image-files", *architectures).glob("*.tar"))
 
 
 def chart_files() -> Path:

@@ -11,8 +11,8 @@ import secrets
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import datetime, timezone
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime, timedelta, timezone
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from ssl import PROTOCOL_TLS_SERVER, SSLContext
@@ -40,6 +40,8 @@ class Kubernetes:
         self.tokens = {user: secrets.token_hex(16) for user in ("admin", "reader")}
         self.client_ca = pki.issue("client-ca", ca=True)
         self.client_ca_file = self.directory / "client-ca.crt"
+        self.etcd_url = f"http://127.0.0.1:{free_port()}"
+        self.commands, self.processes = [], ExitStack()
         self._threads = threading.local()
 
     def request(self, method, path, body=None):
@@ -59,7 +61,15 @@ class Kubernetes:
             list(pool.map(action, items))
 
     def add_node(
-        self, name, ready=False, args=None, images=(), annotations=(), labels=(), **node_info
+        self,
+        name,
+        ready=False,
+        args=None,
+        images=(),
+        annotations=(),
+        labels=(),
+        spec=(),
+        **node_info,
     ):
         annotations = dict(annotations)
         if args is not None:
@@ -68,12 +78,15 @@ class Kubernetes:
         condition = {"type": "Ready", "status": state, "lastTransitionTime": "2025-01-01T00:00:00Z"}
         status = {"conditions": [condition], "nodeInfo": node_info, "images": images}
         metadata = {"name": name, "annotations": annotations, "labels": dict(labels)}
-        return self.call("POST", NODES, {"metadata": metadata, "status": status})
+        return self.call(
+            "POST", NODES, {"metadata": metadata, "spec": dict(spec), "status": status}
+        )
 
-    def set_ready(self, name, state):
+    def set_ready(self, name, state, minutes_ago=0, **node_info):
         """As the kubelet does with True and False, and the node controller with Unknown."""
         node = self.call("GET", f"{NODES}/{name}")
-        now = f"{datetime.now(timezone.utc):%FT%TZ}"
+        now = f"{datetime.now(timezone.utc) - timedelta(minutes=minutes_ago):%FT%TZ}"
+        node["status"]["nodeInfo"] |= node_info
         node["status"]["conditions"] = [
             {"type": "Ready", "status": state, "lastTransitionTime": now}
         ]
@@ -88,6 +101,29 @@ class Kubernetes:
         kind = f"{distro}.cattle.io/node-password" if typed else "Opaque"
         data = {} if hash_text is None else {"hash": hash_text}
         return self.add_secret(f"{node}.node-password.{distro}", data, kind, **metadata)
+
+    def backdate(self, node, distro="rke2"):
+        """Make its Secret a day old. The API server allows no such change, so this is in etcd."""
+        secret = self.password_secret(node, distro)
+        day_ago = f"{datetime.now(timezone.utc) - timedelta(days=1):%FT%TZ}"
+        secret["metadata"] |= {"creationTimestamp": day_ago, "resourceVersion": ""}
+        key = f"/registry/secrets/kube-system/{secret['metadata']['name']}"
+        entry = {"key": _base64(key.encode()), "value": _base64(json.dumps(secret).encode())}
+        with requests.Session() as session:
+            session.trust_env = False
+            session.post(f"{self.etcd_url}/v3/kv/put", json=entry, timeout=60).raise_for_status()
+
+    def start_servers(self):
+        for argv in self.commands:
+            self.processes.enter_context(background(*argv))
+        wait_until(self._ready, 120)
+
+    @contextmanager
+    def stopped(self):
+        """Gives etcd's directory."""
+        self.processes.close()
+        yield self.directory / "etcd"
+        self.start_servers()
 
     def password_secret(self, node, distro="rke2"):
         reply = self.request("GET", f"{SECRETS}/{node}.node-password.{distro}")
@@ -287,7 +323,7 @@ def running_kubernetes(directory, flags=(), names=()):
         "{admin},admin,1,system:masters\n{reader},reader,2\n".format(**cluster.tokens)
     )
     cluster.kubeconfig()
-    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    clients, peers = cluster.etcd_url, f"http://127.0.0.1:{free_port()}"
     etcd = [
         f"--data-dir={cluster.directory / 'etcd'}",
         f"--listen-client-urls={clients}",
@@ -315,9 +351,10 @@ def running_kubernetes(directory, flags=(), names=()):
         "--allow-privileged",
         *flags,
     ]
-    with (
-        background(cluster.programs / "etcd", *etcd),
-        background(cluster.programs / "kube-apiserver", *apiserver),
-    ):
-        wait_until(cluster._ready, 120)
+    cluster.commands = [
+        (cluster.programs / "etcd", *etcd),
+        (cluster.programs / "kube-apiserver", *apiserver),
+    ]
+    with cluster.processes:
+        cluster.start_servers()
         yield cluster

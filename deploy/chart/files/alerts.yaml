@@ -1,4 +1,4 @@
-# Prometheus rules for the conditions that `nodepw-agent report` sets on each Node.
+# Prometheus rules for the conditions that `nodepw-agent report` sets on each Node, and for autoRepair.
 # The series come from kube-state-metrics. `max by` folds its replicas into one alert for each node.
 groups:
   - name: nodepw-agent
@@ -41,7 +41,7 @@ groups:
             nodepw-agent cluster status {{ $labels.node }}
 
       # Conditions stay on a Node when its reports stop, so this finds only nodes that never sent one.
-      # Windows nodes cannot report. Leave this rule out if reports are off, as the chart does.
+      # Windows nodes cannot report. Leave this group out if reports are off, as the chart does.
       - alert: NodeIdentityNotReported
         expr: >-
           max by (cluster, node) (kube_node_status_condition{condition="Ready",status="true"}) == 1
@@ -56,3 +56,17 @@ groups:
             {{ $labels.node }} is Ready, but nodepw-agent has written no report to it, so it may have
             no hook. See that the chart's pod ran there:
             kubectl get pods -A -l app.kubernetes.io/name=nodepw-agent --field-selector spec.nodeName={{ $labels.node }}
+
+  - name: nodepw-agent-repair
+    rules:
+      - alert: NodePasswordRepairNotReady
+        expr: max by (cluster, namespace, deployment) (kube_deployment_status_replicas_available{deployment="nodepw-agent-repair"}) == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "autoRepair cannot do its work"
+          description: >-
+            Replaced nodes may stay refused, and a node that returns may not get its Secret back.
+            For the cause, run:
+            kubectl -n {{ $labels.namespace }} logs deployment/{{ $labels.deployment }}

@@ -1,18 +1,21 @@
 {{- if .Values.prometheusRule.enabled -}}
-{{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}
-{{- $expectsReports := and .Values.report.enabled (eq (include "nodepw-agent.task" .) "install") }}
-{{- range $group := $alerts.groups }}
-{{- range $rule := $group.rules }}
-{{- if and (eq $rule.alert "NodeIdentityNotReported") (not $expectsReports) }}
-{{- $_ := set $group "rules" (without $group.rules $rule) }}
+{{- $deployment := printf "namespace=%q,deployment=%q" .Release.Namespace (include "nodepw-agent.repairName" .) }}
+{{- $file := .Files.Get "files/alerts.yaml" | replace `deployment="nodepw-agent-repair"` $deployment | fromYaml }}
+{{- $wanted := dict
+  "nodepw-agent" (and .Values.report.enabled (eq (include "nodepw-agent.task" .) "install"))
+  "nodepw-agent-repair" (.Values.autoRepair).enabled }}
+{{- $groups := list }}
+{{- range $file.groups }}
+{{- if get $wanted .name }}{{ $groups = append $groups . }}{{ end }}
 {{- end }}
-{{- end }}
-{{- end -}}
+{{- if $groups -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ include "nodepw-agent.fullname" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- merge (deepCopy (.Values.prometheusRule.labels | default dict)) (include "nodepw-agent.labels" . | fromYaml) | toYaml | nindent 4 }}
-spec: {{- toYaml $alerts | nindent 2 }}
+spec:
+  groups: {{- toYaml $groups | nindent 4 }}
+{{- end }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if (.Values.autoRepair).enabled }}
 {{- $repair := .Values.autoRepair }}
-{{- $maxDown := dig "maxDown" "40%" $repair -}}
+{{- $maxDown := dig "maxDown" "" $repair }}
+{{- $python := list "/nodepw-agent/bin/python" "-I" "-S" "-B" -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,9 +9,11 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "nodepw-agent.repairLabels" . | nindent 4 }}
 spec:
-  # Each pod acts once for an outage, so two could delete the Secret of the node's successor.
   replicas: 1
-  strategy: {type: Recreate}
+  # `Recreate` would wait for ever for an old pod on a dead node. Two pods at once do no harm.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {{- include "nodepw-agent.repairSelector" . | nindent 6 }}
   template:
@@ -28,7 +31,8 @@ spec:
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
-      nodeSelector: {kubernetes.io/os: linux}
+      {{- /* The defaults are here too, for an upgrade that reuses an earlier release's values. */}}
+      nodeSelector: {{ $repair.nodeSelector | default (dict "kubernetes.io/os" "linux") | toJson }}
       # On a worker, it could go down with the very node that it should let back in.
       affinity:
         nodeAffinity:
@@ -50,19 +54,29 @@ spec:
       containers:
         - name: repair
           {{- include "nodepw-agent.container" . | nindent 10 }}
-          command: [/nodepw-agent/bin/python, -I, -S, -B, /nodepw-agent/start.py, nodepw-agent]
+          command: {{ concat $python (list "/nodepw-agent/start.py" "nodepw-agent") | toJson }}
           args:
             - cluster
             - repair
             - --watch
+            - --ready-file=/run/repair/ready
+            {{- if not $repair.dryRun }}
             - --yes
+            {{- end }}
             - --down-for={{ $repair.downFor | default "10m" }}
+            {{- if ne (toString $maxDown) "" }}
             - --max-down={{ kindIs "string" $maxDown | ternary $maxDown (int64 $maxDown) }}
+            {{- end }}
             {{- with $repair.selector }}
             - {{ include "nodepw-agent.argument" (print "--selector=" .) }}
             {{- end }}
-          resources:
-            requests: {cpu: 10m, memory: 64Mi}
-            limits: {memory: 256Mi}
+          readinessProbe:
+            exec:
+              command: {{ concat $python (list "-c" "import os; os._exit(not os.path.exists('/run/repair/ready'))") | toJson }}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          volumeMounts: [{name: run, mountPath: /run/repair}]
+          resources: {{ $repair.resources | default (fromYaml "{requests: {cpu: 10m, memory: 64Mi}, limits: {memory: 256Mi}}") | toJson }}
           securityContext: {{- include "nodepw-agent.unprivileged" . | nindent 12 }}
+      volumes: [{name: run, emptyDir: {medium: Memory, sizeLimit: 1Mi}}]
 {{- end }}
