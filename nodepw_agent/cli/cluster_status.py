@@ -23,7 +23,7 @@ from nodepw_agent.supervisor.report_format import Disruption, NodeReport, time_t
 
 if TYPE_CHECKING:
     from nodepw_agent.cluster.kubectl import Kubectl
-    from nodepw_agent.cluster.status import Row
+    from nodepw_agent.cluster.status import NodeRow
 
 EXAMPLES = examples(
     "nodepw-agent cluster status",
@@ -74,7 +74,7 @@ def status(
 
 def status_report(
     kubectl: "Kubectl",
-    rows: Sequence["Row"],
+    rows: Sequence["NodeRow"],
     findings: Sequence[Finding],
     required: Disruption | None = None,
 ) -> Report:
@@ -116,7 +116,7 @@ def optional_time(moment: datetime | None) -> str | None:
     return time_text(moment) if moment else None
 
 
-def _cells(row: "Row") -> Sequence[str]:
+def _cells(row: "NodeRow") -> Sequence[str]:
     known = (row.node.name, row.state.value, YES_NO[row.node.ready])
     if not (report := row.node.report):
         return (*known, "?", "?", "?", "?", "never", "?")

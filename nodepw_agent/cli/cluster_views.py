@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from nodepw_agent.cli.cluster_status import SURVIVES, YES_NO, optional_time, report_fields
 from nodepw_agent.cli.output import Report
 from nodepw_agent.cluster import advice
-from nodepw_agent.cluster.audit import Audit
-from nodepw_agent.cluster.causes import NameFacts
+from nodepw_agent.cluster.audit import Audit, NameFacts
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.wording import ago, count, parse_time, some_of, when
 from nodepw_agent.findings import exit_status

@@ -1,19 +1,16 @@
-"""Findings and next steps that `audit`, `status` and `repair` share."""
+"""What `audit`, `status` and `repair` tell causes.py of a Node, and make of a blocked Secret."""
 
 import json
 from collections.abc import Sequence
 
-from nodepw_agent.causes import KnownNode
+from nodepw_agent import causes
+from nodepw_agent.causes import Cause, KnownNode, remedy
 from nodepw_agent.cluster import listing
 from nodepw_agent.cluster.api import ApiClient, KubectlFailed
 from nodepw_agent.cluster.nodes import ClusterNode
 from nodepw_agent.cluster.password_secrets import blocking_webhook
-from nodepw_agent.findings import Finding, error
-from nodepw_agent.supervisor.advice import MEND_POLICY, MEND_WEBHOOK
-from nodepw_agent.supervisor.server_errors import CORRUPT_HASH, MISMATCH
+from nodepw_agent.findings import Finding, Fix, error, kubectl_command
 
-# The server's errors that a new Secret ends.
-STALE_SECRET_CODES = (MISMATCH.code, CORRUPT_HASH.code)
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 
 
@@ -31,6 +28,14 @@ def known_node(node: ClusterNode) -> KnownNode:
         distros=(node.distro,) if node.distro else (),
         may_heal=bool(node.report),
     )
+
+
+def reported_refusal(node: ClusterNode) -> Cause | None:
+    """Why the server refuses the node, by its own last report. None if it reports no refusal."""
+    if not node.report or node.report.accepted is not False:
+        return None
+    code = node.report.refusal or causes.MISMATCH.code
+    return causes.cause_with_code(code) or causes.UNEXPLAINED_REFUSAL
 
 
 def repair_command(kubectl: ApiClient, *arguments: str) -> str:
@@ -62,10 +67,10 @@ def cannot_create(failure: KubectlFailed, kubectl: ApiClient | None = None) -> F
     if webhook := blocking_webhook(failure.said):
         objects = _configurations(kubectl, webhook) if kubectl else []
         where = f" (in {' and '.join(objects)})" if objects else ""
-        fix = kubectl.aimed(MEND_WEBHOOK) if kubectl else MEND_WEBHOOK
+        fix = remedy(causes.WEBHOOK, KnownNode())
         # One that answers, and says no, is not helped by a failure policy.
-        if kubectl and objects and "failed calling webhook" in failure.said:
-            fix = _set_aside(kubectl, webhook, objects)
+        if objects and "failed calling webhook" in failure.said:
+            fix = _set_aside(webhook, objects)
         return error(
             "webhook-blocks-secret",
             f"The webhook {webhook}{where} keeps node password Secrets from being created: "
@@ -75,7 +80,7 @@ def cannot_create(failure: KubectlFailed, kubectl: ApiClient | None = None) -> F
     return error(
         "secret-create-refused",
         f"A node password Secret cannot be created: {failure.said}.",
-        MEND_POLICY,
+        remedy(causes.CREATE_REFUSED, KnownNode()),
     )
 
 
@@ -93,16 +98,16 @@ def _configurations(kubectl: ApiClient, webhook: str) -> list[str]:
         return []  # The general advice needs no right to list them.
 
 
-def _set_aside(kubectl: ApiClient, webhook: str, objects: Sequence[str]) -> str:
-    def with_policy(policy: str) -> str:
+def _set_aside(webhook: str, objects: Sequence[str]) -> Fix:
+    def with_policy(policy: str) -> Fix:
         patch = json.dumps({"webhooks": [{"name": webhook, "failurePolicy": policy}]})
-        return kubectl.command("kubectl", "patch", *objects, "--patch", patch)
+        return ("  ", kubectl_command("patch", *objects, "--patch", patch))
 
-    return (
+    return causes.lines(
         "Delete no Secret while this lasts: it could not be created again. Bring the webhook's "
         "service back. If that needs the refused nodes, set the webhook aside, so that what it "
-        "would check is let through while it is down:\n"
-        f"  {with_policy('Ignore')}\n"
-        "Then run this again. Once its service is back, put it back:\n"
-        f"  {with_policy('Fail')}"
+        "would check is let through while it is down:",
+        with_policy("Ignore"),
+        "Then run this again. Once its service is back, put it back:",
+        with_policy("Fail"),
     )

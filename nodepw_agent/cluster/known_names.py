@@ -8,7 +8,7 @@ from nodepw_agent.cluster import password_secrets
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.nodes import list_node_names, read_nodes
 from nodepw_agent.cluster.password_secrets import SecretName
-from nodepw_agent.findings import Finding, warning
+from nodepw_agent.findings import Finding, kubectl_command, warning
 
 _MOST_SUGGESTED = 3
 # Each search goes through all the names, and a wrong inventory may have thousands to search for.
@@ -53,9 +53,11 @@ class KnownNames:
         return warning(
             "name-unknown",
             f"The cluster has {missing} called {name}.{self.suggestion(name)}",
-            "Check the context, and the name: it is the agent's node-name, or else the host "
-            "name. The cluster's names are listed by: "
-            + self._kubectl.command("kubectl", "get", "nodes"),
+            (
+                "Check the context, and the name: it is the agent's node-name, or else the host "
+                "name. The cluster's names are listed by: ",
+                kubectl_command("get", "nodes"),
+            ),
         )
 
     @cached_property

@@ -159,8 +159,8 @@ def test_says_when_an_event_may_be_stale_and_when_it_is(cluster):
     assert "may be stale: its Secret is newer" in before["message"]
     assert (before["severity"], healed["severity"], healed["fix"]) == ("error", "info", "")
     assert "The event is stale: the node reports that it was accepted" in healed["message"]
-    assert "cluster repair --context=admin a-bare --hash" in bare["fix"]
-    assert bare["fix"].endswith("cluster repair a-bare --from-node --yes --context=admin")
+    assert "cluster repair a-bare --context=admin --hash" in bare["fix"]
+    assert "cluster repair a-bare --from-node --yes --context=admin\n" in bare["fix"]
 
 
 def test_passes_on_a_refusal_that_a_node_reports(cluster):

@@ -30,6 +30,8 @@ def test_the_command_that_it_prints_frees_the_name_in_the_same_cluster(cluster, 
     assert "no webhook or policy blocks" in result.stdout
     assert "the likely cause is that the machine has lost its password" in result.stdout
     assert "cannot confirm" in result.stdout and "worker-2" not in result.stdout
+    # Checked first: with no kubeconfig, kubectl would ask whatever is on localhost:8080.
+    assert result.stdout.count("--kubeconfig=") == 2
     type_in(cluster, result.stdout, program, **nowhere)
     assert (cluster.hash_of("worker-1"), cluster.hash_of("worker-2")) == (None, OLD)
 
@@ -54,7 +56,7 @@ def test_without_a_name_it_points_to_the_node_that_is_down(cluster):
     ],
 )
 def test_each_state_of_a_name_has_one_cause(cluster, node, hash_text, status, code, advice):
-    join(cluster, "bystander", "junk")
+    join(cluster, "bystander", "junk", ready=True)
     add_event(cluster, "bystander", 1, MISMATCH)
     if node is not None:
         cluster.add_node("worker", **node)

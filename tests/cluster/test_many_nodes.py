@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nodepw_agent.cli import app
-from nodepw_agent.cluster import many_refused
+from nodepw_agent.cluster import audit as audit_module
 from tests.cluster.lending import long_down
 from tests.cluster.samples import (
     MISMATCH,
@@ -127,7 +127,7 @@ def test_audits_command_covers_the_orphans_that_it_names(cluster, monkeypatch, c
     long_down(cluster, "down")
     cluster.add_password("orphan", OLD)
     assert "secret-may-be-stale" not in cluster.run("audit", "--json").codes  # It may be joining.
-    monkeypatch.setattr(many_refused, "_SECONDS", 1)
+    monkeypatch.setattr(audit_module, "_SETTLING_SECONDS", 1)
     time.sleep(1)
     for name, value in cluster.environment().items():
         monkeypatch.setenv(name, value)
