@@ -106,7 +106,6 @@ def journal_chunks(unit: str, troubles: list[Finding]) -> Iterator[bytes]:
 
 # Lines
 
-_LONGEST_LINE = 64 << 10
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[mK]")
 # What Windows, chat programs and web pages do to a log.
 _PASTED = {"\r": "", "\0": "", "\u00a0": " ", "\u2026": "..."}
@@ -118,11 +117,14 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[str]:
     is_utf16 = first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     encoding, unfinished = "utf-16" if is_utf16 else "utf-8-sig", ""
     for text in codecs.iterdecode(chain([first], chunks), encoding, "replace"):
-        text = _COLOUR.sub("", unfinished[-_LONGEST_LINE:] + text)
+        text = _COLOUR.sub("", unfinished + text)
         for pasted, plain in _PASTED.items():
             text = text.replace(pasted, plain)
         *finished, unfinished = text.split("\n")
         yield from finished
+        if len(unfinished) > _CHUNK:  # A file with no line ends must not fill the memory.
+            yield unfinished
+            unfinished = ""
     if unfinished:
         yield unfinished
 
@@ -149,6 +151,8 @@ _EVENT_AGE = re.compile(rf"(?:^|\s){_AGE}\s")
 _JSON_START = re.compile(r'\s*\{\s*(?:"\w+" ?:|$)')
 # `kubectl describe` says in these lines whose events follow.
 _DESCRIBED = re.compile(r"Name(?P<space>space)?: {2,}(?P<name>[\w.-]{1,253})\s*$", re.ASCII)
+_OTHER_HEADERS = (_JSON_START, _EVENT_ROW, _DESCRIBED, re.compile(r"level=\w+ msg="))
+_LONGEST_HEADER = 512
 # On a terminal, logrus writes FATA[0003] where it otherwise writes level=fatal. klog writes F.
 # klog's E is left out: a healthy kubelet logs many errors about pods.
 _LEVELS = {"FATA": "level=fatal msg=", "F": "level=fatal msg=", "ERRO": "level=error msg="}
@@ -163,14 +167,9 @@ class Message(NamedTuple):
 
 
 def _has_header(line: str) -> bool:
-    found = _HEADER.match(line)
-    others = (_JSON_START, _EVENT_ROW, _DESCRIBED)
-    is_logrus_without_time = line.startswith("level=") and " msg=" in line[:20]
-    return (
-        bool(found and found.lastgroup)
-        or is_logrus_without_time
-        or any(p.match(line) for p in others)
-    )
+    if (found := _HEADER.match(line)) and found.lastgroup:
+        return True
+    return any(pattern.match(line[:_LONGEST_HEADER]) for pattern in _OTHER_HEADERS)
 
 
 def _message(text: str) -> Message:
@@ -178,7 +177,7 @@ def _message(text: str) -> Message:
         outer, host, program, logrus, klog_level, klog, level, terminal = found.groups("")
         said = _LEVELS.get(level or klog_level, "") + text[found.end() :]
         return Message(said, logrus or terminal or outer or klog, host, program)
-    if _EVENT_ROW.match(text) and (age := _EVENT_AGE.search(text)):
+    if _EVENT_ROW.match(text[:_LONGEST_HEADER]) and (age := _EVENT_AGE.search(text)):
         return Message(text, age["age"], repeats=int(age["repeats"] or 1))
     if _JSON_START.match(text):
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -231,7 +230,9 @@ def time_of(stamp: str) -> datetime | None:
 
 _MOST_LINES = 40  # In one message.
 _MOST_REMEMBERED = 100_000
-_NUMBERS_AND_IDS = b"0123456789abcdef"
+_LONGEST_CACHED = 2048
+# Of numbers, of hashes, and of the random endings that Kubernetes gives to names.
+_LETTERS_OF_IDS = b"0123456789abcdefghjklmnpqrstvwxz"
 _BYTE_LIST = re.compile(r'"MESSAGE" ?: ?\[')
 _CLIENT_PORT = re.compile(r":\d{4,5}: ")
 
@@ -256,7 +257,8 @@ class Log:
             said = _CLIENT_PORT.sub(":0: ", said) if " response to " in said else said
             is_host_name = bool(host and not self._own_name)
             witness = (self._own_name or host or described).lower()
-            if clue := _clue(said[:_LONGEST_MATCHED], witness, is_host_name, program):
+            clue_in = _cached_clue if len(said) < _LONGEST_CACHED else _clue
+            if clue := clue_in(said, witness, is_host_name, program):
                 yield Sighting(clue, line, stamp, repeats)
 
     def _messages(self) -> Iterator[tuple[int, str]]:
@@ -284,9 +286,10 @@ class Log:
         """Whether it has a header, and whether it may matter.
 
         Most lines of a large log differ from an earlier one only in numbers and ids. Neither answer
-        depends on those, so it is remembered. That is what makes a gigabyte take seconds.
+        depends on those, so it is remembered, by what is left of the line without them. That is
+        what makes a gigabyte take seconds.
         """
-        key = hash(line.encode().translate(None, _NUMBERS_AND_IDS))
+        key = hash(line.encode().translate(None, _LETTERS_OF_IDS))
         if not (look := self._looks.get(key)):
             if len(self._looks) >= _MOST_REMEMBERED:
                 self._looks.clear()
@@ -300,7 +303,7 @@ def _continues(text: str, line: str, line_matters: bool) -> bool:
     if not line_matters or ('msg="' in text and not text.rstrip().endswith('"')):
         return True
     # Some logs have no headers at all. There, a known message after a whole one is a new one.
-    before, now = _match(text[-_LONGEST_MATCHED:]), _match(line[:_LONGEST_MATCHED])
+    before, now = _match(text), _match(line)
     if not (before and now):
         return True
     return before[0] in signatures.WITHOUT_A_REASON and before[0] != now[0]
@@ -308,7 +311,6 @@ def _continues(text: str, line: str, line_matters: bool) -> bool:
 
 # The matcher
 
-_LONGEST_MATCHED = 4096
 # Go itself, logrus, and the JSON of the etcd that is built into K3s.
 _LEVEL = re.compile(r'\Apanic:|level=([a-z]+?)msg=|\A\{"level":"(fatal|panic)"')
 # How the agent ends on `systemctl stop`.
@@ -336,14 +338,15 @@ def _longest_words(wording: str) -> str:
 
 _WORDS_AND_SIGNATURES = [(_longest_words(each.wording), each) for each in SIGNATURES]
 _ALL_WORDS = {words for words, _ in _WORDS_AND_SIGNATURES}
+_ALL_WORDS |= {"level=error", "level=fatal", "level=panic", '"level":"fatal"', '"level":"panic"'}
 
 
 def _may_matter(line: str) -> bool:
-    message = _message(line)
-    squeezed = squeeze(message.text)
+    """Whether it has the words of a signature or of an unknown error, or must be read anyway."""
+    squeezed = squeeze(_message(line).text)
     return (
         any(map(squeezed.__contains__, _ALL_WORDS))
-        or bool(_unknown_error(message.text, squeezed, _AGENTS[0]))
+        or squeezed.startswith(("panic:", "error:"))
         or bool(_DESCRIBED.match(line) or _BYTE_LIST.search(line))
     )
 
@@ -356,7 +359,6 @@ def _match(text: str) -> tuple[Signature, re.Match[str]] | None:
     return None
 
 
-@lru_cache(4096)
 def _clue(text: str, witness: str, is_host_name: bool, program: str) -> Clue | None:
     squeezed, program = squeeze(text), program.lower().rpartition("/")[2].strip("()")
     clue = _known_clue(text, *match) if (match := _match(text)) else None
@@ -376,6 +378,9 @@ def _clue(text: str, witness: str, is_host_name: bool, program: str) -> Clue | N
     if clue.node or clue.kind == "server" or not is_a_node:
         return clue
     return clue._replace(node=witness, is_host_name=is_host_name)
+
+
+_cached_clue = lru_cache(4096)(_clue)
 
 
 def _known_clue(text: str, signature: Signature, found: re.Match[str]) -> Clue:

@@ -172,6 +172,13 @@ def test_no_wrapped_message_is_lost_between_blocks(form, filler):
     assert summary(*logs) == [("password-mismatch", "error", "worker-a", 6)]
 
 
+@pytest.mark.parametrize("before", [["x " * 300] * 30, ["x " * 400_000]], ids=["many", "huge"])
+def test_a_message_is_found_after_long_lines_with_no_header(before):
+    [cause] = doctor([*before, mismatch()])["causes"]
+    assert cause["node"] == "worker-a"
+    assert len(before) == 1 or cause["evidence"][0].startswith("log-0, line 31: ")
+
+
 def test_endless_names_are_still_all_counted():
     found = summary([syslog(mismatch(f"node-{number}")) for number in range(10_050)])
     assert (len(found), sum(count for *_, count in found)) == (10_001, 10_050)
