@@ -1,5 +1,6 @@
 """`cluster status`, and what it prints as text and as JSON."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
@@ -18,7 +19,7 @@ from nodepw_agent.cli.options import (
 )
 from nodepw_agent.cli.output import Report
 from nodepw_agent.cluster.wording import ago, count
-from nodepw_agent.findings import Finding, exit_status, usage
+from nodepw_agent.findings import Aim, Finding, exit_status, usage
 from nodepw_agent.supervisor.report_format import Disruption, NodeReport, time_text
 
 if TYPE_CHECKING:
@@ -69,7 +70,11 @@ def status(
         with open_cluster(context, kubeconfig) as kubectl:
             return status_report(kubectl, *fleet_status(kubectl, names, labels, require), require)
 
-    finish(command, as_json, {"nodes": []})
+    finish(command, as_json, {"nodes": []}, aim_at_cluster(kubeconfig, context))
+
+
+def aim_at_cluster(kubeconfig: str | None, context: str | None) -> Aim:
+    return Aim(kubeconfig=kubeconfig and os.path.expanduser(kubeconfig), context=context)
 
 
 def status_report(

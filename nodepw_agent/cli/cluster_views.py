@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from nodepw_agent.cli.cluster_status import SURVIVES, YES_NO, optional_time, report_fields
 from nodepw_agent.cli.output import Report
-from nodepw_agent.cluster import advice
 from nodepw_agent.cluster.audit import Audit, NameFacts
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.wording import ago, count, parse_time, some_of, when
-from nodepw_agent.findings import exit_status
+from nodepw_agent.cluster.wording import ago, count, some_of, when
+from nodepw_agent.findings import exit_status, on_cluster
 from nodepw_agent.supervisor.report_format import NodeReport
 
 _CREATION = {
@@ -26,6 +25,7 @@ def audit_report(kubectl: Kubectl, audit: Audit) -> Report:
         "secrets": audit.secrets,
         "not_derived": audit.not_derived,
         "not_ready": audit.not_ready,
+        "lent": list(audit.lent),
         "can_create": audit.can_create,
         "names": [_name_fields(facts, audit.read_events) for facts in audit.named],
     }
@@ -45,18 +45,20 @@ def _about_cluster(kubectl: Kubectl, audit: Audit) -> Iterator[str]:
     name = audit.not_ready[0] if len(audit.not_ready) == 1 else "NODE"
     yield (
         "This cannot show whether each node still has its password. For one that is refused, "
-        f"run: {advice.audit_command(kubectl, name)}"
+        f"run: {kubectl.aim.spell(on_cluster('audit', name))}"
     )
 
 
 def _about_names(kubectl: Kubectl, audit: Audit) -> Iterator[str]:
     yield f"{kubectl}."
     for facts in audit.named:
-        secrets = [f"{s.name}, created {when(parse_time(s.created))}" for s in facts.secrets]
+        secrets = [f"{s.name}, created {when(s.created_at)}" for s in facts.secrets]
         events = count(sum(failure.events for failure in facts.failures), "failed validation")
         yield f"\n{facts.name}"
         yield f"  Node    {_readiness(facts)}"
-        yield from (f"  Secret  {secret}" for secret in secrets or ["none"])
+        lent = audit.lent.get(facts.name)
+        absence = f"set aside: the name was lent at {when(lent)}" if lent else "none"
+        yield from (f"  Secret  {secret}" for secret in secrets or [absence])
         yield f"  Events  {events if audit.read_events else 'not read'}"
         yield f"  Report  {_in_words(facts.node.report if facts.node else None)}"
     yield f"\n{_CREATION[audit.can_create]}"

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 from nodepw_agent import causes
 from nodepw_agent.causes import Cause, KnownNode, remedy
-from nodepw_agent.cluster import listing
-from nodepw_agent.cluster.api import ApiClient, KubectlFailed
-from nodepw_agent.cluster.nodes import ClusterNode
-from nodepw_agent.cluster.password_secrets import blocking_webhook
+from nodepw_agent.cluster.api import ApiClient, KubectlFailed, list_objects
+from nodepw_agent.cluster.model import ClusterNode, blocking_webhook
 from nodepw_agent.findings import Finding, Fix, error, kubectl_command
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
@@ -38,31 +36,6 @@ def reported_refusal(node: ClusterNode) -> Cause | None:
     return causes.cause_with_code(code) or causes.UNEXPLAINED_REFUSAL
 
 
-def repair_command(kubectl: ApiClient, *arguments: str) -> str:
-    return kubectl.command("nodepw-agent", "cluster", "repair", *arguments, "--yes")
-
-
-def audit_command(kubectl: ApiClient, *nodes: str) -> str:
-    return kubectl.command("nodepw-agent", "cluster", "audit", *nodes)
-
-
-def use_own_hash(kubectl: ApiClient, node: ClusterNode) -> str:
-    """How to make the Secret fit the password that the node has."""
-    name = node.name
-    if node.is_windows:
-        return (
-            "nodepw-agent cannot get a hash on Windows. Delete the Secret, then restart the "
-            f"agent there at once: {repair_command(kubectl, name, '--force')}"
-        )
-    by_hand = "`nodepw-agent hash` on the node, and give what it prints as HASH: " + (
-        repair_command(kubectl, name, "--hash", "HASH").replace(" HASH ", " 'HASH' ")
-    )
-    if not node.ready:
-        return f"Run {by_hand}"
-    from_node = repair_command(kubectl, name, "--from-node")
-    return f"Put the node's own hash in its Secret: {from_node}\nWithout the chart, run {by_hand}"
-
-
 def cannot_create(failure: KubectlFailed, kubectl: ApiClient | None = None) -> Finding:
     if webhook := blocking_webhook(failure.said):
         objects = _configurations(kubectl, webhook) if kubectl else []
@@ -90,7 +63,7 @@ def _configurations(kubectl: ApiClient, webhook: str) -> list[str]:
         return [
             f"{kind}/{each['metadata']['name']}"
             for kind in ("mutatingwebhookconfiguration", "validatingwebhookconfiguration")
-            for each in listing.list_objects(kubectl, f"{_ADMISSION}/{kind}s")
+            for each in list_objects(kubectl, f"{_ADMISSION}/{kind}s")
             for hook in each.get("webhooks") or ()
             if hook["name"] == webhook and hook.get("failurePolicy") != "Ignore"
         ]

@@ -11,14 +11,20 @@ from typing import NamedTuple
 from nodepw_agent import causes
 from nodepw_agent.agent.names import is_placeholder, is_valid
 from nodepw_agent.causes import Cause, EtcdPlace, KnownNode, lines, numbered, remedy
-from nodepw_agent.cluster import advice, listing, password_secrets
-from nodepw_agent.cluster.api import Document, KubectlFailed, one_line
-from nodepw_agent.cluster.choice import is_down_agent, is_down_for
+from nodepw_agent.cluster import advice, lending, model
+from nodepw_agent.cluster.api import Document, KubectlFailed, list_objects, one_line
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
 from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.nodes import ClusterNode, read_nodes
-from nodepw_agent.cluster.password_secrets import DISTROS, PasswordSecret, SecretName
+from nodepw_agent.cluster.model import (
+    DISTROS,
+    ClusterNode,
+    PasswordSecret,
+    SecretName,
+    is_down_agent,
+    is_down_for,
+    read_nodes,
+)
 from nodepw_agent.cluster.wording import MOST_NAMED, age, duration, parse_time, some_of, when
 from nodepw_agent.findings import Finding, Fix, Problem, error, info, on_cluster, warning
 
@@ -48,7 +54,7 @@ class NameFacts(NamedTuple):
 
     @property
     def secret_created(self) -> datetime | None:
-        return max((parse_time(secret.created) for secret in self.secrets), default=None)
+        return max((secret.created_at for secret in self.secrets), default=None)
 
     @property
     def known(self) -> KnownNode:
@@ -69,6 +75,7 @@ class Audit(NamedTuple):
     can_create: bool | None  # None if the dry run was not permitted.
     read_events: bool
     named: Sequence[NameFacts]
+    lent: Mapping[str, datetime]  # Each name whose Secret is set aside, and since when.
 
 
 def audit(
@@ -81,13 +88,19 @@ def audit(
         names, secrets, name_findings = _look_up(kubectl, names, all_nodes)
         nodes = {name: all_nodes[name] for name in names if name in all_nodes}
     else:
-        secrets, name_findings = list(password_secrets.fetch_all(kubectl).values()), []
+        secrets, name_findings = list(model.fetch_all_secrets(kubectl).values()), []
         nodes = all_nodes
     can_create, creation_findings = _try_creating(kubectl, secrets, by_name)
     failures, event_findings = _read_events(kubectl)
     all_facts = _facts(names, nodes, secrets, failures, can_create is not False)
     many = _many_refused(all_facts, by_name)
-    faults = list(_missing_secrets(all_facts))
+    bare = [facts.node for facts in all_facts if facts.node and not facts.secrets]
+    loans = lending.lent_names(kubectl) if bare else {}
+    lent = {node.name: loans[node.name] for node in bare if node.name in loans}
+    faults = [
+        *_lent_findings([node for node in bare if node.name in lent]),
+        *_missing_secrets([node for node in bare if node.name not in lent]),
+    ]
     for facts in all_facts:
         faults += _judge(facts, by_name, is_among_many=facts.name in many)
     faults.sort(key=lambda each: _ORDER.index(each.code) if each.code in _ORDER else len(_ORDER))
@@ -111,6 +124,7 @@ def audit(
         can_create=can_create,
         read_events=not event_findings,
         named=all_facts if by_name else [],
+        lent=lent,
     )
 
 
@@ -122,7 +136,7 @@ def _look_up(
 ) -> tuple[list[str], list[PasswordSecret], list[Finding]]:
     """A log shows the host name, which need not be the node's. So look for what it stands for."""
     known = KnownNames(kubectl)
-    secrets = password_secrets.fetch_for(kubectl, asked)
+    secrets = model.fetch_secrets_of(kubectl, asked)
     present = {*nodes, *(name.node for name in secrets)}
     # A refused machine has a Secret, and a Node that is down or none.
     suspects: list[str] = []
@@ -139,7 +153,7 @@ def _look_up(
             others, why = suspects, f"is the only name with no Ready Node.{known.suggestion(name)}"
         if 0 < len(others) <= MOST_NAMED:
             names += others
-            secrets |= password_secrets.fetch_for(kubectl, others)
+            secrets |= model.fetch_secrets_of(kubectl, others)
             message = f"The cluster has nothing called {name}, so this looks at {some_of(others)}"
             findings.append(info("name-unknown", f"{message}, which {why}", ""))
             continue
@@ -180,7 +194,7 @@ def _try_creating(
     name = secrets[0].name if secrets else SecretName("", DISTROS[0])
     if not (by_name and secrets):
         name = name._replace(node="nodepw-agent-audit")
-    if not (failure := password_secrets.rehearse_create(kubectl, name)):
+    if not (failure := model.rehearse_create(kubectl, name)):
         return True, []
     if failure.reason != "Forbidden" or "cannot create resource" not in failure.said:
         return False, [advice.cannot_create(failure, kubectl)]
@@ -223,7 +237,7 @@ def _read_events(kubectl: Kubectl) -> tuple[list[FailedValidation], list[Finding
 def _events(kubectl: Kubectl, reason: str) -> Iterator[tuple[datetime, str, Document]]:
     """In time order, each with its node. Anyone who may create events chooses that name."""
     selector = f"involvedObject.kind=Node,reason={reason}"
-    for event in sorted(listing.list_objects(kubectl, "/api/v1/events", selector), key=_last_seen):
+    for event in sorted(list_objects(kubectl, "/api/v1/events", selector), key=_last_seen):
         if is_valid(node := event["involvedObject"].get("name", "")):
             yield _last_seen(event), node, event
 
@@ -255,7 +269,7 @@ def _judge(facts: NameFacts, was_asked_for: bool, is_among_many: bool) -> list[F
             found.append(error("corrupt-hash", f"{message} {problem}", mend(causes.CORRUPT_HASH)))
         if not facts.node:
             message = (
-                f"The Secret {secret.name}, created {when(parse_time(secret.created))}, has no "
+                f"The Secret {secret.name}, created {when(secret.created_at)}, has no "
                 "Node. A machine that takes this name with another password is refused."
             )
             fix = lines("Leave it if that node is joining now. Otherwise:", mend(causes.MISMATCH))
@@ -344,8 +358,27 @@ def _from_events(facts: NameFacts, failure: FailedValidation, fix: Fix) -> Findi
 # Several names
 
 
-def _missing_secrets(all_facts: Sequence[NameFacts]) -> Iterator[Finding]:
-    bare = [facts.node for facts in all_facts if facts.node and not facts.secrets]
+def _lent_findings(nodes: Sequence[ClusterNode]) -> Iterator[Finding]:
+    def put_back(names: Sequence[str]) -> Fix:
+        return on_cluster("repair", "--put-back", *names, "--yes")
+
+    if down := [node.name for node in nodes if not node.kubelet_in_touch]:
+        yield info(
+            "missing-secret",
+            f"These names are lent while their Nodes are down: {some_of(down)}. Their Secrets are "
+            "set aside, so whoever has the token can take the names.",
+            ("To end that now: ", put_back(down)),
+        )
+    if returned := [node.name for node in nodes if node.kubelet_in_touch]:
+        yield warning(
+            "missing-secret",
+            f"These names are still lent, although their Nodes report again: {some_of(returned)}. "
+            "A running autoRepair puts their Secrets back within seconds.",
+            ("Put them back: ", put_back(returned)),
+        )
+
+
+def _missing_secrets(bare: Sequence[ClusterNode]) -> Iterator[Finding]:
     # A repair of many leaves their agents so, until each has tried again.
     if len(awaited := [node.name for node in bare if is_down_agent(node)]) > 1:
         yield warning(
@@ -416,6 +449,7 @@ def _etcd_findings(
             members=len({each.etcd_member or each.name for each in members}),
             others_ready=len({each.etcd_member or each.name for each in members if each.ready}),
             was_removed_before=bool(node.etcd_removed_member),
+            is_first=None if node.names_a_server is None else not node.names_a_server,
         )
         yield warning(
             "etcd-member",

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from nodepw_agent.agent.names import split_id
-from nodepw_agent.cluster.parallel import in_parallel
-from nodepw_agent.cluster.password_secrets import PasswordSecret
+from nodepw_agent.cluster.api import in_parallel
+from nodepw_agent.cluster.model import PasswordSecret
 from nodepw_agent.findings import Problem
 from nodepw_agent.identity import derive_identity, derive_node_seed
 

@@ -4,10 +4,9 @@ import difflib
 from functools import cached_property
 
 from nodepw_agent.agent.names import only_domain_differs, split_id
-from nodepw_agent.cluster import password_secrets
+from nodepw_agent.cluster import model
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.nodes import list_node_names, read_nodes
-from nodepw_agent.cluster.password_secrets import SecretName
+from nodepw_agent.cluster.model import SecretName, list_node_names, read_nodes
 from nodepw_agent.findings import Finding, kubectl_command, warning
 
 _MOST_SUGGESTED = 3
@@ -62,7 +61,7 @@ class KnownNames:
 
     @cached_property
     def _secrets(self) -> list[SecretName]:
-        return password_secrets.list_names(self._kubectl) if self._with_secrets else []
+        return model.list_secret_names(self._kubectl) if self._with_secrets else []
 
     @cached_property
     def _by_host(self) -> dict[str, list[str]]:

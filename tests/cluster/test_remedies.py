@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.lending import long_down
 from tests.cluster.samples import OLD, ON_KUBERNETES, join, report, type_in
 from tests.support.kubernetes import NODES
 from tests.support.manual import sample
 from tests.support.node import MACHINE_A, run
+from tests.support.parts import wait_until
 
 pytestmark = ON_KUBERNETES
 CASES = Path(__file__).with_name("cases")
@@ -76,6 +78,17 @@ def test_a_reimaged_etcd_server_gets_from_its_log_to_the_deletion_of_its_node(cl
     assert fix.index("founds a new cluster") < fix.index("Local volumes") < fix.index("delete node")
     follow(cluster, fix, "kubectl")
     assert node_names(cluster) == ["cp-2", "cp-3"]
+
+
+@pytest.mark.parametrize(
+    ("args", "is_first"),
+    [(["server", "--cluster-init"], True), (["server", "--server", "x"], False)],
+)
+def test_only_the_first_server_is_kept_from_founding_a_new_cluster(cluster, args, is_first):
+    add_servers(cluster, True, True)
+    join(cluster, "down", args=args, annotations={MEMBER: "down-0123abcd"})
+    fix = audit_fix(cluster, "etcd-member", "down")
+    assert ("It was the first server" in fix, "founds a new cluster" in fix) == (is_first, is_first)
 
 
 @pytest.mark.parametrize(
@@ -187,3 +200,30 @@ def test_it_says_what_a_new_machine_would_inherit(cluster, spec, inherited):
     assert inherited in fix and "Local volumes" in fix if inherited else "inherits" not in fix
     follow(cluster, fix, "kubectl")
     assert node_names(cluster) == ([] if inherited else ["pear"])
+
+
+def test_status_aims_its_commands_at_the_same_cluster(cluster):
+    join(cluster, "w1", annotations=report(accepted=False, refusal="password-mismatch"))
+    fix = cluster.run("status", "--json", "--context", "admin").finding("node-rejected")["fix"]
+    assert "cluster repair w1 --yes --context=admin" in fix
+
+
+def test_it_shows_which_names_are_lent_and_how_to_end_that(cluster):
+    long_down(cluster, "down")
+    long_down(cluster, "back")
+    with cluster.start("repair", "--down-for=1m", "--yes") as lender:
+        wait_until(lambda: not (cluster.hash_of("down") or cluster.hash_of("back")))
+        lender.kill()
+    cluster.add_node("bare")
+    only_down = cluster.run("audit", "down")
+    assert only_down.status == 0 and "Secret  set aside: the name was lent at " in only_down.stdout
+    cluster.set_ready("back", "True")
+    result = cluster.run("audit", "--json")
+    assert result.json["lent"] == ["back", "down"]
+    down, back, bare = result.json["findings"]
+    assert (down["severity"], back["severity"]) == ("info", "warning")
+    assert "Node bare has no Secret" in bare["message"]
+    type_in(cluster, back["fix"])
+    assert (cluster.hash_of("back"), cluster.hash_of("down")) == (OLD, None)
+    type_in(cluster, down["fix"])
+    assert cluster.hash_of("down") == OLD and cluster.run("audit", "--json").json["lent"] == []
