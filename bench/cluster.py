@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from bench import watch
 from nodepw_agent.cluster.secret_hash import make_hash
 from nodepw_agent.supervisor import report_format
+from nodepw_agent.wording import time_text
 from tests.support.kubernetes import NODES, Kubernetes, running_kubernetes
 from tests.support.node import PROGRAM
 
@@ -83,7 +84,7 @@ def _add_nodes(cluster: Kubernetes, numbers: range) -> None:
 def _node(number: int) -> dict[str, Any]:
     now = datetime.now(timezone.utc)
     report = report_format.NodeReport(now, True, True, True, True, now)
-    times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), report_format.time_text(now))
+    times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), time_text(now))
     conditions = [
         *(
             {"type": kind, "status": str(kind == "Ready"), "message": f"kubelet reports {kind}"}

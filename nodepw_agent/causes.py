@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from nodepw_agent.agent.names import as_yaml, split_id
 from nodepw_agent.findings import (
     Finding,
     Fix,
@@ -266,16 +267,14 @@ def _rejoin_etcd(node: KnownNode) -> Fix:
 
 # Names, and the node's own files
 
-_YAML_WORDS = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 RESTART = "Restart the agent's unit."
 HOLD_NAME = ("Hold the name from now on: ", on_node("install"))
 
 
 def name_setting(name: str) -> str:
-    """YAML would read 0123 or `no` as something else than text, and an id would be added twice."""
-    value = name if name[0].isalpha() and name not in _YAML_WORDS else f'"{name}"'
-    without_id = ", with `with-node-id` off" if re.search(r"-[0-9a-f]{8}$", name) else ""
-    return f"`node-name: {value}` in the agent's configuration{without_id}"
+    """If the name ends in an id, `with-node-id` would add it a second time."""
+    without_id = ", with `with-node-id` off" if split_id(name)[1] else ""
+    return f"`node-name: {as_yaml(name)}` in the agent's configuration{without_id}"
 
 
 def take_name_back(node: KnownNode) -> tuple[Fix, ...]:

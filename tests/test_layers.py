@@ -15,10 +15,10 @@ ROWS = [
     {"policy"},
     {"stores", "seeds"},
     {"sealing"},
+    {"causes"},
     {"agent", "config"},
     {"host"},
-    {"causes"},
-    {"identity", "findings", "__init__"},
+    {"identity", "findings", "wording", "__init__"},
     {"__version__"},
 ]
 

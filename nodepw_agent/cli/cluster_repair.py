@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,13 +9,12 @@ from nodepw_agent import causes
 from nodepw_agent.cli.cluster_arguments import open_cluster
 from nodepw_agent.cli.output import Report, log
 from nodepw_agent.cluster import advice, from_node, lending, model
-from nodepw_agent.cluster.api import ApiClient, ServiceAccount, is_in_pod, one_line
+from nodepw_agent.cluster.api import ApiClient, ServiceAccount, as_clause, is_in_pod
 from nodepw_agent.cluster.from_node import PodTemplate
 from nodepw_agent.cluster.kubectl import Kubectl, find_program
 from nodepw_agent.cluster.plan import Choice, RepairOrder, Step, make_plan
 from nodepw_agent.cluster.repair import Repair
 from nodepw_agent.cluster.watch import MaxDown, Watcher
-from nodepw_agent.cluster.wording import MOST_NAMED, count, some_of
 from nodepw_agent.findings import (
     FINE,
     NEEDS_PERSON,
@@ -31,7 +29,7 @@ from nodepw_agent.findings import (
     on_node,
     warning,
 )
-from nodepw_agent.supervisor.report_format import time_text
+from nodepw_agent.wording import MOST_NAMED, count, now, some_of, time_text
 
 _HEAL = on_node("check", "--heal")
 
@@ -40,7 +38,7 @@ def run_watch(
     choice: Choice, max_down: MaxDown | None, yes: bool, ready_file: str | None, aim: Aim
 ) -> NoReturn:
     def log_with_time(message: str) -> None:
-        log(f"{time_text(datetime.now(timezone.utc))} {message}")
+        log(f"{time_text(now())} {message}")
 
     def set_ready(is_ready: bool) -> None:
         if ready_file and is_ready:
@@ -116,7 +114,7 @@ def _plan_lines(
         which = request.choice or "those that are lent"
         lines.append(f"Selected {count(len(plan), 'Secret')}{among}: {which}.")
     if pod and _changes(plan):
-        lines.append(f"Each pod is privileged, and runs {one_line(pod.image)} in {pod.namespace}.")
+        lines.append(f"Each pod is privileged, and runs {as_clause(pod.image)} in {pod.namespace}.")
     return lines
 
 

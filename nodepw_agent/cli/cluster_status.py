@@ -18,9 +18,9 @@ from nodepw_agent.cli.options import (
     finish,
 )
 from nodepw_agent.cli.output import Report
-from nodepw_agent.cluster.wording import ago, count
 from nodepw_agent.findings import Aim, Finding, exit_status, usage
-from nodepw_agent.supervisor.report_format import Disruption, NodeReport, time_text
+from nodepw_agent.supervisor.report_format import Disruption, NodeReport
+from nodepw_agent.wording import ago, count, time_text
 
 if TYPE_CHECKING:
     from nodepw_agent.cluster.kubectl import Kubectl

@@ -6,9 +6,9 @@ from nodepw_agent.cli.cluster_status import SURVIVES, YES_NO, optional_time, rep
 from nodepw_agent.cli.output import Report
 from nodepw_agent.cluster.audit import Audit, NameFacts
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.wording import ago, count, some_of, when
 from nodepw_agent.findings import exit_status, on_cluster
 from nodepw_agent.supervisor.report_format import NodeReport
+from nodepw_agent.wording import ago, count, some_of, when
 
 _CREATION = {
     True: "A dry run shows that no webhook or policy blocks a new Secret.",

@@ -10,6 +10,7 @@ from nodepw_agent.cli.output import Report, finding_text
 from nodepw_agent.findings import exit_status
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import one_line
+from nodepw_agent.wording import time_text
 
 if TYPE_CHECKING:
     from nodepw_agent.diagnose.conclude import Diagnosis
@@ -73,9 +74,7 @@ def _heading(result: "Diagnosis") -> str:
         if node.next_start:
             lines.append(node.next_start.summary)
         if node.accepted_at:
-            lines.append(
-                f"The server accepted its password at {node.accepted_at:%Y-%m-%dT%H:%M:%SZ}."
-            )
+            lines.append(f"The server accepted its password at {time_text(node.accepted_at)}.")
     lines += [f"Read {log} (lines: {count})." for log, count in result.lines_read.items()]
     if not result.lines_read:
         lines.append("The journal was not read. To read a log: nodepw-agent doctor FILE")

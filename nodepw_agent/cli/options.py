@@ -48,6 +48,13 @@ class EverydayFirst(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return sorted(self.commands, key=lambda name: (*_EVERYDAY, name).index(name))
 
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """`repair` is `cluster repair` without its group, and not a misspelt `report`."""
+        for name, group in self.commands.items():
+            if args[0] not in self.commands and args[0] in getattr(group, "commands", ()):
+                ctx.fail(f"No such command '{args[0]}'. Did you mean '{name} {args[0]}'?")
+        return super().resolve_command(ctx, args)
+
 
 class SeedsLast(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:

@@ -108,9 +108,7 @@ def text(status: Status) -> str:
     if verdict := status.verdict:
         word = "accepted" if verdict.accepted else "REFUSED"
         rows.append(("Server", f"{word} the password at {verdict.time_text}"))
-    rows.append(
-        ("Next start", status.outlook.next_start.summary.removeprefix("The next start ")[:-1])
-    )
+    rows.append(("Next start", status.outlook.next_start.in_brief))
     reboot = "yes" if status.outlook.survives.reboot else "NO"
     reimage = "yes" if status.outlook.survives.reimage else "no"
     if status.outlook.survives.reimage and seed.protects and seed.type in ("file", "credential"):

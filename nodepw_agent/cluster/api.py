@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,7 +15,7 @@ from urllib3 import BaseHTTPResponse, HTTPConnectionPool, HTTPSConnectionPool, R
 from urllib3.exceptions import HTTPError, MaxRetryError, ReadTimeoutError
 
 from nodepw_agent import __version__
-from nodepw_agent.findings import NO_AIM, Aim, Command, Fix, Problem, kubectl_command
+from nodepw_agent.findings import NO_AIM, Aim, Fix, Problem, kubectl_command
 from nodepw_agent.host import files
 
 Document = dict[str, Any]
@@ -32,7 +31,6 @@ _JSON = "application/json"
 _AS_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 _NAMES_PER_PAGE = 4000
 _OBJECTS_PER_PAGE = 100
-_COMMAND = re.compile(r"nodepw-agent cluster [a-z]+|kubectl get")
 # As kubectl does. A request whose answer was lost is not repeated: it may have taken effect.
 _WHILE_BUSY = Retry(
     total=10,
@@ -136,14 +134,6 @@ class ApiClient(ABC):
                     raise self._refusal(json.dumps(event["object"]).encode(), reply.status)
                 yield event["type"], event["object"]
 
-    def command(self, *words: str) -> str:
-        """A command line for the same cluster, to offer as a fix."""
-        return self.aim.spell(Command(words, "cluster"))
-
-    def aimed(self, advice: str) -> str:
-        """Shared advice, with its commands pointed at the same cluster."""
-        return _COMMAND.sub(lambda command: self.command(*command[0].split()), advice)
-
     def _send(
         self, method: str, path: str, headers: dict[str, str], **options: Any
     ) -> BaseHTTPResponse:
@@ -167,14 +157,14 @@ class ApiClient(ABC):
             raise KubectlFailed(said) from None
         except HTTPError as failure:
             cause = failure.reason if isinstance(failure, MaxRetryError) else failure
-            raise self._unreachable(one_line(str(cause))) from None
+            raise self._unreachable(as_clause(str(cause))) from None
 
     def _refusal(self, content: bytes, status: int) -> KubectlFailed:
         if "kind" in (document := _parsed(content)):
-            said = one_line(str(document.get("message") or f"HTTP {status}"))
+            said = as_clause(str(document.get("message") or f"HTTP {status}"))
             return KubectlFailed(said, str(document.get("reason", "")))
         # The proxy's own complaint, or a page from something in front of the API server.
-        said = one_line(content[:300].decode(errors="replace"))
+        said = as_clause(content[:300].decode(errors="replace"))
         return self._unreachable(said or f"HTTP {status}")
 
     def _unreachable(self, cause: str) -> KubectlFailed:
@@ -269,7 +259,7 @@ def in_parallel(
     pool.shutdown()
 
 
-def one_line(text: str) -> str:
+def as_clause(text: str) -> str:
     """Text from the cluster, cut down so that it can end one of our sentences."""
     return " ".join(text.split())[:500].rstrip(". ")
 

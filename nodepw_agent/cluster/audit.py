@@ -12,7 +12,7 @@ from nodepw_agent import causes
 from nodepw_agent.agent.names import is_placeholder, is_valid
 from nodepw_agent.causes import Cause, EtcdPlace, KnownNode, lines, numbered, remedy
 from nodepw_agent.cluster import advice, lending, model
-from nodepw_agent.cluster.api import Document, KubectlFailed, list_objects, one_line
+from nodepw_agent.cluster.api import Document, KubectlFailed, as_clause, list_objects
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
 from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
@@ -25,8 +25,8 @@ from nodepw_agent.cluster.model import (
     is_down_for,
     read_nodes,
 )
-from nodepw_agent.cluster.wording import MOST_NAMED, age, duration, parse_time, some_of, when
 from nodepw_agent.findings import Finding, Fix, Problem, error, info, on_cluster, warning
+from nodepw_agent.wording import MOST_NAMED, age, duration, parse_time, some_of, when
 
 # Findings come in this order, and the rest after them.
 _ORDER = ("corrupt-hash", "orphan-secret", "missing-secret")
@@ -225,7 +225,7 @@ def _read_events(kubectl: Kubectl) -> tuple[list[FailedValidation], list[Finding
         failures[node, cause.code] = FailedValidation(
             node,
             cause,
-            one_line(said.partition("failed: ")[2]) or "no cause is given",
+            as_clause(said.partition("failed: ")[2]) or "no cause is given",
             moment,
             repeats + (earlier.events if earlier else 0),
             # Within the same second, the success is the later one: it ends the retries.

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from nodepw_agent.cluster.api import Document, KubectlFailed, list_objects, one_line
+from nodepw_agent.cluster.api import Document, KubectlFailed, as_clause, list_objects
 from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.hashes_file import parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
@@ -177,7 +177,7 @@ def _result(step: Step, status: Document, is_late: bool) -> Step | None:
         try:
             return step._replace(wanted=Given(parse_whole_hash(ended.get("message", ""))))
         except Problem as problem:
-            return _failed(step, f"gave no usable hash. {one_line(str(problem))}")
+            return _failed(step, f"gave no usable hash. {as_clause(str(problem))}")
     if ended:
         return _failed(step, f"ended with status {ended['exitCode']}: {_why(ended)}")
     if status.get("phase") == "Failed":
@@ -185,13 +185,13 @@ def _result(step: Step, status: Document, is_late: bool) -> Step | None:
     if waiting.get("reason") in _STUCK:
         return _failed(step, f"cannot start: {_why(waiting)}")
     if is_late:
-        state_now = _why(waiting) if waiting else one_line(status.get("phase", "Pending"))
+        state_now = _why(waiting) if waiting else as_clause(status.get("phase", "Pending"))
         return _failed(step, f"did not finish within --timeout. It was at: {state_now}")
     return None
 
 
 def _why(state: Document) -> str:
-    return one_line(state.get("message") or state.get("reason") or "no reason is given")
+    return as_clause(state.get("message") or state.get("reason") or "no reason is given")
 
 
 def _failed(step: Step, what: str) -> Step:

@@ -17,9 +17,9 @@ from nodepw_agent.cluster.api import (
     list_objects,
 )
 from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_hash
-from nodepw_agent.cluster.wording import age, parse_time
 from nodepw_agent.host.machine import is_real_uuid, other_byte_order
 from nodepw_agent.supervisor.report_format import NodeReport, report_on
+from nodepw_agent.wording import age, parse_time
 
 T = TypeVar("T")
 
@@ -55,14 +55,9 @@ class ClusterNode(NamedTuple):
     is_cordoned: bool = False
     provider_id: str = ""
     boot_id: str = ""  # Its kubelet's word. It tells which machine is, or last was, the Node.
-    # From the etcd.P.cattle.io annotations: node-name, remove and removed-node-name.
+    # From the etcd.P.cattle.io annotations: node-name and removed-node-name.
     etcd_member: str = ""
-    etcd_removal_asked: bool = False
     etcd_removed_member: str = ""  # While it is set, deleting the Node leaves the member.
-
-    @property
-    def runs_etcd(self) -> bool:
-        return self.is_etcd
 
     @property
     def down_since(self) -> datetime | None:
@@ -145,7 +140,6 @@ def describe(document: Document) -> ClusterNode:
         provider_id=_one_word(spec.get("providerID", ""), 200),
         boot_id=_identifier(about.get("bootID", "")),
         etcd_member=etcd_member,
-        etcd_removal_asked=_etcd_note(annotations, "remove").lower() == "true",
         etcd_removed_member=_etcd_note(annotations, "removed-node-name"),
     )
 

@@ -11,7 +11,7 @@ from nodepw_agent.cluster import model
 from nodepw_agent.cluster.api import ApiClient, Document, list_names, list_pages
 from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.model import NODES_PATH, ClusterNode
-from nodepw_agent.cluster.wording import count
+from nodepw_agent.wording import count
 
 _LIST_SECONDS = 3600  # For a restore that left no trace at all.
 

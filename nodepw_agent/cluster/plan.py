@@ -12,7 +12,6 @@ from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import ClusterNode, PasswordSecret, SecretName, read_named_nodes
 from nodepw_agent.cluster.secret_hash import SecretHash, make_hash, parse_hash
-from nodepw_agent.cluster.wording import age, duration, some_of
 from nodepw_agent.findings import (
     Finding,
     Fix,
@@ -23,6 +22,7 @@ from nodepw_agent.findings import (
     on_cluster,
     warning,
 )
+from nodepw_agent.wording import age, duration, some_of
 
 USUAL_SECONDS = 600  # Newer servers give a Secret this long to get its Node.
 Action = Literal["delete", "replace", "create", "skip", "refuse"]

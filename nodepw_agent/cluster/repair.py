@@ -7,7 +7,6 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime, timezone
 
 from nodepw_agent import causes
 from nodepw_agent.cluster import advice, lending, model
@@ -16,11 +15,10 @@ from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.lending import Ledger, NameState
 from nodepw_agent.cluster.model import ClusterNode, PasswordSecret, SecretName
 from nodepw_agent.cluster.plan import Derived, FromNode, Given, Step
-from nodepw_agent.cluster.wording import count
 from nodepw_agent.findings import Finding, Problem, error, kubectl_command, on_cluster
 from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
-from nodepw_agent.supervisor.report_format import time_text
+from nodepw_agent.wording import count, now, time_text
 
 # The reasons of our Events.
 DELETED = "NodePasswordSecretDeleted"
@@ -235,7 +233,7 @@ class Repair:
 
     def _save(self, next_to_change: SecretName) -> None:
         """All of the run's old Secrets, in one file that `kubectl create` takes."""
-        run = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
+        run = f"{now():%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
         path = self.saved or os.path.abspath(f"saved.node-password.{run}.json")
         items = [secret.manifest() for secret in self._old_secrets]
         text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=2)
@@ -292,7 +290,7 @@ def post_event(
     kubectl: ApiClient, name: str, node: ClusterNode | None, reason: str, message: str
 ) -> KubectlFailed | None:
     """Returns why it was not recorded, if it was not. That stops no repair."""
-    now = time_text(datetime.now(timezone.utc))
+    moment = time_text(now())
     about = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid if node else ""}
     event = {
         "metadata": {"name": f"{name[:200].rstrip('.-')}.{secrets.token_hex(8)}"},
@@ -301,8 +299,8 @@ def post_event(
         "reason": reason,
         "message": message,
         "source": {"component": "nodepw-agent"},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
+        "firstTimestamp": moment,
+        "lastTimestamp": moment,
         "count": 1,
     }
     try:

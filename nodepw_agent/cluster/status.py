@@ -11,7 +11,6 @@ from nodepw_agent.cluster.from_node import CHART_LABEL
 from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import ClusterNode, read_named_nodes, read_nodes
-from nodepw_agent.cluster.wording import MOST_NAMED, some_of
 from nodepw_agent.findings import (
     Finding,
     Fix,
@@ -23,6 +22,7 @@ from nodepw_agent.findings import (
     warning,
 )
 from nodepw_agent.supervisor.report_format import SILENT_AFTER, Disruption, NodeReport
+from nodepw_agent.wording import MOST_NAMED, some_of
 
 _ASK_THE_NODE = ("On such a node, see why and what to do: ", on_node("status"))
 _TURN_FIRMWARE_ON = (

@@ -7,7 +7,7 @@ then read anew. So what it remembers can delay a move, but never causes a wrong 
 import random
 import time
 from collections.abc import Callable, Sequence
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -22,9 +22,8 @@ from nodepw_agent.cluster.lending import Copy, Entries, Ledger, Move, NameState
 from nodepw_agent.cluster.model import DISTROS, ClusterNode, SecretName
 from nodepw_agent.cluster.node_watch import NodeWatch
 from nodepw_agent.cluster.plan import Choice, Step, decide, list_orphans
-from nodepw_agent.cluster.wording import count
 from nodepw_agent.findings import Finding, Problem, warning
-from nodepw_agent.supervisor.report_format import time_text
+from nodepw_agent.wording import count, now, time_text
 
 _LONGEST_ROUND = 4
 _NAMES_PER_ROUND = 64  # So that a Node which returns does not wait while thousands are lent.
@@ -67,7 +66,7 @@ class Watcher:
         self._failing: set[str] = set()
         self._told: dict[str, str] = {}  # What was last said of each name.
         self._trouble: str | None = None  # Empty while it is Ready.
-        self._self_test_due = self._orphans_due = _now()
+        self._self_test_due = self._orphans_due = now()
 
     def run(self) -> NoReturn:
         self._set_ready(False)
@@ -116,18 +115,18 @@ class Watcher:
         return f"it is held back for {count(len(self._failing), 'name')}." if self._failing else ""
 
     def _due(self, entries: Entries) -> list[str]:
-        now, nodes = _now(), self._nodes
-        if self._choice.orphans and now >= self._orphans_due:
+        present, nodes = now(), self._nodes
+        if self._choice.orphans and present >= self._orphans_due:
             for name, _ in list_orphans(self._kubectl):
-                nodes.deleted.setdefault(name, now)
-                self._next_look.setdefault(name, now)
-            self._orphans_due = now + self._down_for
-        self._next_look.update(dict.fromkeys(nodes.changed, now))
+                nodes.deleted.setdefault(name, present)
+                self._next_look.setdefault(name, present)
+            self._orphans_due = present + self._down_for
+        self._next_look.update(dict.fromkeys(nodes.changed, present))
         nodes.changed.clear()
         returned = {copy.name.node for copy in entries.copies}.difference(nodes.down)
         for name in returned:
-            self._next_look.setdefault(name, now)
-        due = [name for name, moment in self._next_look.items() if moment <= now]
+            self._next_look.setdefault(name, present)
+        due = [name for name, moment in self._next_look.items() if moment <= present]
         due.sort(key=lambda name: (name not in returned, self._next_look[name]))
         return due[:_NAMES_PER_ROUND]
 
@@ -139,7 +138,7 @@ class Watcher:
         node = model.read_node(self._kubectl, name)
         has_copies = any(each in copies for each in names)
         if has_copies and not node:  # Perhaps while no watcher was running.
-            nodes.deleted.setdefault(name, _now())
+            nodes.deleted.setdefault(name, now())
         was_server = name in nodes.servers or name in entries.servers
         is_server = node.may_be_server(was_server) if node else was_server
         may_be_freed = not is_server and name in (nodes.selected if node else nodes.deleted)
@@ -155,9 +154,9 @@ class Watcher:
             return []
         (self._without_secret.discard if any(secrets) else self._without_secret.add)(name)
         # A Secret that appears after this moment is not due any sooner.
-        self._next_look[name] = _now() + (self._down_for if is_gone else timedelta())
+        self._next_look[name] = now() + (self._down_for if is_gone else timedelta())
         deleted = nodes.deleted.get(name)
-        if not any(secrets) and deleted and _now() > deleted + self._down_for:
+        if not any(secrets) and deleted and now() > deleted + self._down_for:
             self._forget(name)
         return [
             NameState(each, node, secret, copies.get(each, ()), may_be_freed, deleted)
@@ -173,9 +172,9 @@ class Watcher:
         self._nodes.deleted.pop(name, None)
 
     def _next_move(self, state: NameState) -> Move:
-        name, move = state.name.node, lending.next_move(state, _now(), self._down_for)
+        name, move = state.name.node, lending.next_move(state, now(), self._down_for)
         if move is not Move.WAIT:
-            self._look_again(name, _now() + self._retry)  # In case this round does not get to it.
+            self._look_again(name, now() + self._retry)  # In case this round does not get to it.
         elif free := lending.free_at(state, self._down_for):
             self._look_again(name, free)
             self._say_once(name, f"{_absence(state)}. Its name will be free at {time_text(free)}.")
@@ -229,7 +228,7 @@ class Watcher:
         assert state.secret
         has_changed = repair.node_changed(self._kubectl, _step(state))
         if has_changed or not model.delete_secret(self._kubectl, state.secret):
-            self._look_again(name, _now())
+            self._look_again(name, now())
             return False
         self._without_secret.add(name)
         message = f"Deleted {state.name}: {_absence(state)}. {repair.what_follows(node)}"
@@ -248,13 +247,13 @@ class Watcher:
 
     def _test_rights(self) -> None:
         """Dry runs, so that a missing right or a dead webhook shows before a node needs us."""
-        if _now() < self._self_test_due:
+        if now() < self._self_test_due:
             return
         if failure := model.rehearse_create(self._kubectl, _NOBODY):
             raise Problem.of(advice.cannot_create(failure))
         model.peek_secret(self._kubectl, _NOBODY)
         self._ledger.rehearse()
-        self._self_test_due = _now() + self._retry
+        self._self_test_due = now() + self._retry
 
     def _each(
         self, action: Callable[[NameState], bool], states: Sequence[NameState]
@@ -275,12 +274,12 @@ class Watcher:
         self._failing.add(name)
         self._hold_back(name, node, problem.finding)
         if node and node.kubelet_in_touch:  # It may be running with no Secret, so do not pause.
-            self._look_again(name, _now())
+            self._look_again(name, now())
         if isinstance(problem, KubectlFailed) and not problem.reason:  # No answer came.
             self._nodes.list_again()
 
     def _hold_back(self, name: str, node: ClusterNode | None, why: Finding) -> None:
-        self._next_look[name] = _now() + self._retry
+        self._next_look[name] = now() + self._retry
         if self._told.get(name) != why.code:
             self._tell(name, node, repair.HELD_BACK, f"Holding back for {name}. {why.message}")
             self._told[name] = why.code
@@ -311,7 +310,3 @@ def _absence(state: NameState) -> str:
     since = node.down_since if node else state.node_deleted
     assert since
     return f"{name} has {'been down' if node else 'had no Node'} since {time_text(since)}"
-
-
-def _now() -> datetime:
-    return datetime.now(timezone.utc)

@@ -20,6 +20,7 @@ from nodepw_agent.host import files
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.outlook import NextStart
 from nodepw_agent.node.status import assess
+from nodepw_agent.node.verdict import known_node
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES
 
 _PEM_LIMIT = 1 << 20
@@ -66,7 +67,7 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     except Problem as problem:  # The keys and the logs may still say why it does not join.
         name, findings, verdict = "", [problem.finding], None
         # The hook reads the same files, but as root, which we may not be.
-        blocked = NextStart("failed", None, "The agent could not start.", problem.finding)
+        blocked = NextStart("failed", None, "The agent could not start", problem.finding)
         next_start = blocked if _may_read_password(root) else None
         if next_start:
             findings = [problem.finding._replace(message=f"{next_start.summary} {problem}")]
@@ -88,12 +89,9 @@ def _examine(root: Root, agent: Agent) -> NodeState:
     kept = 1 if next_start and not next_start.can_start else 0
     others = [*findings[:kept], *(each for each in findings[kept:] if each.code not in covered)]
     accepted_at = verdict.time if verdict and verdict.accepted else None
-    known = KnownNode(
-        is_server=agent.is_server,
-        distros=(agent.profile.distro,) if agent.unit.found and agent.profile.has_password else (),
-        unit=agent.unit.name,
-        certificate_file=root.shown(agent.certificate_file),
-    )
+    known = known_node(root, agent, None)
+    if not (agent.unit.found and agent.profile.has_password):
+        known = known._replace(distros=())  # With no unit, RKE2 is only a guess.
     return NodeState(name, known, clues, others, accepted_at, next_start)
 
 

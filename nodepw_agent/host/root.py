@@ -92,9 +92,6 @@ class Root:
         self._silent_points.clear()
         self.__dict__.pop("_risky_points", None)
 
-    def command(self, *words: str) -> str:
-        return " ".join(("nodepw-agent", *words))
-
     @cached_property
     def _risky_points(self) -> set[str]:
         below = self.directory + "/"

@@ -20,12 +20,12 @@ from nodepw_agent.sealing.base import pcr_finding
 from nodepw_agent.sealing.creds import HOST_KEY_FILE
 from nodepw_agent.seeds.sources import SEED_FILE
 
-_SUMMARIES = {
-    "unchanged": "The next start keeps the password.",
-    "adopted": "The next start keeps the password, and saves it.",
-    "restored": "The next start restores the identity from a store.",
-    "derived": "The next start derives the password.",
-    "generated": "The next start makes a new password.",
+_DOINGS = {
+    "unchanged": "keeps the password",
+    "adopted": "keeps the password, and saves it",
+    "restored": "restores the identity from a store",
+    "derived": "derives the password",
+    "generated": "makes a new password",
 }
 
 
@@ -34,12 +34,16 @@ class NextStart(NamedTuple):
 
     action: Action
     node_name: str | None
-    summary: str
+    in_brief: str  # Follows "The next start", unless there is a blocker.
     blocker: Finding | None  # Why the agent could not start.
 
     @property
     def can_start(self) -> bool:
         return self.blocker is None
+
+    @property
+    def summary(self) -> str:
+        return f"The next start {self.in_brief}." if self.can_start else f"{self.in_brief}."
 
 
 class Survival(NamedTuple):
@@ -91,16 +95,14 @@ def _next_start(node: Node, start: Outcome, wiring: Wiring) -> NextStart:
         is_id_known = start.action == "derived" or start.node_id == node.plan.node_id
         name = agent.full_name(start.naming.chosen, start.node_id if is_id_known else "") or None
     if blocker:
-        summary = (
-            f"The agent could not start{'' if agent.unit.hook else ' with the hook installed'}."
-        )
+        words = f"The agent could not start{'' if agent.unit.hook else ' with the hook installed'}"
     elif not agent.profile.has_password:
-        summary = "The next start needs no password."
+        words = "needs no password"
     elif not (agent.unit.hook or agent.launcher.takes_drop_in):
-        summary = "The next start is without the hook."
+        words = "is without the hook"
     else:
-        summary = _SUMMARIES[start.action]
-    return NextStart(start.action, name, summary, blocker)
+        words = _DOINGS[start.action]
+    return NextStart(start.action, name, words, blocker)
 
 
 def _own_files_suffice(node: Node, start: Outcome) -> bool:

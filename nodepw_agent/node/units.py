@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from nodepw_agent.agent.live import PASSWORD_FILE, leftover_file
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
 from nodepw_agent.agent.settings import Agent
-from nodepw_agent.agent.unit import DROP_IN as DROP_IN
+from nodepw_agent.agent.unit import DROP_IN
 from nodepw_agent.findings import usage
 
 HEAL_UNIT = "nodepw-agent-heal@.service"
@@ -62,10 +62,6 @@ def report_files(program: str, unit: str | None) -> dict[str, str]:
         path: _template(name).replace(f"{PACKAGED_PROGRAM} report", command)
         for path, name in REPORT_FILES.items()
     }
-
-
-def gate() -> str:
-    return _template("gate.conf")
 
 
 def checked_program(program: str | None) -> str | None:

@@ -12,7 +12,7 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import NamedTuple, TypeVar
 
 from nodepw_agent import causes
@@ -26,13 +26,13 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.node.node import Node
 from nodepw_agent.node.observe import VERDICT_FILE
 from nodepw_agent.stores.directory import RECORD_FILE
+from nodepw_agent.wording import now, parse_time, time_text
 
 T = TypeVar("T")
 
 _ON_DISK = "/var/lib/nodepw-agent/verdict.json"
 _FILE_LIMIT = 64 << 10
 _DISK_SECONDS = 5
-_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 
 
 class LastVerdict(NamedTuple):
@@ -46,7 +46,7 @@ class LastVerdict(NamedTuple):
 
     @property
     def time_text(self) -> str:
-        return self.time.strftime(_TIME_FORMAT)
+        return time_text(self.time)
 
 
 class _Kept(NamedTuple):
@@ -90,7 +90,7 @@ def remember_verdict(node: Node, node_name: str, refusal: Finding | None) -> Non
         return  # The password changed while the server was asked.
     fields = {
         "node_name": node_name,
-        "time": datetime.now(timezone.utc).strftime(_TIME_FORMAT),
+        "time": time_text(now()),
         "refusal": refusal and {"code": refusal.code, "message": refusal.message},
         "machine": node.facts.machine,
         "next_name": node.name or "",
@@ -154,12 +154,11 @@ def _read(node: Node, place: str) -> _Kept | None:
     try:
         fields = json.loads(node.root.read(place, _FILE_LIMIT) or b"")
         name, refusal = str(fields["node_name"]), None
-        time = datetime.fromisoformat(fields["time"].replace("Z", "+00:00"))
         if (said := fields["refusal"]) is not None:
             cause = causes.cause_with_code(str(said["code"])) or causes.UNEXPLAINED_REFUSAL
             fix = causes.remedy(cause, known_node(node.root, node.agent, name))
             refusal = error(str(said["code"]), str(said["message"]), fix, name)
-        verdict = LastVerdict(name, time.astimezone(timezone.utc), refusal)
+        verdict = LastVerdict(name, parse_time(fields["time"]), refusal)
         times = {path: int(moment) for path, moment in fields["password_files"].items()}
         kept = _Kept(verdict, fields["machine"], fields["next_name"], times)
     except (

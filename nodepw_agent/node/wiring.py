@@ -29,9 +29,8 @@ class Wiring(NamedTuple):
     # then protect nothing.
     is_out_of_reach: bool
     runs_after_boot: bool
-    is_in_ram: bool = (
-        False  # It runs after a boot only if something that we cannot see installs it.
-    )
+    # It runs after a boot only if something that we cannot see installs it.
+    is_in_ram: bool = False
 
 
 def examine_wiring(root: Root, agent: Agent) -> Wiring:

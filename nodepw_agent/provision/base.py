@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from nodepw_agent.agent.unit import DROP_IN
 from nodepw_agent.findings import Fix, Problem, on_node
 from nodepw_agent.host import yamltree
 from nodepw_agent.host.text import decode
 from nodepw_agent.host.yamltree import YAML_LIMIT, Mapping, Node, Scalar, Sequence
-from nodepw_agent.node.units import DROP_IN
 
 SAME_OPTIONS = "Give the options that it was made with, or use the file that it was made from."
 

@@ -12,9 +12,9 @@ from nodepw_agent.agent.unit import LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY
 from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar
+from nodepw_agent.node.units import REPORT_TIMER
 from nodepw_agent.provision import base, edit
 from nodepw_agent.provision.payload import Bundle, Payload
-from nodepw_agent.node.units import REPORT_TIMER
 from nodepw_agent.seeds.sources import FLEET_KEY_FILE, SEED_FILE
 
 # The newest that Cluster API's RKE2 provider and Debian's Ignition take.

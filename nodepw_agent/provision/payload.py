@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 from nodepw_agent import sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
 from nodepw_agent.agent.unit import unit_name
-from nodepw_agent.node.observe import setup_from
 from nodepw_agent.config import CONFIG_FILE, FIRMWARE_FILE, parse_settings
 from nodepw_agent.findings import Problem, usage
 from nodepw_agent.host.root import Root
 from nodepw_agent.host.text import decode
-from nodepw_agent.policy.facts import Setup
+from nodepw_agent.node.observe import setup_from
 from nodepw_agent.node.units import checked_program, report_files, unit_files
+from nodepw_agent.policy.facts import Setup
 from nodepw_agent.seeds.base import CREDENTIAL_NAME
 from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
 from nodepw_agent.seeds.seed import Seed, seed_from

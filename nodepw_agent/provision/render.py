@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
+from nodepw_agent.agent.unit import DROP_IN
 from nodepw_agent.agent.unit_syntax import service_settings
 from nodepw_agent.findings import Finding, Problem, usage, warning
 from nodepw_agent.host import files
@@ -18,7 +19,6 @@ from nodepw_agent.provision.capi import how_to_apply, render_capi
 from nodepw_agent.provision.cloud_init import render_boothook, render_cloud_init
 from nodepw_agent.provision.ignition import render_butane, render_ignition
 from nodepw_agent.provision.payload import Inputs, Payload, RenderOptions, prepared_from
-from nodepw_agent.node.units import DROP_IN
 from nodepw_agent.seeds.base import read_seed_argument
 from nodepw_agent.seeds.encoding import SEED_LIMIT
 

@@ -7,14 +7,14 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from nodepw_agent.agent.live import PASSWORD_FILE
-from nodepw_agent.agent.unit import LOCAL_UNITS
+from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS
 from nodepw_agent.config import CONFIG_DIRECTORY, CONFIG_FILE
 from nodepw_agent.findings import Finding, warning
 from nodepw_agent.host.durability import BOOTHOOK_MARK
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
+from nodepw_agent.node.units import HEAL_UNIT, REPORT_TIMER, unit_files
 from nodepw_agent.provision import base, edit
 from nodepw_agent.provision.payload import Bundle, Payload
-from nodepw_agent.node.units import DROP_IN, HEAL_UNIT, REPORT_TIMER, unit_files
 
 # A later `render` knows the script by these lines, so they never change.
 HEAD = """\

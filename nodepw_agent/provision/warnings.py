@@ -187,8 +187,11 @@ def _about_reimaging(options: RenderOptions, inputs: Inputs) -> Iterator[Finding
     setup = setup_of(options, inputs)
     settings, seed = setup.settings, seed_from(setup.settings.seed)
     has_seed = options.embedded_file or options.is_per_node or seed.scope == "fleet"
-    in_firmware = options.keep_in_firmware or settings.keep_in_firmware
-    in_firmware |= any(store.in_firmware for store in setup.stores)
+    in_firmware = (
+        options.keep_in_firmware
+        or settings.keep_in_firmware
+        or any(store.in_firmware for store in setup.stores)
+    )
     if has_seed or in_firmware or seed.type not in ("auto", "none"):
         return
     hosts = "that lose the stores in --config" if settings.stores else "whose disk is re-imaged"

@@ -20,9 +20,9 @@ from nodepw_agent.supervisor.report_format import (
     annotation_text,
     conditions,
     parse_report,
-    time_text,
 )
 from nodepw_agent.supervisor.unattended import agent_is_started
+from nodepw_agent.wording import time_text
 
 # The timer runs about every ten minutes, so this comes to once an hour.
 _RENEW_AFTER = timedelta(minutes=55)

@@ -7,9 +7,11 @@ through only booleans, times and short plain words, and nothing in a report may 
 import json
 import re
 from collections.abc import Mapping
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 from enum import Enum
 from typing import NamedTuple
+
+from nodepw_agent.wording import parse_time, time_text
 
 ANNOTATION = "nodepw-agent/report"
 # As with node-problem-detector's conditions, True is a problem. None may be True on an ordinary
@@ -25,7 +27,6 @@ _FORMAT = 1
 _SEE_STATUS = "On the node, `nodepw-agent status` says why and what to do."
 _TEXT_LIMIT = 16 << 10
 _MOST_FINDINGS = 32
-_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 _TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}Z")
 _CODE = re.compile(r"[a-z][a-z0-9-]{0,47}")
 _VERSION = re.compile(r"[0-9][0-9A-Za-z.+-]{0,31}")
@@ -65,10 +66,6 @@ class Condition(NamedTuple):
     status: str  # True, False or Unknown
     reason: str
     message: str
-
-
-def time_text(moment: datetime) -> str:
-    return moment.astimezone(timezone.utc).strftime(_TIME_FORMAT)
 
 
 def annotation_text(report: NodeReport) -> str:
@@ -186,8 +183,8 @@ def _word(value: object, form: re.Pattern[str]) -> str:
 
 
 def _time(value: object) -> datetime | None:
+    text = _word(value, _TIME)
     try:
-        moment = datetime.fromisoformat(_word(value, _TIME).replace("Z", "+00:00"))
+        return parse_time(text) if text >= "1970" else None
     except ValueError:
         return None
-    return moment if moment.year >= 1970 else None

@@ -270,3 +270,10 @@ def test_uninstall_of_one_unit_ignores_what_a_package_gives_another(node):
 
 def test_rotate_names_the_node_in_its_next_step(joined):
     assert "repair node-1 --yes" in joined.ok("rotate", "--json").finding("standby-staged")["fix"]
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("repair", "cluster repair"), ("seal", "seed seal")])
+def test_a_command_typed_without_its_group_is_pointed_to_it(typed, meant):
+    result = run(typed, "worker-1")
+    assert result.status == 2
+    assert f"Did you mean '{meant}'?" in result.stderr

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from nodepw_agent.node.units import DROP_IN, HEAL_UNIT, PACKAGED_PROGRAM, unit_files
+from nodepw_agent.agent.unit import DROP_IN
+from nodepw_agent.node.units import HEAL_UNIT, PACKAGED_PROGRAM, unit_files
 from tests.packaging.guest import PACKAGE_COMMANDS
 from tests.packaging.unpacked import VERSION_LINE
 from tests.support.dist import release_file

@@ -23,8 +23,8 @@ from nodepw_agent.supervisor.report_format import (
     annotation_text,
     parse_report,
     report_on,
-    time_text,
 )
+from nodepw_agent.wording import time_text
 from tests.server.commands import run_json
 from tests.support.kubernetes import NODES, running_kubernetes
 from tests.support.node import (

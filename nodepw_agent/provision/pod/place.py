@@ -11,8 +11,8 @@ from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.durability import why_path_volatile
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod.host import Program, why_untrusted
 from nodepw_agent.node.units import PACKAGED_PROGRAM
+from nodepw_agent.provision.pod.host import Program, why_untrusted
 
 # The first two are on PATH. The others serve hosts where only /var, or a part of it, lasts.
 DIRECTORIES = (

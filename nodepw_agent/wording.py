@@ -1,23 +1,29 @@
-"""Times, counts and lists of names, as the cluster's commands show them."""
+"""Times, counts and lists of names, as messages and reports have them."""
 
 from collections.abc import Sequence
 from datetime import datetime, timezone
-
-from nodepw_agent.supervisor.report_format import time_text
 
 MOST_NAMED = 10
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+def time_text(moment: datetime) -> str:
+    return moment.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def parse_time(text: str) -> datetime:
-    """A time from the API server, which gives them in UTC. Fractions of a second are dropped."""
+    """A time in UTC, as we and the API server write them. Fractions of a second are dropped."""
     # A node writes its own conditions' times, and may give year 0, which Python does not have.
     return datetime.fromisoformat(max(text[:19], "1970-01-01T00:00:00") + "+00:00")
 
 
 def age(moment: datetime) -> int:
     """In seconds."""
-    return int((datetime.now(timezone.utc) - moment).total_seconds())
+    return int((now() - moment).total_seconds())
 
 
 def ago(moment: datetime) -> str:
