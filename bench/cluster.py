@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from bench import watch
 from nodepw_agent.cluster.secret_hash import make_hash
-from nodepw_agent.supervisor import report_format
+from nodepw_agent.server import report_format
 from nodepw_agent.wording import time_text
 from tests.support.kubernetes import NODES, Kubernetes, running_kubernetes
 from tests.support.node import PROGRAM

@@ -8,9 +8,9 @@ from tests.support.parts import REPOSITORY
 PACKAGE = REPOSITORY / "nodepw_agent"
 ROWS = [
     {"__main__", "cli"},
-    {"provision", "diagnose"},
+    {"render", "doctor", "pod"},
     {"cluster"},
-    {"supervisor"},
+    {"server"},
     {"node"},
     {"policy"},
     {"stores", "seeds"},

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from nodepw_agent import __version__
-from tests.provision.rendering import CASES
+from tests.render.rendering import CASES
 from tests.support.dist import bundle
 from tests.support.manual import output_of, sample
 from tests.support.node import EFI_DIRECTORY, Node, run

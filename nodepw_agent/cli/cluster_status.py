@@ -19,7 +19,7 @@ from nodepw_agent.cli.options import (
 )
 from nodepw_agent.cli.output import Report
 from nodepw_agent.findings import Aim, Finding, exit_status, usage
-from nodepw_agent.supervisor.report_format import Disruption, NodeReport
+from nodepw_agent.server.report_format import Disruption, NodeReport
 from nodepw_agent.wording import ago, count, time_text
 
 if TYPE_CHECKING:

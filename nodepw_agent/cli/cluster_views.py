@@ -7,7 +7,7 @@ from nodepw_agent.cli.output import Report
 from nodepw_agent.cluster.audit import Audit, NameFacts
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.findings import exit_status, on_cluster
-from nodepw_agent.supervisor.report_format import NodeReport
+from nodepw_agent.server.report_format import NodeReport
 from nodepw_agent.wording import ago, count, some_of, when
 
 _CREATION = {

@@ -13,7 +13,7 @@ from nodepw_agent.host.text import one_line
 from nodepw_agent.wording import time_text
 
 if TYPE_CHECKING:
-    from nodepw_agent.diagnose.conclude import Diagnosis
+    from nodepw_agent.doctor.conclude import Diagnosis
 
 EXAMPLES = examples(
     "sudo nodepw-agent doctor",
@@ -48,7 +48,7 @@ def doctor(
     aim = aim_at(root, unit)
 
     def command() -> Report:
-        from nodepw_agent.diagnose.conclude import diagnose
+        from nodepw_agent.doctor.conclude import diagnose
 
         result = diagnose(Root(root), unit, [*(logs or ()), *(files or ())])
         status = exit_status(each.finding for each in result.explained)
@@ -84,7 +84,7 @@ def _heading(result: "Diagnosis") -> str:
 
 
 def _fields(result: "Diagnosis") -> dict[str, object]:
-    from nodepw_agent.diagnose.conclude import stale_secrets
+    from nodepw_agent.doctor.conclude import stale_secrets
 
     start = result.node.next_start if result.node else None
     return {

@@ -170,6 +170,6 @@ def uninstall(
 
 
 def _withdraw(root: Root, unit: str | None) -> None:
-    from nodepw_agent.supervisor.report import withdraw_report  # It loads the HTTP library.
+    from nodepw_agent.server.report import withdraw_report  # It loads the HTTP library.
 
     withdraw_report(root, unit)

@@ -12,7 +12,7 @@ from nodepw_agent.findings import usage
 from nodepw_agent.host.root import Root
 
 if TYPE_CHECKING:  # The idle container stays for good, so it loads as little as it can.
-    from nodepw_agent.provision.pod.rollout import Wanted
+    from nodepw_agent.pod.rollout import Wanted
 
 IMAGE_TREE = "/nodepw-agent"
 IMAGE_BUNDLE = "/nodepw-agent.run"
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _install(options: argparse.Namespace) -> Report:
     """put the program on the host, and hook the agent"""
-    from nodepw_agent.provision.pod import host, rollout
+    from nodepw_agent.pod import host, rollout
 
     wanted = _wanted(options)
     with host.visit_host():
@@ -57,7 +57,7 @@ def _install(options: argparse.Namespace) -> Report:
 
 def _remove(options: argparse.Namespace) -> Report:
     """take the hook and the program off the host"""
-    from nodepw_agent.provision.pod import host, removal
+    from nodepw_agent.pod import host, removal
 
     wanted = _wanted(options)
     with host.visit_host():
@@ -66,7 +66,7 @@ def _remove(options: argparse.Namespace) -> Report:
 
 
 def _wanted(options: argparse.Namespace) -> "Wanted":
-    from nodepw_agent.provision.pod.rollout import Wanted
+    from nodepw_agent.pod.rollout import Wanted
 
     try:
         config = json.loads(options.config)
@@ -83,8 +83,8 @@ def _wanted(options: argparse.Namespace) -> "Wanted":
 def _hash(_options: argparse.Namespace) -> Report:
     """write the hash of the node's password as the container's termination message"""
     from nodepw_agent.agent.unit import read_unit, unit_name
-    from nodepw_agent.provision.pod import host
-    from nodepw_agent.provision.pod.place import Places
+    from nodepw_agent.pod import host
+    from nodepw_agent.pod.place import Places
 
     # Not to the log, which log collectors keep long after the pod is gone.
     with open(_TERMINATION_MESSAGE, "w", encoding="utf-8") as message:

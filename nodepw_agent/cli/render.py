@@ -114,8 +114,8 @@ def render(
     program is taken to be installed on the node.
     """
     from nodepw_agent.agent import names
-    from nodepw_agent.provision import render as provision
-    from nodepw_agent.provision.payload import RenderOptions
+    from nodepw_agent.render import run
+    from nodepw_agent.render.payload import RenderOptions
 
     def command() -> Report:
         options = RenderOptions(
@@ -138,13 +138,13 @@ def render(
             bundle_sha256=bundle_sha256,
             report=report,
         )
-        rendered = provision.render(options)
+        rendered = run.render(options)
         if not inventory:
             name = "" if node is None else names.checked(node)
             write_argument("-", rendered.text_for(name).encode())
             return Report(findings=rendered.findings)
         nodes = read_inventory(inventory)
-        provision.write_for_nodes(options, rendered, nodes, log)
+        run.write_for_nodes(options, rendered, nodes, log)
         return Report(f"Wrote {len(nodes)} files to {out}.", findings=rendered.findings)
 
     finish(command)
@@ -152,7 +152,7 @@ def render(
 
 def _own_bundle() -> str | None:
     """The file that the user ran, if it is a bundle."""
-    from nodepw_agent.provision.payload import HEADER_SIZE, build_in
+    from nodepw_agent.render.payload import HEADER_SIZE, build_in
 
     with suppress(OSError), open(sys.argv[0], "rb") as program:
         return sys.argv[0] if build_in(program.read(HEADER_SIZE)) else None

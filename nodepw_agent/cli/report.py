@@ -33,7 +33,7 @@ def report(
     """
 
     def command() -> Report:
-        from nodepw_agent.supervisor.report import send_report, withdraw_report
+        from nodepw_agent.server.report import send_report, withdraw_report
 
         if check and withdraw:
             raise usage("--check and --withdraw do not go together.", "Give one of them.")

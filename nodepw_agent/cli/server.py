@@ -40,11 +40,11 @@ def check(
     aim = aim_at(root, unit)
 
     def command() -> Report:
-        from nodepw_agent.supervisor import unattended as loop
+        from nodepw_agent.server import unattended as loop
 
         node = Root(root)
         if not unattended:
-            from nodepw_agent.supervisor.check import check as ask
+            from nodepw_agent.server.check import check as ask
 
             verdict = ask(node, unit, heal)
         elif last := loop.run_unit(node, unit, lambda new: print_findings(new, sys.stderr, aim)):
@@ -78,7 +78,7 @@ def hash_(
     from nodepw_agent.node.messages import require_record
     from nodepw_agent.node.node import Node
     from nodepw_agent.node.rotate import which_password
-    from nodepw_agent.supervisor.check import when_no_password_fits
+    from nodepw_agent.server.check import when_no_password_fits
 
     def command() -> Report:
         place, wanted = Root(root), None if verify is None else parse_given_hash(verify)

@@ -191,7 +191,7 @@ class ServiceAccount(ApiClient):
         return "This pod's cluster"
 
     def _open_pool(self) -> HTTPConnectionPool:
-        from nodepw_agent.supervisor.trust import tls_context  # Commands with kubectl need none.
+        from nodepw_agent.server.trust import tls_context  # Commands with kubectl need none.
 
         try:
             context = tls_context(_account_file("ca.crt"))

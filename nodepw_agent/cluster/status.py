@@ -21,7 +21,7 @@ from nodepw_agent.findings import (
     on_node,
     warning,
 )
-from nodepw_agent.supervisor.report_format import SILENT_AFTER, Disruption, NodeReport
+from nodepw_agent.server.report_format import SILENT_AFTER, Disruption, NodeReport
 from nodepw_agent.wording import MOST_NAMED, some_of
 
 _ASK_THE_NODE = ("On such a node, see why and what to do: ", on_node("status"))

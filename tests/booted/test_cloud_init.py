@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.provision.rendering import case, filled_in
+from tests.render.rendering import case, filled_in
 from tests.support.dist import bundle, put_unpacked
 from tests.support.guest import PROGRAM_IN_GUEST, Guest
 from tests.support.node import Run, run, vectors

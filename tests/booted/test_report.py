@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nodepw_agent.supervisor.report_format import report_on
+from nodepw_agent.server.report_format import report_on
 from tests.booted.test_healing import machine
 from tests.server.test_report import KUBECONFIG, give_login, read
 from tests.support.kubernetes import running_kubernetes

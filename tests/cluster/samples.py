@@ -10,7 +10,7 @@ import pytest
 
 from nodepw_agent.cluster.secret_hash import SecretHash
 from nodepw_agent.identity import derive_identity, derive_node_seed
-from nodepw_agent.supervisor.report_format import ANNOTATION, NodeReport, annotation_text
+from nodepw_agent.server.report_format import ANNOTATION, NodeReport, annotation_text
 from nodepw_agent.wording import time_text
 from tests.support.kubernetes import EVENTS
 from tests.support.node import PROGRAM, clean_environment, vectors

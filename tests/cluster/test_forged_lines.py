@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodepw_agent.supervisor.report_format import ANNOTATION
+from nodepw_agent.server.report_format import ANNOTATION
 from tests.cluster.samples import MISMATCH, OLD, ON_KUBERNETES, add_event, report
 from tests.support.node import run
 

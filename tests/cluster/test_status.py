@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nodepw_agent.supervisor.report_format import ANNOTATION
+from nodepw_agent.server.report_format import ANNOTATION
 from tests.cluster.samples import ON_KUBERNETES, join, report, type_in
 from tests.support.kubernetes import NODES
 

@@ -16,7 +16,7 @@ from nodepw_agent.cli import app
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod import removal, rollout
+from nodepw_agent.pod import removal, rollout
 from tests.support.guest import add_agent
 from tests.support.node import PASSWORD, Node
 

@@ -5,7 +5,7 @@ import shlex
 import pytest
 import yaml
 
-from nodepw_agent.supervisor.report_format import CONDITIONS
+from nodepw_agent.server.report_format import CONDITIONS
 from tests.fleet.artifacts import CHART, helm, rendered
 from tests.support.node import run
 from tests.support.parts import part, sh

@@ -4,7 +4,7 @@ import re
 import pytest
 import yaml
 
-from nodepw_agent.provision.pod.place import DIRECTORIES
+from nodepw_agent.pod.place import DIRECTORIES
 from tests.fleet import guide
 from tests.fleet.artifacts import CHART
 from tests.fleet.kubelet import running_control_plane

@@ -11,7 +11,7 @@ import yaml
 from nodepw_agent.cluster.secret_hash import parse_hash
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.host import efi
-from nodepw_agent.provision.pod.place import UNPACKED
+from nodepw_agent.pod.place import UNPACKED
 from tests.fleet import guide
 from tests.fleet.artifacts import another_bundle
 from tests.fleet.host import JOINED_PASSWORD

@@ -13,8 +13,8 @@ from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import NO_AIM, Problem
 from nodepw_agent.host import process
 from nodepw_agent.host.root import Root
-from nodepw_agent.provision.pod.host import Program, why_untrusted
-from nodepw_agent.provision.pod.settings import file_content
+from nodepw_agent.pod.host import Program, why_untrusted
+from nodepw_agent.pod.settings import file_content
 from tests.fleet.quick_host import (
     BUNDLE,
     JOINED_PASSWORD,

@@ -12,13 +12,13 @@ from nodepw_agent.host import mounts, yamltree
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Identity, Record, from_bytes
 from nodepw_agent.node.observe import setup_from
-from nodepw_agent.provision.capi import render_capi
-from nodepw_agent.provision.cloud_init import render_cloud_init
-from nodepw_agent.provision.ignition import render_butane, render_ignition
-from nodepw_agent.provision.payload import Payload
+from nodepw_agent.render.capi import render_capi
+from nodepw_agent.render.cloud_init import render_cloud_init
+from nodepw_agent.render.ignition import render_butane, render_ignition
+from nodepw_agent.render.payload import Payload
 from nodepw_agent.seeds.encoding import format_seed, parse_seed
+from nodepw_agent.server.client import parse_token
 from nodepw_agent.stores import nv_record, record
-from nodepw_agent.supervisor.client import parse_token
 from tests.support.node import SEED_TEXT, vectors
 from tests.support.pki import kubelet_certificate
 

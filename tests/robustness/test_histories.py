@@ -19,8 +19,8 @@ from nodepw_agent.identity import derive_identity
 from nodepw_agent.node.ensure import ensure
 from nodepw_agent.node.rotate import stage_standby
 from nodepw_agent.node.status import assess
-from nodepw_agent.supervisor import check
-from nodepw_agent.supervisor.client import Answer
+from nodepw_agent.server import check
+from nodepw_agent.server.client import Answer
 from tests.support.node import (
     AGENT_CONFIG,
     CERTIFICATE,

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from nodepw_agent.supervisor.report_format import annotation_text, parse_report
+from nodepw_agent.server.report_format import annotation_text, parse_report
 from tests.support.node import ID, RECORDS, SEED, SEED_PASSWORD, VARIABLE
 from tests.support.parts import REPOSITORY, need_programs, need_root
 from tests.support.tpm import Swtpm

@@ -4,7 +4,7 @@ import pytest
 
 from nodepw_agent import causes
 from nodepw_agent.findings import NO_AIM
-from tests.diagnose.samples import MESSAGES
+from tests.doctor.samples import MESSAGES
 
 VERIFY = "unable to verify password for node n1:"
 EVENT = "Deferred node password secret validation failed:"

@@ -6,9 +6,9 @@ import pytest
 from nodepw_agent.findings import error, warning
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.node import Node
-from nodepw_agent.supervisor import unattended
-from nodepw_agent.supervisor.client import Verdict
-from nodepw_agent.supervisor.unattended import heal_until_verdict
+from nodepw_agent.server import unattended
+from nodepw_agent.server.client import Verdict
+from nodepw_agent.server.unattended import heal_until_verdict
 from tests.server.commands import check, run_json
 from tests.support.node import (
     AGENT_CONFIG,
@@ -213,7 +213,7 @@ def test_a_password_that_changes_while_the_server_is_asked_is_left_alone(joined,
 def test_the_unit_keeps_trying_while_a_password_is_out_of_reach(node, monkeypatch, code, tries):
     refused = Verdict("rejected", (warning(code, "", ""), error("password-mismatch", "", "")))
     verdicts = [Verdict("accepted"), refused]
-    monkeypatch.setattr("nodepw_agent.supervisor.check.check", lambda *_, **__: verdicts.pop())
+    monkeypatch.setattr("nodepw_agent.server.check.check", lambda *_, **__: verdicts.pop())
     monkeypatch.setattr("time.sleep", lambda _: None)
     heal_until_verdict(Root(str(node.root)), None, lambda _: None)
     assert 2 - len(verdicts) == tries
@@ -263,7 +263,7 @@ def test_the_unit_asks_and_goes_on_asking_unless_the_agent_has_surely_joined(
     root = node.root
     assert unattended.needs_asking(node) is asks
     verdicts = [Verdict("accepted"), Verdict("unknown", (error("server-unreachable", "", ""),))]
-    monkeypatch.setattr("nodepw_agent.supervisor.check.check", lambda *_, **__: verdicts.pop())
+    monkeypatch.setattr("nodepw_agent.server.check.check", lambda *_, **__: verdicts.pop())
     monkeypatch.setattr("time.sleep", lambda _: None)
     assert heal_until_verdict(root, unit, lambda _: None).word == (
         "accepted" if asks else "unknown"

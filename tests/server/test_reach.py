@@ -8,8 +8,8 @@ import pytest
 
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.host.root import Root
-from nodepw_agent.supervisor.https import agent_proxy, proxy_for
-from nodepw_agent.supervisor.trust import pin
+from nodepw_agent.server.https import agent_proxy, proxy_for
+from nodepw_agent.server.trust import pin
 from tests.server.commands import check
 from tests.server.test_check import sent_a_secret, use
 from tests.support.parts import free_port, need_programs, sh

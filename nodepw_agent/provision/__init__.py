@@ -1,1 +1,0 @@
-"""Wiring the hook into a host, directly or through a provisioning format."""
