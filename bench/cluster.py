@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from bench import watch
-from nodepw_agent.cluster.secret_hash import make_hash
+from nodepw_agent.cluster.hashes import make_hash
 from nodepw_agent.server import report_format
 from nodepw_agent.wording import time_text
 from tests.support.kubernetes import NODES, Kubernetes, running_kubernetes

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.host.root import Root
-from nodepw_agent.server.own_node import OwnNode
+from nodepw_agent.server.report import OwnNode
 from nodepw_agent.server.report_format import NodeReport, annotation_text, conditions
 from tests.support.kubernetes import NODES, running_kubernetes
 from tests.support.node import Node

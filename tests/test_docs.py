@@ -11,8 +11,8 @@ from nodepw_agent import config, findings
 from nodepw_agent.cli.app import app
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.observe import setup_from
-from nodepw_agent.seeds.seed import TYPES
 from nodepw_agent.stores.record import decode
+from nodepw_agent.stores.seeds import TYPES
 from tests.support.node import run
 from tests.support.parts import REPOSITORY
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from cryptography import x509
 
-from nodepw_agent.agent.certificate import node_name_in
+from nodepw_agent.agent.live import node_name_in
 from nodepw_agent.host import process, yamltree
 from nodepw_agent.host.deadline import Deadline
 from tests.support.parts import wait_until

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from nodepw_agent.agent import flags
-from nodepw_agent.agent.config_files import config_arguments
+from nodepw_agent.agent.flags import config_arguments
 from nodepw_agent.agent.launcher import Launcher, find_launcher, rootless
 from nodepw_agent.agent.profiles import (
     KUBELET_CERTIFICATE,

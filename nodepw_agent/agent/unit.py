@@ -1,6 +1,7 @@
-"""Finding the agent's unit, and what systemd would start for it."""
+"""Finding the agent's unit, what systemd would start for it, and who owns its files."""
 
 import glob
+import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from nodepw_agent.agent import unit_syntax
 from nodepw_agent.agent.live import pin_file
 from nodepw_agent.agent.profiles import AGENT_UNITS, DEFAULT_UNIT, SERVER_UNITS, distro_by_name
-from nodepw_agent.findings import Aim, usage
+from nodepw_agent.findings import Aim, Problem, usage
 from nodepw_agent.host.machine import read_hostname
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import from_bytes
@@ -223,3 +224,31 @@ def is_masked(root: Root, path: str) -> bool:
 
 def _read(root: Root, path: str) -> str:
     return "" if is_masked(root, path) else from_bytes(root.read(path, _FILE_LIMIT) or b"")
+
+
+# OKD's machine-config daemon degrades the node if a file that it owns changes
+
+# The daemon's copy of the MachineConfig that is in force, which holds an Ignition config.
+CURRENT_CONFIG = "/etc/machine-config-daemon/currentconfig"
+_MACHINE_CONFIG_LIMIT = 1 << 26
+
+
+def owned_by_machine_config(root: Root) -> set[str]:
+    """Their paths. There are none on other hosts."""
+    if (text := root.read(CURRENT_CONFIG, _MACHINE_CONFIG_LIMIT)) is None:
+        return set()
+    try:
+        config = json.loads(text)["spec"]["config"] or {}
+        paths = {file["path"] for file in (config.get("storage") or {}).get("files") or ()}
+        for unit in (config.get("systemd") or {}).get("units") or ():
+            path = f"{LOCAL_UNITS}/{unit['name']}"
+            paths |= {f"{path}.d/{drop_in['name']}" for drop_in in unit.get("dropins") or ()}
+            paths |= {path} if unit.get("contents") else set()
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Problem(
+            "io-error",
+            f"{root.shown(CURRENT_CONFIG)} is not a MachineConfig, so it is not known which units "
+            "the machine-config daemon owns.",
+            "Try again when `oc get machineconfigpool` shows this node's pool as updated.",
+        ) from None
+    return paths

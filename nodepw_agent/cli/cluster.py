@@ -1,11 +1,10 @@
-"""The `cluster` group, with `cluster audit` and `cluster repair`."""
+"""The `cluster` commands."""
 
 import os
 from typing import Annotated
 
 import typer
 
-from nodepw_agent.cli import cluster_status
 from nodepw_agent.cli.options import (
     ContextOption,
     JsonOption,
@@ -17,6 +16,7 @@ from nodepw_agent.cli.options import (
 )
 from nodepw_agent.cli.output import Report, log
 from nodepw_agent.findings import Aim, usage
+from nodepw_agent.server.report_format import Disruption
 
 app = typer.Typer(
     help="Inspect and mend the cluster's side, through kubectl.",
@@ -36,7 +36,46 @@ GenerationOption = Annotated[
 ]
 
 
-app.command(epilog=cluster_status.EXAMPLES)(cluster_status.status)
+@app.command(
+    epilog=examples(
+        "nodepw-agent cluster status",
+        "nodepw-agent cluster status worker-1 --json",
+        "nodepw-agent cluster status --require reboot -l pool=edge",
+    )
+)
+def status(
+    nodes: NodesArgument = None,
+    require: Annotated[
+        Disruption | None,
+        typer.Option(
+            help="Exit 1 unless every node but a Windows one is hooked, is accepted, and would "
+            "survive this."
+        ),
+    ] = None,
+    selector: SelectorOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what each node last reported about itself, worst first.
+
+    Exits 1 when a node is rejected, is silent, or would be lost by a reboot. Nodes report once the
+    chart is installed, or after `install --report`.
+    """
+
+    def command() -> Report:
+        from nodepw_agent.cli.cluster_arguments import label_selector, node_names, open_cluster
+        from nodepw_agent.cli.cluster_views import status_report
+        from nodepw_agent.cluster.status import fleet_status
+
+        names = node_names(nodes or (), or_secrets=True)
+        labels = label_selector(selector)
+        if names and labels:
+            raise usage("NODE and --selector do not go together.", "Give one of them.")
+        with open_cluster(context, kubeconfig) as kubectl:
+            return status_report(kubectl, *fleet_status(kubectl, names, labels, require), require)
+
+    finish(command, as_json, {"nodes": []}, _aim(kubeconfig, context))
 
 
 @app.command(

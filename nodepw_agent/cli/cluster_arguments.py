@@ -6,17 +6,16 @@ import re
 from collections.abc import Sequence
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
 from nodepw_agent.cluster.fleet import Fleet
-from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
+from nodepw_agent.cluster.hashes import SecretHash, parse_hashes, parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import DISTROS, parse_name
 from nodepw_agent.cluster.plan import Choice, RepairOrder
-from nodepw_agent.cluster.secret_hash import SecretHash
 from nodepw_agent.cluster.watch import MaxDown
 from nodepw_agent.findings import Problem, usage
 from nodepw_agent.host.text import decode, read_argument
-from nodepw_agent.seeds.base import read_seed_argument
+from nodepw_agent.stores.seeds import read_seed_argument
+from nodepw_agent.tables import INVENTORY_LIMIT, parse_inventory
 
 _LEND_SECONDS = 60
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}

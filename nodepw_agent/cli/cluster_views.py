@@ -1,14 +1,95 @@
-"""What `cluster audit` prints, as text and as JSON."""
+"""What `cluster status` and `cluster audit` print, as text and as JSON."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 
-from nodepw_agent.cli.cluster_status import SURVIVES, YES_NO, optional_time, report_fields
 from nodepw_agent.cli.output import Report
 from nodepw_agent.cluster.audit import Audit, NameFacts
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.findings import exit_status, on_cluster
-from nodepw_agent.server.report_format import NodeReport
-from nodepw_agent.wording import ago, count, some_of, when
+from nodepw_agent.cluster.status import NodeRow, shortfall
+from nodepw_agent.findings import Finding, exit_status, on_cluster
+from nodepw_agent.server.report_format import Disruption, NodeReport
+from nodepw_agent.wording import ago, count, some_of, time_text, when
+
+# `cluster status`
+
+_HEADINGS = (
+    *("NODE", "STATE", "READY", "HOOKED", "ACCEPTED"),
+    *("REBOOT", "RE-IMAGE", "REPORTED", "VERSION"),
+)
+_YES_NO = {True: "yes", False: "no", None: "?"}
+_SURVIVES = {True: "survives", False: "lost", None: "?"}
+
+
+def status_report(
+    kubectl: Kubectl,
+    rows: Sequence[NodeRow],
+    findings: Sequence[Finding],
+    required: Disruption | None = None,
+) -> Report:
+    tally = Counter(row.state.value for row in rows)
+    states = "".join(f", {number} {state}" for state, number in tally.items())
+    lines = _columns([_HEADINGS, *map(_cells, rows)]) if rows else []
+    lines.append(f"{kubectl}: {count(len(rows), 'Node')}{states}.")
+    nodes = [
+        {
+            "name": node.name,
+            "state": state.value,
+            "ready": node.ready,
+            **_report_fields(node.report),
+        }
+        for node, state in rows
+    ]
+    if required:
+        for entry, row in zip(nodes, rows, strict=True):
+            entry["meets_requirement"] = not shortfall(row, required)
+    fields = {"context": kubectl.context, "nodes": nodes}
+    return Report(
+        "\n".join(lines), fields, findings, exit_status(findings), findings_on_stdout=True
+    )
+
+
+def _report_fields(report: NodeReport | None) -> dict[str, object]:
+    return {
+        "reported": report and time_text(report.reported),
+        "hooked": report and report.hooked,
+        "accepted": report and report.accepted,
+        "checked": report and _optional_time(report.checked),
+        "survives": {
+            "reboot": report and report.survives_reboot,
+            "reimage": report and report.survives_reimage,
+        },
+        "version": (report and report.version) or None,
+        "codes": report.findings if report else [],
+    }
+
+
+def _optional_time(moment: datetime | None) -> str | None:
+    return time_text(moment) if moment else None
+
+
+def _cells(row: NodeRow) -> Sequence[str]:
+    known = (row.node.name, row.state.value, _YES_NO[row.node.ready])
+    if not (report := row.node.report):
+        return (*known, "?", "?", "?", "?", "never", "?")
+    return (
+        *known,
+        _YES_NO[report.hooked],
+        _YES_NO[report.accepted],
+        _SURVIVES[report.survives_reboot],
+        _SURVIVES[report.survives_reimage],
+        ago(report.reported),
+        report.version or "?",
+    )
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+# `cluster audit`
 
 _CREATION = {
     True: "A dry run shows that no webhook or policy blocks a new Secret.",
@@ -75,9 +156,9 @@ def _in_words(report: NodeReport | None) -> str:
     if not report:
         return "none"
     return (
-        f"{ago(report.reported)}: hooked {YES_NO[report.hooked]}, "
-        f"accepted {YES_NO[report.accepted]}, reboot {SURVIVES[report.survives_reboot]}, "
-        f"re-image {SURVIVES[report.survives_reimage]}"
+        f"{ago(report.reported)}: hooked {_YES_NO[report.hooked]}, "
+        f"accepted {_YES_NO[report.accepted]}, reboot {_SURVIVES[report.survives_reboot]}, "
+        f"re-image {_SURVIVES[report.survives_reimage]}"
     )
 
 
@@ -85,8 +166,8 @@ def _name_fields(facts: NameFacts, read_events: bool) -> dict[str, object]:
     node = facts.node
     return {
         "name": facts.name,
-        "node": node and {"ready": node.ready, "since": optional_time(node.since)},
+        "node": node and {"ready": node.ready, "since": _optional_time(node.since)},
         "secrets": [{"name": str(each.name), "created": each.created} for each in facts.secrets],
         "events": sum(failure.events for failure in facts.failures) if read_events else None,
-        "report": report_fields(node.report) if node and node.report else None,
+        "report": _report_fields(node.report) if node and node.report else None,
     }

@@ -160,6 +160,6 @@ def _own_bundle() -> str | None:
 
 
 def read_inventory(path: str) -> list[str]:
-    from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
+    from nodepw_agent.tables import INVENTORY_LIMIT, parse_inventory
 
     return parse_inventory(read_argument(path, INVENTORY_LIMIT), path)

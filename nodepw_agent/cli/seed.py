@@ -29,7 +29,7 @@ def derive(
     ] = 0,
 ) -> None:
     """Print one node's seed, derived from a fleet key."""
-    from nodepw_agent.seeds.base import read_seed_argument
+    from nodepw_agent.stores.seeds import read_seed_argument
 
     def command() -> Report:
         base_name = names.checked(name)
@@ -71,7 +71,7 @@ def seal(
     root: RootOption = None,
 ) -> None:
     """Seal a seed file in place. The result is opened once, as a test, before it is written."""
-    from nodepw_agent.seeds.seal_file import choose_sealer, seal_file
+    from nodepw_agent.stores.seeds import choose_sealer, seal_file
 
     def command() -> Report:
         sealer, target = choose_sealer(tool, key, pin, config), output or file

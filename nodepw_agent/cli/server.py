@@ -1,4 +1,4 @@
-"""check, hash and rotate."""
+"""The commands that are about what the server makes of this node."""
 
 import sys
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 from nodepw_agent.agent.unit import aim_at
 from nodepw_agent.cli.options import JsonOption, RootOption, UnitOption, finish
 from nodepw_agent.cli.output import Report, print_findings
-from nodepw_agent.findings import FINE, NEEDS_PERSON, error, info, on_cluster, on_node
+from nodepw_agent.findings import FINE, NEEDS_PERSON, error, info, on_cluster, on_node, usage
 from nodepw_agent.host.root import Root
 
 _VERDICTS = {
@@ -74,7 +74,7 @@ def hash_(
     as_json: JsonOption = False,
 ) -> None:
     """Print the password's hash, as the node's Secret holds it."""
-    from nodepw_agent.cluster.secret_hash import make_hash, parse_given_hash
+    from nodepw_agent.cluster.hashes import make_hash, parse_given_hash
     from nodepw_agent.node.messages import require_record
     from nodepw_agent.node.node import Node
     from nodepw_agent.node.rotate import which_password
@@ -110,7 +110,7 @@ def rotate(
     The live password stays in use until the server refuses it and accepts the standby.
     """
     from nodepw_agent.agent.names import is_valid
-    from nodepw_agent.cluster.secret_hash import make_hash
+    from nodepw_agent.cluster.hashes import make_hash
     from nodepw_agent.node.rotate import stage_standby
 
     def command() -> Report:
@@ -127,3 +127,55 @@ def rotate(
         return Report(made, {"hash": made}, [*findings, staged])
 
     finish(command, as_json, aim=aim_at(root, unit))
+
+
+_WORDS = {True: "yes", False: "NO", None: "not known"}
+
+
+def report(
+    check: Annotated[
+        bool, typer.Option("--check", help="Ask the supervisor now, even if that is not due.")
+    ] = False,
+    withdraw: Annotated[
+        bool, typer.Option("--withdraw", help="Take the report off the Node.")
+    ] = False,
+    root: RootOption = None,
+    unit: UnitOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write this node's status to its Node object.
+
+    `cluster status` and the alerts read it there. It logs in as the kubelet, and writes only when
+    something has changed or an hour has passed.
+    `install --report` sets up a timer that runs it. Exits 0 if the Node has the report, whatever
+    that says, and 75 if the API server cannot be reached.
+    """
+
+    def command() -> Report:
+        from nodepw_agent.server.report import send_report, withdraw_report
+
+        if check and withdraw:
+            raise usage("--check and --withdraw do not go together.", "Give one of them.")
+        if withdraw:
+            removed = withdraw_report(Root(root), unit)
+            text = "The report is off the Node." if removed else "The Node has no report."
+            return Report(text, {"written": removed})
+        name, sent, written, findings = send_report(Root(root), unit, check)
+        rows = {
+            "Node": f"{name} ({'report written' if written else 'nothing new to write'})",
+            "Hooked": _WORDS[sent.hooked],
+            "Accepted": _WORDS[sent.accepted],
+            "Survives": f"reboot: {_WORDS[sent.survives_reboot]}, "
+            f"re-image: {_WORDS[sent.survives_reimage].lower()}",
+        }
+        fields = {
+            "node_name": name,
+            "written": written,
+            "hooked": sent.hooked,
+            "accepted": sent.accepted,
+            "survives": {"reboot": sent.survives_reboot, "reimage": sent.survives_reimage},
+        }
+        text = "\n".join(f"{label:<10}{value}" for label, value in rows.items())
+        return Report(text, fields, findings)
+
+    finish(command, as_json, {"written": False}, aim_at(root, unit))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nodepw_agent.cluster.api import Document, KubectlFailed, as_clause, list_objects
 from nodepw_agent.cluster.fleet import Progress
-from nodepw_agent.cluster.hashes_file import parse_whole_hash
+from nodepw_agent.cluster.hashes import parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import NAMESPACE
 from nodepw_agent.cluster.plan import Given, Step

@@ -16,7 +16,7 @@ from nodepw_agent.cluster.api import (
     list_names,
     list_objects,
 )
-from nodepw_agent.cluster.secret_hash import KEY_SIZE, SecretHash, parse_hash
+from nodepw_agent.cluster.hashes import KEY_SIZE, SecretHash, parse_hash
 from nodepw_agent.host.machine import is_real_uuid, other_byte_order
 from nodepw_agent.server.report_format import NodeReport, report_on
 from nodepw_agent.wording import age, parse_time

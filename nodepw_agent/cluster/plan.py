@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 from nodepw_agent import causes
 from nodepw_agent.agent.names import split_id
 from nodepw_agent.cluster import advice, lending, model
+from nodepw_agent.cluster.advice import KnownNames
 from nodepw_agent.cluster.api import ApiClient
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
-from nodepw_agent.cluster.known_names import KnownNames
+from nodepw_agent.cluster.hashes import SecretHash, make_hash, parse_hash
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import ClusterNode, PasswordSecret, SecretName, read_named_nodes
-from nodepw_agent.cluster.secret_hash import SecretHash, make_hash, parse_hash
 from nodepw_agent.findings import (
     Finding,
     Fix,

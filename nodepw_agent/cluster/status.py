@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from nodepw_agent.causes import STALE_SECRET_CODES, lines, remedy
 from nodepw_agent.cluster import advice
+from nodepw_agent.cluster.advice import KnownNames
 from nodepw_agent.cluster.from_node import CHART_LABEL
-from nodepw_agent.cluster.known_names import KnownNames
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import ClusterNode, read_named_nodes, read_nodes
 from nodepw_agent.findings import (

@@ -19,8 +19,7 @@ from nodepw_agent.findings import (
     warning,
 )
 from nodepw_agent.host.deadline import Deadline, OutOfTime, watchdog
-from nodepw_agent.host.lock import LockBusy, locked
-from nodepw_agent.host.root import Root
+from nodepw_agent.host.root import LockBusy, Root, locked
 from nodepw_agent.identity import Record, random_identity
 from nodepw_agent.node import save
 from nodepw_agent.node.messages import Wording, about_stores, not_durable, one_about_the_tpm

@@ -14,8 +14,14 @@ from nodepw_agent.node.messages import HEAL, old_node_advice, token_file
 from nodepw_agent.node.node import COMMAND_SECONDS, Node
 from nodepw_agent.node.save import save
 from nodepw_agent.node.verdict import forget_verdict, was_password_accepted
-from nodepw_agent.stores import asides
-from nodepw_agent.stores.base import KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading, Store, StoreError
+from nodepw_agent.stores.base import (
+    KEEP_IN_FIRMWARE,
+    OTHER_FIRMWARE,
+    Reading,
+    Store,
+    StoreError,
+    read_asides,
+)
 from nodepw_agent.stores.record import FORMAT
 from nodepw_agent.stores.registry import store_at
 
@@ -115,7 +121,7 @@ def _saved_passwords(node: Node) -> set[str]:
             records += reading.store.asides(deadline).values()
     saved = {each.password for record in records if record for each in record.identities()}
     for path in map(node.root.path, (PASSWORD_FILE, leftover_file(node.agent.data_dir))):
-        saved |= {LiveFile(data=data).value for data in asides.read_all(path).values()}
+        saved |= {LiveFile(data=data).value for data in read_asides(path).values()}
     return saved - {""}
 
 

@@ -7,10 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from nodepw_agent.agent.machine_config import owned_by_machine_config
 from nodepw_agent.agent.profiles import AGENT_UNITS
 from nodepw_agent.agent.settings import read_agent
-from nodepw_agent.agent.unit import DROP_IN, LOCAL_UNITS, hooked_units, is_masked, unit_name
+from nodepw_agent.agent.unit import (
+    DROP_IN,
+    LOCAL_UNITS,
+    hooked_units,
+    is_masked,
+    owned_by_machine_config,
+    unit_name,
+)
 from nodepw_agent.config import FIRMWARE_FILE, config_files, keys_in
 from nodepw_agent.findings import Finding, Problem, info, warning
 from nodepw_agent.host import durability, efi, files, process

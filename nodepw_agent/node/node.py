@@ -11,8 +11,7 @@ from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.findings import Command, Problem, on_node
 from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
-from nodepw_agent.host.lock import locked
-from nodepw_agent.host.root import Root
+from nodepw_agent.host.root import Root, locked
 from nodepw_agent.identity import Record, derive_identity
 from nodepw_agent.node.observe import load_setup, observe
 from nodepw_agent.policy.facts import Facts
@@ -81,7 +80,7 @@ class Node:
     def ask_seed(
         self, base_name: str, deadline: Deadline, generation: int | None = None
     ) -> SeedAnswer:
-        from nodepw_agent.seeds.base import SeedQuery  # Most starts need no seed.
+        from nodepw_agent.stores.seeds import SeedQuery  # Most starts need no seed.
 
         seed, machine = self.setup.seed, self.facts.machine
         generation = seed.generation if generation is None else generation

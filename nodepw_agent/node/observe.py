@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from nodepw_agent.agent import names
-from nodepw_agent.agent.certificate import node_name_in
-from nodepw_agent.agent.live import PASSWORD_FILE, Live, read_live, unwritable
+from nodepw_agent.agent.live import PASSWORD_FILE, Live, node_name_in, read_live, unwritable
 from nodepw_agent.agent.settings import Agent
 from nodepw_agent.agent.unit import is_second_unit
 from nodepw_agent.config import CONFIG_FILE, Section, Settings, load_settings, salvage_settings

@@ -17,8 +17,8 @@ from nodepw_agent.node.messages import (
 )
 from nodepw_agent.node.node import COMMAND_SECONDS, Node
 from nodepw_agent.node.save import Saved, save, switch_identity
-from nodepw_agent.seeds.base import Skipped
 from nodepw_agent.stores.base import CONFIGURED, Store
+from nodepw_agent.stores.seeds import Skipped
 
 
 class Candidate(NamedTuple):

@@ -23,7 +23,7 @@ from nodepw_agent.policy.record import (
     without_tokens,
 )
 from nodepw_agent.stores.base import KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading, Store, StoreError
-from nodepw_agent.stores.efi import EfiStore
+from nodepw_agent.stores.firmware import EfiStore
 
 _FAILURES_FILE = "/run/nodepw-agent-failed-writes.json"
 

@@ -2,7 +2,6 @@
 
 import os
 
-from nodepw_agent import sealing
 from nodepw_agent.agent import names
 from nodepw_agent.findings import Finding, Problem
 from nodepw_agent.host import efi
@@ -14,7 +13,7 @@ from nodepw_agent.identity import Record
 from nodepw_agent.node.messages import Wording, require_record, token_file
 from nodepw_agent.node.node import COMMAND_SECONDS, Node
 from nodepw_agent.node.save import switch_identity
-from nodepw_agent.stores import nv_record
+from nodepw_agent.stores import nv_record, sealing
 from nodepw_agent.stores import record as codec
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from nodepw_agent.agent.machine_config import owned_by_machine_config
+from nodepw_agent.agent.unit import owned_by_machine_config
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import files
 from nodepw_agent.host.durability import why_path_volatile

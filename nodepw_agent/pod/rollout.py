@@ -8,8 +8,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nodepw_agent import __version__
-from nodepw_agent.agent.machine_config import owned_by_machine_config
-from nodepw_agent.agent.unit import Unit, enabled_units, read_unit, unit_name
+from nodepw_agent.agent.unit import (
+    Unit,
+    enabled_units,
+    owned_by_machine_config,
+    read_unit,
+    unit_name,
+)
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import Finding, Problem, warning
 from nodepw_agent.host import durability, files

@@ -12,7 +12,7 @@ from nodepw_agent.identity import Record, SeedKind
 from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, Reading, Role, Store
 
 if TYPE_CHECKING:
-    from nodepw_agent.seeds.seed import Seed
+    from nodepw_agent.stores.seeds import Seed
 
 Owner = Literal["ours", "theirs", "unknown"]
 
@@ -26,7 +26,7 @@ class Setup(NamedTuple):
 
     @property
     def seed(self) -> "Seed":
-        from nodepw_agent.seeds.seed import Seed, seed_from  # An unchanged start needs no seed.
+        from nodepw_agent.stores.seeds import Seed, seed_from  # An unchanged start needs no seed.
 
         return Seed() if self.problem else seed_from(self.settings.seed)
 

@@ -15,7 +15,7 @@ from nodepw_agent.host.yamltree import Mapping, Node, Scalar
 from nodepw_agent.node.units import REPORT_TIMER
 from nodepw_agent.render import base, edit
 from nodepw_agent.render.payload import Bundle, Payload
-from nodepw_agent.seeds.sources import FLEET_KEY_FILE, SEED_FILE
+from nodepw_agent.stores.seeds import FLEET_KEY_FILE, SEED_FILE
 
 # The newest that Cluster API's RKE2 provider and Debian's Ignition take.
 _IGNITION_VERSION = "3.3.0"

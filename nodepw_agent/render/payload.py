@@ -7,7 +7,6 @@ import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from nodepw_agent import sealing
 from nodepw_agent.agent.profiles import AGENT_UNITS, distro_by_name
 from nodepw_agent.agent.unit import unit_name
 from nodepw_agent.config import CONFIG_FILE, FIRMWARE_FILE, parse_settings
@@ -17,10 +16,18 @@ from nodepw_agent.host.text import decode
 from nodepw_agent.node.observe import setup_from
 from nodepw_agent.node.units import checked_program, report_files, unit_files
 from nodepw_agent.policy.facts import Setup
-from nodepw_agent.seeds.base import CREDENTIAL_NAME
-from nodepw_agent.seeds.encoding import format_seed, invalid_seed, parse_seed
-from nodepw_agent.seeds.seed import Seed, seed_from
-from nodepw_agent.seeds.sources import FLEET_KEY_FILE, SEED_FILE, FileSource
+from nodepw_agent.stores import sealing
+from nodepw_agent.stores.seeds import (
+    CREDENTIAL_NAME,
+    FLEET_KEY_FILE,
+    SEED_FILE,
+    FileSource,
+    Seed,
+    format_seed,
+    invalid_seed,
+    parse_seed,
+    seed_from,
+)
 
 HEADER_SIZE = 4096
 # Flatcar's /usr is read-only; on Fedora CoreOS, SELinux lets systemd run nothing from /opt.

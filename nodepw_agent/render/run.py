@@ -19,8 +19,7 @@ from nodepw_agent.render.capi import how_to_apply, render_capi
 from nodepw_agent.render.cloud_init import render_boothook, render_cloud_init
 from nodepw_agent.render.ignition import render_butane, render_ignition
 from nodepw_agent.render.payload import Inputs, Payload, RenderOptions, prepared_from
-from nodepw_agent.seeds.base import read_seed_argument
-from nodepw_agent.seeds.encoding import SEED_LIMIT
+from nodepw_agent.stores.seeds import SEED_LIMIT, read_seed_argument
 
 _FORMATS = {
     "butane": (render_butane, ".bu"),

@@ -11,7 +11,7 @@ from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
 from nodepw_agent.render import base, capi
 from nodepw_agent.render.payload import Inputs, RenderOptions, build_in, build_named, setup_of
-from nodepw_agent.seeds.seed import seed_from
+from nodepw_agent.stores.seeds import seed_from
 
 _USER_DATA_LIMIT = 16 << 10
 _OPENRC = re.compile(r"\b(rc-update|rc-service|openrc-run|apk_repos)\b|^(- )?apk add\b", re.M)

@@ -1,1 +1,1 @@
-"""Where an identity is kept."""
+"""Where an identity is kept, or derived from. base.py says what every store can do."""

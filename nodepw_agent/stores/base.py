@@ -1,10 +1,13 @@
-"""What every store can do."""
+"""What every store can do, why one is read, and what a reading of it gives."""
 
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
 from nodepw_agent.findings import Fix
+from nodepw_agent.host import files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.identity import Record, Seal
+from nodepw_agent.stores.record import RECORD_LIMIT
 
 DEFAULT_DIRECTORIES = ("/var/lib/rancher/nodepw-agent", "/var/lib/nodepw-agent")
 
@@ -114,3 +117,32 @@ class Reading(NamedTuple):
         if not self.store.holds_history:  # Firmware wears out, so a serial is no reason to write.
             record = record._replace(serial=self.record.serial, displaced=self.record.displaced)
         return self.store.fit(record) == self.record
+
+
+# Records that were displaced from a store, in files beside one another
+
+
+def read_asides(file: str) -> dict[str, bytes]:
+    """What was set aside from this file, by its own file, the oldest first."""
+    found = ((each, files.read_file(each, RECORD_LIMIT)) for each in files.list_asides(file))
+    return {each: data or b"" for each, data in found}
+
+
+def superseded_aside(
+    reading: Reading, kept: Callable[[], Mapping[str, Record | None]]
+) -> str | None:
+    """An earlier copy from the same machine, with no password or id that this one lacks."""
+    if (new := reading.record) is None:
+        return None
+    for file, old in kept().items():
+        if old and old.machine == new.machine and old.irreplaceable() <= new.irreplaceable():
+            return file
+    return None
+
+
+def write_aside(file: str, reading: Reading, replacing: str | None) -> str:
+    if replacing is None:
+        return files.keep_aside(file, reading.data)
+    if files.read_file(replacing, RECORD_LIMIT) != reading.data:
+        files.write_file(replacing, reading.data)
+    return replacing

@@ -13,12 +13,18 @@ from nodepw_agent.host import durability, files
 from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.host.root import Root
 from nodepw_agent.identity import Record
-from nodepw_agent.stores import asides
 from nodepw_agent.stores import record as codec
-from nodepw_agent.stores.base import Reading, Store, StoreError
+from nodepw_agent.stores.base import (
+    Reading,
+    Store,
+    StoreError,
+    read_asides,
+    superseded_aside,
+    write_aside,
+)
 
 if TYPE_CHECKING:
-    from nodepw_agent.sealing.base import Sealer
+    from nodepw_agent.stores.sealing import Sealer
 
 T = TypeVar("T")
 
@@ -43,7 +49,7 @@ class DirectoryStore(Store):
         section.allow("type", "path", "mount", "seal")
         sealer = None
         if seal := section.section("seal"):
-            from nodepw_agent import sealing
+            from nodepw_agent.stores import sealing
 
             sealer = sealing.sealer_from(seal)
         mount = section.path("mount") if "mount" in section else None
@@ -72,11 +78,11 @@ class DirectoryStore(Store):
         self._at_file(deadline, replace)
 
     def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
-        replacing = asides.superseded(reading, lambda: self.asides(deadline))
-        return self._at_file(deadline, lambda file: asides.keep(file, reading, replacing))
+        replacing = superseded_aside(reading, lambda: self.asides(deadline))
+        return self._at_file(deadline, lambda file: write_aside(file, reading, replacing))
 
     def asides(self, deadline: Deadline) -> dict[str, Record | None]:
-        found = self._at_file(deadline, asides.read_all).items()
+        found = self._at_file(deadline, read_asides).items()
         return {file: self._interpret(data, deadline).record for file, data in found}
 
     def count_asides(self, deadline: Deadline) -> int:
@@ -101,7 +107,7 @@ class DirectoryStore(Store):
     def _interpret(self, data: bytes, deadline: Deadline) -> Reading:
         reading, plain = Reading(self, "ok", data=data), data
         if not data.startswith(b"{"):
-            from nodepw_agent import sealing
+            from nodepw_agent.stores import sealing
 
             try:
                 if seal := sealing.seal_of(data):
@@ -127,7 +133,7 @@ class DirectoryStore(Store):
     def _sealed(self, data: bytes, deadline: Deadline) -> bytes:
         if self._sealer is None:
             return data
-        from nodepw_agent import sealing
+        from nodepw_agent.stores import sealing
 
         try:
             return sealing.seal(self._root, self._sealer, data, codec.RECORD_CREDENTIAL, deadline)
@@ -174,7 +180,7 @@ class DirectoryStore(Store):
 
 
 def _if_only_slow(failure: Exception) -> Fix:
-    from nodepw_agent import sealing
+    from nodepw_agent.stores import sealing
 
     if not isinstance(failure, sealing.Unfinished):
         return ""

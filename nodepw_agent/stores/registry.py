@@ -9,8 +9,7 @@ from nodepw_agent.host.root import Root
 from nodepw_agent.host.tpm import seems_to_have_tpm
 from nodepw_agent.stores.base import DEFAULT_DIRECTORIES, Store
 from nodepw_agent.stores.directory import DirectoryStore
-from nodepw_agent.stores.efi import EfiStore
-from nodepw_agent.stores.tpm_nv import DEFAULT_INDEX, NvStore
+from nodepw_agent.stores.firmware import DEFAULT_INDEX, EfiStore, NvStore
 
 TYPES: dict[str, type[DirectoryStore | NvStore | EfiStore]] = {
     "dir": DirectoryStore,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nodepw_agent.cluster.secret_hash import SecretHash
+from nodepw_agent.cluster.hashes import SecretHash
 from nodepw_agent.identity import derive_identity, derive_node_seed
 from nodepw_agent.server.report_format import ANNOTATION, NodeReport, annotation_text
 from nodepw_agent.wording import time_text

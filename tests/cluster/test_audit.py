@@ -1,4 +1,4 @@
-from nodepw_agent.cluster.secret_hash import make_hash
+from nodepw_agent.cluster.hashes import make_hash
 from tests.cluster.samples import (
     FLEET_KEY,
     MISMATCH,

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from nodepw_agent.cluster.secret_hash import parse_hash
+from nodepw_agent.cluster.hashes import parse_hash
 from tests.cluster.pods import (
     IMAGE,
     PODS,

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from nodepw_agent.cluster.secret_hash import parse_hash
+from nodepw_agent.cluster.hashes import parse_hash
 from tests.cluster.samples import OLD, ON_KUBERNETES, derived, fleet_key_file
 from tests.support.node import PASSWORD, PROGRAM, SEED, Node, clean_environment, run
 from tests.support.parts import REPOSITORY

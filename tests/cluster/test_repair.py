@@ -2,7 +2,7 @@ import base64
 import json
 from pathlib import Path
 
-from nodepw_agent.cluster.secret_hash import parse_hash
+from nodepw_agent.cluster.hashes import parse_hash
 from tests.cluster.samples import (
     FLEET_KEY,
     NEW,

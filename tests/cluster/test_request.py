@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodepw_agent.agent.names import is_valid
-from nodepw_agent.cluster.hashes_file import parse_hashes, parse_whole_hash
+from nodepw_agent.cluster.hashes import parse_hashes, parse_whole_hash
 from nodepw_agent.findings import Problem
 from tests.cluster.samples import NEW, OLD
 from tests.support.node import run

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodepw_agent.cluster.secret_hash import SecretHash, make_hash, parse_hash
+from nodepw_agent.cluster.hashes import SecretHash, make_hash, parse_hash
 from nodepw_agent.findings import Problem
 from tests.support.node import vectors
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from nodepw_agent.cluster.secret_hash import make_hash, parse_hash
+from nodepw_agent.cluster.hashes import make_hash, parse_hash
 from nodepw_agent.server.report_format import report_on
 from tests.fleet import guide
 from tests.fleet.artifacts import another_bundle, chart_file, helm, with_bundle

@@ -8,7 +8,7 @@ import signal
 import pytest
 import yaml
 
-from nodepw_agent.cluster.secret_hash import parse_hash
+from nodepw_agent.cluster.hashes import parse_hash
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.host import efi
 from nodepw_agent.pod.place import UNPACKED

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from nodepw_agent.agent.machine_config import CURRENT_CONFIG
+from nodepw_agent.agent.unit import CURRENT_CONFIG
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.findings import NO_AIM, Problem
 from nodepw_agent.host import process

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from nodepw_agent import sealing
+from nodepw_agent.stores import sealing
 from tests.support.node import (
     AGENT_CONFIG,
     CERTIFICATE,

@@ -16,8 +16,7 @@ from nodepw_agent.policy.password import SeedAnswer, Start, decide
 from nodepw_agent.policy.record import next_serial, targets
 from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading
 from nodepw_agent.stores.directory import DirectoryStore
-from nodepw_agent.stores.efi import EfiStore
-from nodepw_agent.stores.tpm_nv import NvStore
+from nodepw_agent.stores.firmware import EfiStore, NvStore
 from tests.support.node import MACHINE_A, MACHINE_A_SWAPPED, MACHINE_B
 
 SWAPPED_PLACEHOLDER = "00020003-0004-0005-0006-000700080009"

@@ -4,8 +4,8 @@ import shlex
 import pytest
 import yaml
 
-from nodepw_agent.agent.inventory import INVENTORY_LIMIT, parse_inventory
 from nodepw_agent.findings import Problem
+from nodepw_agent.tables import INVENTORY_LIMIT, parse_inventory
 from tests.render.rendering import CASES, FLEET
 from tests.support.node import run
 from tests.support.parts import part, sh

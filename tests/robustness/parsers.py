@@ -3,9 +3,9 @@
 import base64
 from contextlib import suppress
 
-from nodepw_agent import sealing
-from nodepw_agent.agent import certificate, flags, go_values, inventory, names, unit_syntax
-from nodepw_agent.cluster.secret_hash import parse_hash
+from nodepw_agent import tables
+from nodepw_agent.agent import flags, live, names, unit_syntax
+from nodepw_agent.cluster.hashes import parse_hash
 from nodepw_agent.config import parse_settings
 from nodepw_agent.findings import Problem
 from nodepw_agent.host import mounts, yamltree
@@ -16,9 +16,9 @@ from nodepw_agent.render.capi import render_capi
 from nodepw_agent.render.cloud_init import render_cloud_init
 from nodepw_agent.render.ignition import render_butane, render_ignition
 from nodepw_agent.render.payload import Payload
-from nodepw_agent.seeds.encoding import format_seed, parse_seed
 from nodepw_agent.server.client import parse_token
-from nodepw_agent.stores import nv_record, record
+from nodepw_agent.stores import nv_record, record, sealing
+from nodepw_agent.stores.seeds import format_seed, parse_seed
 from tests.support.node import SEED_TEXT, vectors
 from tests.support.pki import kubelet_certificate
 
@@ -80,12 +80,12 @@ def configuration(data):
         assert 1 <= setup_from(Root(), parse_settings([("file", data)])).settings.timeout <= 280
     with suppress(yamltree.YamlError):
         for document in yamltree.documents(data):
-            go_values.as_argument(document)
+            flags.as_argument(document)
 
 
 def node_list(data):
     with suppress(Problem):
-        parsed = inventory.parse_inventory(data, "file")
+        parsed = tables.parse_inventory(data, "file")
         assert all(map(names.is_valid, parsed)) and len(set(parsed)) == len(parsed)
 
 
@@ -93,7 +93,7 @@ def kubelet_name(data):
     framed = b"-----BEGIN CERTIFICATE-----\n%s\n-----END CERTIFICATE-----" % base64.b64encode(data)
     for pem in (data, framed):
         try:
-            certificate.node_name_in(pem)
+            live.node_name_in(pem)
         except ValueError as refusal:
             assert str(refusal).startswith("it")
 

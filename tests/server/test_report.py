@@ -12,7 +12,7 @@ from nodepw_agent.agent.settings import read_agent
 from nodepw_agent.findings import Problem
 from nodepw_agent.host.root import Root
 from nodepw_agent.node.observe import VERDICT_FILE
-from nodepw_agent.server.own_node import OwnNode
+from nodepw_agent.server.report import OwnNode
 from nodepw_agent.server.report_format import (
     ANNOTATION,
     CONDITIONS,

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
-from nodepw_agent.cluster.secret_hash import make_hash
+from nodepw_agent.cluster.hashes import make_hash
 from tests.support.pki import NODE_ISSUERS, issue
 
 TOKEN_SECRET = "join-secret-marker"

@@ -1,1 +1,0 @@
-"""Where a node's seed comes from."""
