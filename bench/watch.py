@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.fleet.artifacts import CHART, helm
-from tests.fleet.repair_pod import repair_pod
+from tests.pod.artifacts import CHART, helm
+from tests.pod.repair_pod import repair_pod
 from tests.support.kubernetes import Kubernetes
 
 _SECONDS = 60

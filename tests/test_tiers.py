@@ -28,7 +28,7 @@ def test_that_ends_the_machine(): os._exit(1)
 
 @pytest.fixture
 def pytest_on_samples(tmp_path):
-    for name in ("hook/test_a.py", "cluster/test_b.py", "policy/test_every_history.py"):
+    for name in ("node/test_a.py", "booted/test_b.py", "policy/test_every_history.py"):
         (tmp_path / "tests" / name).parent.mkdir(parents=True)
         (tmp_path / "tests" / name).write_text(TESTS)
 
@@ -44,16 +44,16 @@ def test_folders_and_fixtures_decide_and_the_exhaustive_check_is_first(pytest_on
     listed = pytest_on_samples("--collect-only", "-m", "not slow").partition("\n\n")[0]
     assert listed.splitlines() == [
         "tests/policy/test_every_history.py::test_plain",
-        "tests/hook/test_a.py::test_plain",
+        "tests/node/test_a.py::test_plain",
     ]
 
 
 def test_a_test_that_never_ends_is_named_in_the_notes(pytest_on_samples, tmp_path):
-    pytest_on_samples("tests/hook", "-m", "slow", "--note-starts=notes")
+    pytest_on_samples("tests/node", "-m", "slow", "--note-starts=notes")
     assert [line.split()[2:] for line in (tmp_path / "notes").read_text().splitlines()] == [
-        ["start", "tests/hook/test_a.py::test_sealed"],
-        ["end", "tests/hook/test_a.py::test_sealed"],
-        ["start", "tests/hook/test_a.py::test_that_ends_the_machine"],
+        ["start", "tests/node/test_a.py::test_sealed"],
+        ["end", "tests/node/test_a.py::test_sealed"],
+        ["start", "tests/node/test_a.py::test_that_ends_the_machine"],
     ]
 
 

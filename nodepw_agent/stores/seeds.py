@@ -250,7 +250,7 @@ class TpmSource:
 
 # The setting: its sources, scope and generation
 
-_TYPES = ("auto", "file", "credential", "tpm", "command", "none")
+TYPES = ("auto", "file", "credential", "tpm", "command", "none")
 
 
 class Seed(NamedTuple):
@@ -298,7 +298,7 @@ class Seed(NamedTuple):
 def seed_from(section: Section | None) -> Seed:
     section = section or Section({}, "")
     implied = "file" if "path" in section else "command" if "argv" in section else "auto"
-    kind = section.choice("type", _TYPES, implied)
+    kind = section.choice("type", TYPES, implied)
     own_keys = {"file": ["path"], "command": ["argv"]}.get(kind, [])
     section.allow("type", "scope", "generation", *own_keys)
     scope = section.choice("scope", ("node", "fleet"), "node")

@@ -8,8 +8,8 @@ import requests
 
 from nodepw_agent.cluster.lending import LEDGER
 from tests.cluster.samples import OLD, join
-from tests.fleet.artifacts import CHART, helm
-from tests.fleet.repair_pod import new_token
+from tests.pod.artifacts import CHART, helm
+from tests.pod.repair_pod import new_token
 from tests.support.kubernetes import EVENTS, SECRETS
 from tests.support.parts import wait_until
 

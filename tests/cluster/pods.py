@@ -1,6 +1,6 @@
 """The chart's DaemonSet, and a pod's status as its kubelet would post it.
 
-No pod runs here: tests/fleet runs this one on a real kubelet.
+No pod runs here: tests/pod runs this one on a real kubelet.
 """
 
 import threading

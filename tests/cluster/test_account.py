@@ -8,8 +8,8 @@ from nodepw_agent.cluster.lending import LEDGER
 from tests.cluster.lending import NAMESPACE, OURS, auto_repair_installed, named
 from tests.cluster.samples import OLD, ON_KUBERNETES, join
 from tests.cluster.test_rights import user_with
-from tests.fleet.artifacts import CHART, helm
-from tests.fleet.repair_pod import ACCOUNT
+from tests.pod.artifacts import CHART, helm
+from tests.pod.repair_pod import ACCOUNT
 from tests.support.kubernetes import NODES, RBAC, SECRETS
 from tests.support.parts import part
 

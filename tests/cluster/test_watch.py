@@ -28,7 +28,7 @@ from tests.cluster.lending import (
     with_copies,
 )
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, OTHER, join, quick_hash
-from tests.fleet.repair_pod import new_token, repair_pod, repair_template
+from tests.pod.repair_pod import new_token, repair_pod, repair_template
 from tests.support.kubernetes import NODES, RBAC, SECRETS, reply
 from tests.support.parts import free_port, wait_until
 from tests.support.supervisor import Supervisor

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import parts
 
-SLOW_FOLDERS = {"booted", "cluster", "fleet", "packaging"}
+SLOW_FOLDERS = {"booted", "packaging", "pod"}
 SLOW_FIXTURES = {"api_server", "namespace", "tang", "tpm"}
 # The longest tests start first, so that no worker is left alone with one at the end.
 _FIRST = ("test_every_history.py", "test_histories.py")

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from nodepw_agent.cluster.api import ACCOUNT_DIRECTORY
-from tests.fleet.artifacts import CHART, helm
+from tests.pod.artifacts import CHART, helm
 from tests.support.namespace import mount_namespace
 from tests.support.node import PROGRAM
 from tests.support.parts import background, wait_until

@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from nodepw_agent.pod.place import DIRECTORIES
-from tests.fleet import guide
-from tests.fleet.artifacts import CHART
-from tests.fleet.kubelet import running_control_plane
-from tests.fleet.test_alerts import ALERTS
+from tests.pod import guide
+from tests.pod.artifacts import CHART
+from tests.pod.kubelet import running_control_plane
+from tests.pod.test_alerts import ALERTS
 from tests.support.dist import chart_files, image_archive
 from tests.support.parts import part, sh, wait_until
 

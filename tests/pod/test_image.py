@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nodepw_agent import __version__
-from tests.fleet.artifacts import (
+from tests.pod.artifacts import (
     import_images,
     pod_spec,
     skopeo,

@@ -7,10 +7,10 @@ import pytest
 
 from nodepw_agent.cluster.hashes import make_hash, parse_hash
 from nodepw_agent.server.report_format import report_on
-from tests.fleet import guide
-from tests.fleet.artifacts import another_bundle, chart_file, helm, with_bundle
-from tests.fleet.kubelet import API, KUBELET_PEM, NODE, OUTSIDE, node_controller, running_fleet
-from tests.fleet.repair_pod import repair_pod
+from tests.pod import guide
+from tests.pod.artifacts import another_bundle, chart_file, helm, with_bundle
+from tests.pod.kubelet import API, KUBELET_PEM, NODE, OUTSIDE, node_controller, running_fleet
+from tests.pod.repair_pod import repair_pod
 from tests.support.dist import image_archive
 from tests.support.kubernetes import NODES, SECRETS
 from tests.support.node import MACHINE_B, PASSWORD, RECORDS, run

@@ -19,7 +19,7 @@ from tests.support.parts import REPOSITORY
 from tests.support.pki import kubelet_certificate
 
 UNITS = "/etc/systemd/system"
-CREDENTIALS = REPOSITORY / "tests/seeds/credentials"
+CREDENTIALS = REPOSITORY / "tests/stores/credentials"
 BLOCKERS = {
     "store-unavailable": ("/etc/fstab", "LABEL=x /var/lib xfs nofail"),
     "not-mounted": ("/etc/fstab", "LABEL=x /etc/rancher/node xfs nofail"),

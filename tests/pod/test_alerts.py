@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from nodepw_agent.server.report_format import CONDITIONS
-from tests.fleet.artifacts import CHART, helm, rendered
+from tests.pod.artifacts import CHART, helm, rendered
 from tests.support.node import run
 from tests.support.parts import part, sh
 

@@ -15,7 +15,7 @@ from nodepw_agent.host import process
 from nodepw_agent.host.root import Root
 from nodepw_agent.pod.host import Program, why_untrusted
 from nodepw_agent.pod.settings import file_content
-from tests.fleet.quick_host import (
+from tests.pod.quick_host import (
     BUNDLE,
     JOINED_PASSWORD,
     NEXT_BUNDLE,

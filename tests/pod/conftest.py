@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fleet.artifacts import unpack_image
-from tests.fleet.host import Host
+from tests.pod.artifacts import unpack_image
+from tests.pod.host import Host
 from tests.support.dist import image_archive
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nodepw_agent import __version__
-from tests.fleet.artifacts import import_images
+from tests.pod.artifacts import import_images
 from tests.support.dist import put_unpacked
 from tests.support.guest import enable
 from tests.support.kubernetes import running_kubernetes

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.fleet.artifacts import pod_spec
+from tests.pod.artifacts import pod_spec
 from tests.support.dist import put_unpacked
 from tests.support.guest import add_agent
 from tests.support.node import PASSWORD, Node, Run

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from nodepw_agent import __version__
-from tests.fleet.artifacts import CHART, by_kind, chart_file, helm, pod_spec, rendered
-from tests.fleet.repair_pod import repair_template
+from tests.pod.artifacts import CHART, by_kind, chart_file, helm, pod_spec, rendered
+from tests.pod.repair_pod import repair_template
 from tests.support.parts import REPOSITORY, part
 
 pytestmark = pytest.mark.xdist_group("fleet")

@@ -12,9 +12,9 @@ from nodepw_agent.cluster.hashes import parse_hash
 from nodepw_agent.config import CHART_FILE
 from nodepw_agent.host import efi
 from nodepw_agent.pod.place import UNPACKED
-from tests.fleet import guide
-from tests.fleet.artifacts import another_bundle
-from tests.fleet.host import JOINED_PASSWORD
+from tests.pod import guide
+from tests.pod.artifacts import another_bundle
+from tests.pod.host import JOINED_PASSWORD
 from tests.support.dist import release_file
 from tests.support.node import CONFIG, PASSWORD, RECORDS
 from tests.support.parts import REPOSITORY, background, sh, wait_until
