@@ -21,7 +21,7 @@ def print_hook() -> None:
     for case, milliseconds, peak in figures:
         ratio = ""
         if case.yardstick:
-            ratio = f"{milliseconds / by_name[case.yardstick]:.1f} x {case.yardstick.split(',')[0]}"
+            ratio = f"{milliseconds / by_name[case.yardstick]:.2f} x {case.yardstick.split(',')[0]}"
         print(f"| {case.name} | {milliseconds:.1f} | {peak:.1f} | {ratio} |")
 
 

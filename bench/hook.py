@@ -17,6 +17,7 @@ from tests.support.parts import sh
 from tests.support.tpm import Swtpm
 
 _ROUNDS = 40
+_CLEVIS = "clevis decrypt, tpm2 pin"
 _AGENT_CONFIG = f"""\
 server: https://cp.example:9345
 token: K10{"a" * 64}::server:{"b" * 32}
@@ -92,12 +93,12 @@ def _yardsticks(top: Path, env: dict[str, str]) -> list[Case]:
         Case(
             "systemd-creds decrypt, host key", ["systemd-creds", "decrypt", "--name=s", creds, "-"]
         ),
-        Case("clevis decrypt, tpm2 pin", ["clevis", "decrypt"], stdin=jwe, with_tpm=True),
+        Case(_CLEVIS, ["clevis", "decrypt"], stdin=jwe, with_tpm=True),
     ]
 
 
 def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
-    def boot(name: str, says: str, *lost: str, yardstick: str = "") -> Case:
+    def boot(name: str, says: str, *lost: str) -> Case:
         node = support.Node(top / name)
         sh("mount", "--mkdir", "-t", "tmpfs", "tmpfs", node.path("/run"))  # As on every host.
         mounts.callback(sh, "umount", node.path("/run"))
@@ -107,19 +108,20 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
         node.ok("install")
         if name == "file seed":
             node.write(support.SEED, support.SEED_TEXT)
+        if name == "TPM":
+            node.configure(seed={"type": "tpm"})
         if "efi" in name:
             node.path(support.EFI_DIRECTORY).mkdir(parents=True)
             node.write(support.CONFIG, f"stores:\n  - path: {support.STORES[0]}\n  - type: efi\n")
         if says != "Derived":
             node.ok("ensure")
+            node.has_joined_as("node-1")
+            node.ok("ensure")
         argv = [program, "ensure", "--unit", "rke2-agent.service", "--root", node.root]
-        yardstick = yardstick or f"bare interpreter, {form}"
         # /run is empty at every boot.
         lost = (*lost, support.NAME_FILE, "/run/nodepw-agent.d")
         label = f"ensure, {name}, {form}"
-        return Case(
-            label, argv, yardstick, lambda: node.remove(*lost), says, with_tpm=name == "TPM"
-        )
+        return Case(label, argv, _CLEVIS, lambda: node.remove(*lost), says, with_tpm=name == "TPM")
 
     everything = ("/etc/rancher/node", "/var")
     return [
@@ -127,7 +129,7 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
         boot("unchanged with efi", "unchanged"),
         boot("restore", "Restored", "/etc/rancher/node"),
         boot("file seed", "Derived", *everything),
-        boot("TPM", "Derived", *everything, yardstick="clevis decrypt, tpm2 pin"),
+        boot("TPM", "Derived", *everything),
     ]
 
 

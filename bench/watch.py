@@ -11,6 +11,7 @@ from tests.pod.repair_pod import repair_pod
 from tests.support.kubernetes import Kubernetes
 
 _SECONDS = 60
+_LENT = 500
 _STATUS_SECONDS = 300  # A kubelet posts its Node's status this often, if nothing changes.
 
 
@@ -25,9 +26,17 @@ def print_table(cluster: Kubernetes, nodes: int) -> None:
         _print_row(
             f"as the chart's pod, {rate} Nodes change each second", cluster, pod.process.pid, rate
         )
+        _lend(cluster, [f"worker-{number}" for number in range(nodes - _LENT, nodes)])
+        pod.wait_for("Deleted", _LENT, seconds=600)
+        _print_row(f"the same, with {_LENT} names lent", cluster, pod.process.pid, rate)
     with cluster.start("repair", "--watch", "--down-for=10m") as process:
-        next(line for line in process.stderr if line.startswith("Watching"))
+        next(line for line in process.stderr if "Watching" in line)
         _print_row("through kubectl, nothing changes", cluster, process.pid, 0)
+
+
+def _lend(cluster: Kubernetes, names: list[str]) -> None:
+    cluster.each(cluster.backdate, names)
+    cluster.each(lambda name: cluster.set_ready(name, "Unknown", minutes_ago=60), names)
 
 
 def _print_row(name: str, cluster: Kubernetes, pid: int, changes_each_second: int) -> None:

@@ -240,3 +240,17 @@ def test_a_new_machine_under_the_name_gets_in_with_nobodys_help(fleet):
         assert len(pod.said("Deleted")) == 1
     assert fleet.get(f"{NODES}/{NODE}")["status"]["nodeInfo"]["systemUUID"] == MACHINE_B
     assert parse_hash(cluster.hash_of(NODE)).matches(password)
+
+
+def test_a_node_that_was_only_cut_off_gets_its_secret_back(fleet):
+    cluster, starts = fleet.kubernetes, fleet.on_node(STARTS)
+    its_hash, tries = cluster.hash_of(NODE), len(fleet.supervisor.probes)
+    with repair_pod(cluster, "kube-system", downFor="2s") as pod:
+        fleet.on_node(f"ip route add blackhole {OUTSIDE}")
+        with node_controller(cluster):
+            fleet.wait(lambda: not cluster.hash_of(NODE))
+        fleet.on_node(f"ip route del blackhole {OUTSIDE}")
+        fleet.wait(lambda: pod.said("Put back"))
+    assert cluster.hash_of(NODE) == its_hash
+    # Its agent never asked, so no server has made this Secret.
+    assert (fleet.on_node(STARTS), len(fleet.supervisor.probes)) == (starts, tries)
