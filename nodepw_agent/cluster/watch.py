@@ -281,7 +281,8 @@ class Watcher:
     def _hold_back(self, name: str, node: ClusterNode | None, why: Finding) -> None:
         self._next_look[name] = now() + self._retry
         if self._told.get(name) != why.code:
-            self._tell(name, node, repair.HELD_BACK, f"Holding back for {name}. {why.message}")
+            message = f"Holding back for {name}. {why.message} [{why.code}]"
+            self._tell(name, node, repair.HELD_BACK, message)
             self._told[name] = why.code
 
     def _look_again(self, name: str, moment: datetime) -> None:

@@ -23,6 +23,7 @@ from nodepw_agent.doctor.read import (
 )
 from nodepw_agent.findings import NO_AIM, Finding, Fix, Problem, Severity, on_cluster, on_node
 from nodepw_agent.host.root import Root
+from nodepw_agent.wording import MOST_NAMED, count, some_of, time_text
 
 _SEVERITY_ORDER = ("error", "warning", "info")
 
@@ -289,7 +290,7 @@ def _mark_accepted(failures: Iterable[Tally], name: str, accepted_at: datetime) 
         if _is_about_password(failure.clue) and _same_node(failure.clue, this_node):
             seen = time_of(failure.latest.stamp)
             if seen and seen.year > 1970 and seen.timestamp() <= accepted_at.timestamp():
-                time = f"{accepted_at:%Y-%m-%dT%H:%M:%SZ}"
+                time = time_text(accepted_at)
                 failure.resolution = f"That is over: the server accepted it at {time}."
 
 
@@ -463,7 +464,6 @@ def _evidence(tally: Tally, log_names: Sequence[str]) -> str:
 # Findings
 
 _MOST_SEPARATE_NODES = 3
-_MOST_NAMES_LISTED = 10
 _MOST_NAMES_IN_COMMAND = 50
 _RENAMES = (signatures.KUBELET_NAME, signatures.CLOUD_NAME, signatures.RENAMED)
 
@@ -493,7 +493,7 @@ def _for_one(conclusion: Conclusion, node: NodeState | None) -> Explained:
 
 
 def _meaning(conclusion: Conclusion, times: int) -> str:
-    seen = "Seen 1 time." if times == 1 else f"Seen {times} times."
+    seen = f"Seen {count(times, 'time')}."
     return " ".join(filter(None, [conclusion.clue.cause.meaning, conclusion.resolution, seen]))
 
 
@@ -528,9 +528,7 @@ def _for_many(group: Sequence[Conclusion], paths: Sequence[str]) -> Explained:
         f"{clue.node} (now {clue.new_name})" if clue.new_name else clue.node or clue.address
         for clue in clues
     )
-    listed = ", ".join(names[:_MOST_NAMES_LISTED])
-    if unlisted := len(names[_MOST_NAMES_LISTED:]):
-        listed += f" and {unlisted} more (--json lists them all)"
+    listed = some_of(names) + (" (--json lists them all)" if len(names) > MOST_NAMED else "")
     meaning = _meaning(first, sum(each.times for each in group))
     message = f"{len(group)} nodes, for one cause: {listed}. {meaning}"
     fix: Fix = ""

@@ -133,6 +133,7 @@ def test_it_says_what_a_new_machine_would_inherit(cluster):
     join(cluster, "plain", spec={"providerID": "rke2://plain"})
     for options in ((), ("-y",)):
         done = cluster.run("repair", "pear", "cordoned", "plain", "--json", *options)
+        assert done.codes == ["node-inherited"] * 2
         pear, cordoned = done.json["findings"]
         assert "hcloud://1001" in pear["message"] and "Deleting the Node avoids" in pear["message"]
         assert "cordon." in cordoned["message"] and "providerID" not in cordoned["message"]
