@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from nodepw_agent.agent.names import as_yaml, split_id
+from nodepw_agent.agent.profiles import DISTROS
 from nodepw_agent.findings import (
     Finding,
     Fix,
@@ -21,8 +22,6 @@ from nodepw_agent.findings import (
     on_cluster,
     on_node,
 )
-
-_DISTROS = ("rke2", "k3s")
 
 
 class EtcdPlace(NamedTuple):
@@ -65,7 +64,8 @@ class Cause(NamedTuple):
     # Words that other programs use too. In a log they count only after one of `openings`.
     reasons: tuple[str, ...] = ()
     openings: tuple[str, ...] = ()
-    # Whether a 403 with this cause means that the node stays out until someone acts.
+    # Whether a 403 with this cause keeps the node out until someone acts. If not, `check` gives no
+    # verdict for it.
     refuses: bool = False
     code_in_check: str = ""  # Where `check` documents another code for it.
 
@@ -119,7 +119,7 @@ def mend_secret(node: KnownNode) -> Fix:
 
 
 def delete_secret_unchecked(node: KnownNode) -> Fix:
-    secrets = [f"{node.name}.node-password.{each}" for each in node.distros or _DISTROS]
+    secrets = [f"{node.name}.node-password.{each}" for each in node.distros or DISTROS]
     either = [] if node.distros else ["--ignore-not-found"]
     return kubectl_command("-n", "kube-system", "delete", "secret", *secrets, *either)
 
@@ -250,7 +250,7 @@ def _rejoin_etcd(node: KnownNode) -> Fix:
                 on_cluster("audit", node.name),
             ),
         )
-    keys = (f"etcd.{each}.cattle.io/removed-node-name-" for each in node.distros or _DISTROS)
+    keys = (f"etcd.{each}.cattle.io/removed-node-name-" for each in node.distros or DISTROS)
     clear_annotation = (
         "Take off the annotation that an earlier removal left, or the member would stay: ",
         kubectl_command("annotate", "node", node.name, *keys),
@@ -526,7 +526,7 @@ UNEXPLAINED_REFUSAL = Cause(
 UNEXPECTED_REPLY = Cause(
     "server-error",
     "warning",
-    "That is not how a supervisor answers.",
+    "An RKE2 or K3s server does not answer like that.",
     "Check that `server` is the address of a supervisor, then read that server's log.",
 )
 
@@ -610,6 +610,10 @@ def wording_pattern(wording: str) -> re.Pattern[str]:
     {node}    the name of the node that the message is about
     {name}    another name
     {more}    anything at all follows
+    {secrets_webhook}  the name of a webhook that is plainly about Secrets
+    {address}          a client's address and port
+    {start}            the start of the message
+    {ellipsis}         three dots, as themselves
     """
     pieces = FIELD.split(wording)
     return re.compile("".join(_FIELDS.get(each) or re.escape(squeeze(each)) for each in pieces))

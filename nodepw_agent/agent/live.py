@@ -75,10 +75,7 @@ def read_live(root: Root, data_dir: str) -> Live:
 
 
 def write_live(root: Root, path: str, value: str) -> None:
-    real = root.path(path)
-    files.make_directory(real.rpartition("/")[0])
-    files.remove_temporaries(real)
-    files.write_file(real, to_bytes(value) + b"\n")
+    files.replace_file(root.path(path), to_bytes(value) + b"\n")
 
 
 def _read(root: Root, path: str) -> LiveFile:

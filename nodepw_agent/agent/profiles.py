@@ -33,6 +33,7 @@ PROFILES = {
     "k3s": Profile("k3s", 6443),
     "kubelet": Profile("kubelet"),
 }
+DISTROS = tuple(distro for distro, profile in PROFILES.items() if profile.has_password)
 
 
 def distro_by_name(name: str) -> str | None:

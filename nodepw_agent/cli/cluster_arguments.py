@@ -6,10 +6,11 @@ import re
 from collections.abc import Sequence
 
 from nodepw_agent.agent import names
+from nodepw_agent.agent.profiles import DISTROS
 from nodepw_agent.cluster.fleet import Fleet
 from nodepw_agent.cluster.hashes import SecretHash, parse_hashes, parse_whole_hash
 from nodepw_agent.cluster.kubectl import Kubectl
-from nodepw_agent.cluster.model import DISTROS, parse_name
+from nodepw_agent.cluster.model import parse_name
 from nodepw_agent.cluster.plan import Choice, RepairOrder
 from nodepw_agent.cluster.watch import MaxDown
 from nodepw_agent.findings import Problem, usage

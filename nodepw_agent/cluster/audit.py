@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nodepw_agent import causes
 from nodepw_agent.agent.names import is_placeholder, is_valid
+from nodepw_agent.agent.profiles import DISTROS
 from nodepw_agent.causes import Cause, EtcdPlace, KnownNode, lines, numbered, remedy
 from nodepw_agent.cluster import advice, lending, model
 from nodepw_agent.cluster.advice import KnownNames
@@ -17,7 +18,6 @@ from nodepw_agent.cluster.api import Document, KubectlFailed, as_clause, list_ob
 from nodepw_agent.cluster.fleet import Fleet, Progress, base_names, on_all_cores
 from nodepw_agent.cluster.kubectl import Kubectl
 from nodepw_agent.cluster.model import (
-    DISTROS,
     ClusterNode,
     PasswordSecret,
     SecretName,

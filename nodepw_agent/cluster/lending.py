@@ -86,7 +86,7 @@ def free_at(state: NameState, down_for: timedelta) -> datetime | None:
 
 
 def copy_to_put_back(state: NameState) -> Copy | None:
-    """That of the machine which the Node now stands for. None if the Node was deleted since.
+    """The copy for the machine that now reports as this Node. None if the Node was deleted.
 
     A newcomer whose kubelet never reported has not changed the Node's bootID. So the first copy
     with that bootID is the old machine's, and if there is none, the last newcomer has arrived.
@@ -235,7 +235,7 @@ def _encode(entries: Entries) -> str:
     document = {"format": _FORMAT, "copies": copies, "servers": sorted(entries.servers)}
     content = json.dumps(document, separators=(",", ":")).encode()
     if len(content) > _MOST_BYTES:
-        fix = "Delete the Nodes that are gone for good. By hand, select fewer Nodes at a time."
+        fix = "Delete the Nodes that are gone for good. Or select fewer Nodes at a time."
         raise _unusable("it is full", fix)
     return base64.b64encode(content).decode()
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple, TypeVar
 
-from nodepw_agent.agent.profiles import PROFILES
+from nodepw_agent.agent.profiles import DISTROS
 from nodepw_agent.cluster.api import (
     ApiClient,
     Document,
@@ -23,7 +23,6 @@ from nodepw_agent.wording import age, parse_time
 
 T = TypeVar("T")
 
-DISTROS = tuple(distro for distro, profile in PROFILES.items() if profile.has_password)
 NAMESPACE = "kube-system"
 SECRETS_PATH = f"/api/v1/namespaces/{NAMESPACE}/secrets"
 _INFIX = ".node-password."

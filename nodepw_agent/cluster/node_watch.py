@@ -13,7 +13,7 @@ from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.model import NODES_PATH, ClusterNode
 from nodepw_agent.wording import count
 
-_LIST_SECONDS = 3600  # For a restore that left no trace at all.
+_LIST_SECONDS = 3600  # Between lists, in case an etcd restore went unnoticed.
 
 
 class NodeWatch:

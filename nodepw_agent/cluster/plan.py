@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from nodepw_agent import causes
 from nodepw_agent.agent.names import split_id
+from nodepw_agent.agent.profiles import DISTROS
 from nodepw_agent.cluster import advice, lending, model
 from nodepw_agent.cluster.advice import KnownNames
 from nodepw_agent.cluster.api import ApiClient
@@ -162,7 +163,7 @@ def _plan_choice(
         servers = lending.Ledger(kubectl).read().servers
     down = [n for n in nodes.values() if n.is_down and not n.may_be_server(n.name in servers)]
     due = {node.name for node in down if model.is_down_for(node, choice.seconds)}
-    names = [SecretName(name, distro) for name in due for distro in model.DISTROS]
+    names = [SecretName(name, distro) for name in due for distro in DISTROS]
     names += list_orphans(kubectl) if choice.orphans else []
     secrets = model.fetch_secrets(kubectl, [name for name in names if _is_meant(request, name)])
     # Even a clock that is behind the cluster's must not make `--down-for 0s` leave one out.
@@ -278,7 +279,7 @@ def _shown_distro(name: str, node: ClusterNode | None, secrets: Collection[Secre
 
 
 def _distros_with_secret(name: str, secrets: Collection[SecretName]) -> list[str]:
-    return [distro for distro in model.DISTROS if SecretName(name, distro) in secrets]
+    return [distro for distro in DISTROS if SecretName(name, distro) in secrets]
 
 
 def _doubt_distro(step: Step, secrets: Collection[SecretName], force: bool) -> Step:

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+from nodepw_agent.agent.profiles import DISTROS
 from nodepw_agent.cluster import advice, lending, model, repair
 from nodepw_agent.cluster.api import (
     ApiClient,
@@ -19,7 +20,7 @@ from nodepw_agent.cluster.api import (
 )
 from nodepw_agent.cluster.fleet import Progress
 from nodepw_agent.cluster.lending import Copy, Entries, Ledger, Move, NameState
-from nodepw_agent.cluster.model import DISTROS, ClusterNode, SecretName
+from nodepw_agent.cluster.model import ClusterNode, SecretName
 from nodepw_agent.cluster.node_watch import NodeWatch
 from nodepw_agent.cluster.plan import Choice, Step, decide, list_orphans
 from nodepw_agent.findings import Finding, Problem, warning
@@ -112,7 +113,9 @@ class Watcher:
         if self._may_act:
             self._ledger.note_roles(self._nodes.servers, self._nodes.agents)
         self._test_rights()
-        return f"it is held back for {count(len(self._failing), 'name')}." if self._failing else ""
+        return (
+            f"its last try failed for {count(len(self._failing), 'name')}." if self._failing else ""
+        )
 
     def _due(self, entries: Entries) -> list[str]:
         present, nodes = now(), self._nodes
@@ -153,7 +156,7 @@ class Watcher:
             self._fail(name, node, failure)
             return []
         (self._without_secret.discard if any(secrets) else self._without_secret.add)(name)
-        # A Secret that appears after this moment is not due any sooner.
+        # A Secret that is created from now on must wait `down_for` too, so no look is due before.
         self._next_look[name] = now() + (self._down_for if is_gone else timedelta())
         deleted = nodes.deleted.get(name)
         if not any(secrets) and deleted and now() > deleted + self._down_for:

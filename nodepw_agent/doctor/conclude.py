@@ -254,8 +254,8 @@ class _ByMachine:
 _QUIET_SECONDS = 600
 # What is over once a server has accepted the node's password.
 _PASSWORD_CODES = (
-    *("password-mismatch", "rejected-cause-unknown", "corrupt-hash"),
-    *("empty-password", "validation-failed"),
+    *causes.STALE_SECRET_CODES,
+    *("rejected-cause-unknown", "empty-password", "validation-failed"),
 )
 _AGENT_PROGRESS = (signatures.KUBELET_STARTED, signatures.RUNNING, signatures.CONNECTED)
 
@@ -370,7 +370,7 @@ def _is_crash_loop(success: Tally, failure: Tally) -> bool:
 
 # One conclusion for each code and node
 
-_REASONS_FOR_403 = ("password-mismatch", "corrupt-hash", "webhook-blocks-secret")
+_REASONS_FOR_403 = (*causes.STALE_SECRET_CODES, causes.WEBHOOK.code)
 _MOST_EVIDENCE = 5
 
 

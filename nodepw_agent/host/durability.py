@@ -86,7 +86,7 @@ def boots_with_cloud_init(root: Root) -> bool:
 
 
 def _is_in_ostree_image(root: Root, path: str) -> bool:
-    """The time cannot tell: each new deployment links to the same file, and so changes it."""
+    """By content: each new deployment hard-links the image's file, which renews its ctime."""
     text = root.read_setting(f"/usr{path}") if root.exists(_OSTREE_MARK) else ""
     return bool(text) and text == root.read_setting(path)
 

@@ -64,6 +64,13 @@ def write_file(path: str, data: bytes, mode: int = 0o600) -> None:
     _sync_directory(os.path.dirname(path))
 
 
+def replace_file(path: str, data: bytes, mode: int = 0o600, directory_mode: int = 0o755) -> None:
+    """`write_file`, which also makes the directory, and clears what a killed writer left."""
+    make_directory(os.path.dirname(path), directory_mode)
+    remove_temporaries(path)
+    write_file(path, data, mode)
+
+
 def write_many(directory: str, contents: Iterable[tuple[str, bytes]]) -> None:
     """`write_file` for thousands of files, which share one sync."""
     paths: list[str] = []

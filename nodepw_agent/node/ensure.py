@@ -26,7 +26,7 @@ from nodepw_agent.node.messages import Wording, about_stores, not_durable, one_a
 from nodepw_agent.node.node import Node
 from nodepw_agent.node.observe import load_setup, observe_agent, with_certificate, with_stores
 from nodepw_agent.policy.facts import Facts, Setup, Waited
-from nodepw_agent.policy.name import is_at_stake
+from nodepw_agent.policy.name import stores_may_decide_name
 from nodepw_agent.policy.outcome import Action, BoundedWait, Outcome, Refuse, Wait
 from nodepw_agent.policy.password import SeedAnswer, Start, decide
 from nodepw_agent.stores.base import Store
@@ -82,9 +82,9 @@ def _with_password(
 ) -> HookResult | None:
     """`found` has no store read yet. None if the password was a template's, and is gone now."""
     # Starting late is better than starting as another Node.
-    if is_patient := is_patient or is_at_stake(found):
+    if is_patient := is_patient or stores_may_decide_name(found):
         deadline = Deadline(_GRACE)
-    # Sealing and a TPM take several steps, and each may be slow. One that hangs still ends it.
+    # Sealing and a TPM take several steps, and each may be slow. A hung step still times out.
     stores = (*found.setup.stores, *found.setup.firmware)
     has_slow_store = any(store.is_sealed or store.uses_tpm for store in stores)
     facts = None
@@ -116,7 +116,9 @@ def _with_password(
 
 def _needs_patience(facts: Facts) -> bool:
     """Whether the certificate is for another name, and a store that could tell why is unread."""
-    return any(each.state == "unavailable" for each in facts.readings) and is_at_stake(facts)
+    return any(each.state == "unavailable" for each in facts.readings) and stores_may_decide_name(
+        facts
+    )
 
 
 def _without_password(

@@ -195,7 +195,7 @@ def _joined_name(node: Node, new: str) -> str:
 
 
 def _may_clear(reading: Reading) -> bool:
-    """Firmware knows what is ours. A directory may have some other program's identity.json."""
+    """A firmware store clears only what is ours. A directory may have another program's file."""
     return reading.store.in_firmware or reading.seal is not None or FORMAT.encode() in reading.data
 
 

@@ -25,7 +25,13 @@ from nodepw_agent.host.mounts import is_within
 from nodepw_agent.host.root import Root
 from nodepw_agent.node import units as texts
 from nodepw_agent.node.observe import load_setup
-from nodepw_agent.node.wiring import EXTENSION_MARK, INTO_IMAGE, how_to_keep, why_lost_at_boot
+from nodepw_agent.node.wiring import (
+    EXTENSION_MARK,
+    INTO_IMAGE,
+    how_to_keep,
+    local_drop_in,
+    why_lost_at_boot,
+)
 
 _PACKAGED_UNITS = "/usr/lib/systemd/system"
 _PROGRAM = "nodepw-agent"
@@ -64,7 +70,7 @@ def units_to_hook(root: Root, unit: str | None) -> list[str]:
     if unit:
         return [unit_name(root, unit)]
     hooked = hooked_units(root, [LOCAL_UNITS])
-    hooked = [name for name in hooked if not is_masked(root, _drop_in(name))]
+    hooked = [name for name in hooked if not is_masked(root, local_drop_in(name))]
     found = unit_name(root, None)
     is_plain_kubelet = not read_agent(root, found).profile.has_password
     return list(dict.fromkeys([*([] if is_plain_kubelet else AGENT_UNITS), found, *hooked]))
@@ -132,13 +138,13 @@ def remove_wiring(
     local = hooked_units(root, [LOCAL_UNITS])
     owned = owned_by_machine_config(root)
     asked = [name for name in local if chosen in (None, name)]
-    going = [name for name in asked if _drop_in(name) not in owned]
-    staying = [n for n in local if n not in going and not is_masked(root, _drop_in(n))]
+    going = [name for name in asked if local_drop_in(name) not in owned]
+    staying = [n for n in local if n not in going and not is_masked(root, local_drop_in(n))]
     removed, findings = Change([], [])
     if not staying and is_reporting(root):
         removed, findings = _stop_reporting(root, withdraw)
     findings += [
-        _left_to_machine_config(root, _drop_in(n), warning) for n in asked if n not in going
+        _left_to_machine_config(root, local_drop_in(n), warning) for n in asked if n not in going
     ]
     paths = [f"{name}.d/{DROP_IN}" for name in going]
     if not staying:  # Also what an earlier run left of each, if it was killed.
@@ -152,14 +158,10 @@ def remove_wiring(
     removed += _remove(root, paths)
     findings += _systemctl(root, "daemon-reload") if removed or renewed else []
     packaged = (name for name in hooked_units(root, [_PACKAGED_UNITS]) if chosen in (None, name))
-    if any(not is_masked(root, _drop_in(name)) for name in packaged):
+    if any(not is_masked(root, local_drop_in(name)) for name in packaged):
         message = f"The hook is still in force through {root.shown(_PACKAGED_UNITS)}."
         findings.append(warning("still-packaged", message, "Remove the nodepw-agent package."))
     return removed, findings
-
-
-def _drop_in(unit: str) -> str:
-    return f"{LOCAL_UNITS}/{unit}.d/{DROP_IN}"
 
 
 def _write(root: Root, wanted: Mapping[str, str]) -> Change:
@@ -181,9 +183,7 @@ def _write(root: Root, wanted: Mapping[str, str]) -> Change:
                 message = f"{root.shown(local)} cannot be written: its file system is read-only."
                 raise Problem("io-error", message, f"Mount it read-write. Or: {INTO_IMAGE}")
             durability.remember_origin(root, local)
-            files.make_directory(os.path.dirname(root.path(local)))
-            files.remove_temporaries(root.path(local))
-            files.write_file(root.path(local), os.fsencode(text), 0o644)
+            files.replace_file(root.path(local), os.fsencode(text), 0o644)
             change.files.append(root.shown(local))
     return change
 
@@ -251,7 +251,7 @@ def _about_program(root: Root, program: str) -> list[Finding]:
 
 def _volatile(root: Root, units: list[str], program: str) -> list[Finding]:
     configuration = config_files(root)
-    drop_ins = (why_lost_at_boot(root, _drop_in(name)) for name in units)
+    drop_ins = (why_lost_at_boot(root, local_drop_in(name)) for name in units)
     reasons = {LOCAL_UNITS: next(filter(None, drop_ins), None)}
     for path in [*configuration, *([program] if root.is_host else [])]:
         reasons[path] = why_lost_at_boot(root, path)

@@ -144,7 +144,7 @@ class Wording:
         how = ("After a board swap, see how to claim it: ", on_node("status"))
         if self._claim:
             how = ("Only if this is that node, on a new board: ", self._claim)
-        return info("foreign-identity", message, ("Rename a clone. ", how))
+        return info("foreign-identity", message, ("If this machine is a clone, rename it. ", how))
 
     def _name_held(self, held: str, present: str) -> Finding:
         if not self._is_hooked:
@@ -195,7 +195,7 @@ NO_PASSWORD = error(
 _CONTAINER = warning(
     "no-firmware",
     "This container makes a password of its own, and does not use its host's TPM or UEFI "
-    "variable, which all containers there share. Releases before 0.3.0 did.",
+    "variable, which all containers there share. Releases before 0.3.0 used them.",
     (
         "If its password came from there, and it is the only node on this host, configure "
         "`seed: {type: tpm}` or `stores: [{type: efi}]`, then: ",
@@ -209,8 +209,8 @@ _MACHINE_UNKNOWN = info(
 )
 _STOPGAP = warning(
     "tpm-skipped",
-    "This identity was made while the firmware did not answer, so it is a stopgap: it is "
-    "not kept in firmware, and gives way to one there when the password file is lost.",
+    "This identity was made while the firmware did not answer, so it is a stopgap. It is not kept "
+    "in firmware. If firmware has an identity, that replaces it once the password file is lost.",
     ("To keep this one instead: ", _TAKE_NAME),
 )
 
@@ -303,14 +303,14 @@ def about_stores(
             findings.append(_damaged(reading, asides.get(reading.store.location)))
     if facts.setup.settings.keep_in_firmware and not firmware:
         message = "`keep-in-firmware` is on, but this machine has neither a TPM nor UEFI variables."
-        fix = "Turn either on in its firmware, or give the node a seed or a disk that is spared."
+        fix = "Turn either on. Or give the node a seed, or a disk that a re-image does not erase."
         if is_container(node.root):
             message = "`keep-in-firmware` is on, but a container has no firmware of its own."
             fix = "Give it a volume for /etc/rancher/node, or a seed."
         findings.append(info("no-firmware", message, fix))
     if foreign := [reading for reading in readings if facts.is_foreign(reading)]:
         newest = max(
-            foreign, key=lambda r: (r.record.serial if r.record else 0, r.store.holds_history)
+            foreign, key=lambda r: (r.record.serial if r.record else 0, not r.store.in_firmware)
         )
         findings.append(_foreign(node, newest, asides.get(newest.store.location)))
     return findings
@@ -380,7 +380,7 @@ def firmware_command(node: Node) -> Command | None:
     useless = {
         each.store.location
         for each in node.facts.having(OTHER_FIRMWARE)
-        if not each.having(KEEP_IN_FIRMWARE).is_writable or each.store.why_volatile()
+        if not each.with_role(KEEP_IN_FIRMWARE).is_writable or each.store.why_volatile()
     }
     if all(store.location in useless for store in other_firmware(node.root, node.setup)):
         return None

@@ -96,7 +96,7 @@ class Node:
         return SeedAnswer(identity, None, secret.type, secret.origin, secret.seal)
 
     def drop_template_identity(self) -> None:
-        """Under the lock, and before a save, which would leave nothing to know these files by.
+        """Under the lock, and before a save, which replaces the record that identifies these files.
 
         The template's record keeps what they held.
         """

@@ -17,7 +17,7 @@ from nodepw_agent.identity import trim
 from nodepw_agent.policy.facts import Facts, Setup
 from nodepw_agent.policy.owner import (
     gather_evidence,
-    with_firmware_kept_up,
+    with_firmware_kept_in_sync,
     without_template_identity,
 )
 from nodepw_agent.stores.base import (
@@ -150,7 +150,7 @@ def with_stores(root: Root, facts: Facts, deadline: Deadline, everything: bool =
     def read(stores: Iterable[Store], role: Role, least_seconds: float = 0) -> Facts:
         readings = list(facts.readings)
         for store in stores:
-            reading = store.read(deadline.share().at_least(least_seconds)).having(role)
+            reading = store.read(deadline.share().at_least(least_seconds)).with_role(role)
             readings += [reading] if reading.data or role != FORMER_DEFAULT else []
         return facts._replace(readings=tuple(readings))
 
@@ -170,7 +170,7 @@ def with_stores(root: Root, facts: Facts, deadline: Deadline, everything: bool =
     if everything or (is_lost and not stored) or is_changed:
         least_seconds = _LEAST_FIRMWARE_SECONDS if is_lost or everything else 0
         facts = read(other_firmware(root, setup), OTHER_FIRMWARE, least_seconds)
-        facts = with_firmware_kept_up(_with_own_asides(facts, deadline))
+        facts = with_firmware_kept_in_sync(_with_own_asides(facts, deadline))
     if everything or is_lost:
         facts = facts._replace(
             seed_kind=setup.seed.kind(root),

@@ -388,9 +388,10 @@ def _about_reimage(node: Node, seed: SeedState, survives: bool) -> list[Finding]
     what = "id" if seed.gives_password else "password"
     unused = f"The node's {what} is not the one from {seed.origin}, so that does not protect it."
     if survives:
-        # A TPM that nobody chose as a seed is not worth a word.
+        # A TPM that `seed: auto` merely found is not worth a word.
         is_chosen = is_unused and node.facts.seed_kind != "auto-tpm"
-        return [info("seed-not-in-use", f"{unused} The firmware does.", "")] if is_chosen else []
+        message = f"{unused} The copy in firmware protects it."
+        return [info("seed-not-in-use", message, "")] if is_chosen else []
     fix = _way_into_firmware(node)
     if seed.state == "ok" and node.plan.naming.chosen != node.plan.naming.present:
         message = "The node would not survive a re-image, since its name would no longer be held."

@@ -154,7 +154,7 @@ def _next_from_seed(node: Node, record: Record, force: bool) -> str:
     try:
         return _seed_password(node, base_name, node.setup.seed.generation)
     except Problem:
-        if is_auto_tpm:  # As at a start, a TPM that nobody named is passed over.
+        if is_auto_tpm:  # As at a start, a TPM that `seed: auto` found is passed over.
             return ""
         raise
 

@@ -186,12 +186,7 @@ def known_node(root: Root, agent: Agent, name: str | None) -> causes.KnownNode:
 
 
 def _write(node: Node, place: str, data: bytes) -> None:
-    def write(path: str) -> None:
-        files.make_directory(os.path.dirname(path), 0o700)
-        files.remove_temporaries(path)
-        files.write_file(path, data)
-
-    _at(node, place, write)
+    _at(node, place, lambda path: files.replace_file(path, data, directory_mode=0o700))
 
 
 def _at(node: Node, path: str, action: Callable[[str], T]) -> T:

@@ -40,7 +40,7 @@ def examine_wiring(root: Root, agent: Agent) -> Wiring:
         return Wiring(broken, [broken], True, False)
     is_late = _is_read_too_late(root, unit)
     has_program = root.is_host and unit.hook_program.startswith("/")
-    needed = [unit.hook_file if unit.hook and not is_late else _local_drop_in(unit)]
+    needed = [unit.hook_file if unit.hook and not is_late else local_drop_in(unit.name)]
     needed += [unit.hook_program] if has_program else []
     lost = next((path for path in needed if why_lost_at_boot(root, path)), None)
     is_lost_for_good = lost is not None and durability.is_provisioned_once(root)
@@ -105,12 +105,12 @@ def how_to_keep(root: Root, is_configuration: bool = False) -> str:
     )
 
 
-def _local_drop_in(unit: Unit) -> str:
-    return f"{LOCAL_UNITS}/{unit.name}.d/{DROP_IN}"
+def local_drop_in(unit: str) -> str:
+    return f"{LOCAL_UNITS}/{unit}.d/{DROP_IN}"
 
 
 def _is_read_too_late(root: Root, unit: Unit) -> bool:
-    """Where the agent's own unit is as late, whatever loads that loads the hook too."""
+    """False if the agent's own unit is mounted late too: systemd then reloads, and finds both."""
     if not (unit.hook and unit.found and durability.is_mounted_late(root, unit.hook_file)):
         return False
     return not durability.is_mounted_late(root, unit_file(root, unit.name))

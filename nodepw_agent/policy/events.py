@@ -53,7 +53,7 @@ def after_first_start(facts: Facts, record: Record, as_configured: Facts) -> Fac
 def after(facts: Facts, remains: Remains) -> Facts:
     def left(reading: Reading) -> Reading:
         if reading.store.location not in remains.stores:
-            return Reading(reading.store, "empty").having(reading.role)
+            return Reading(reading.store, "empty").with_role(reading.role)
         if not remains.opens(reading.seal):
             return reading._replace(state="unavailable", record=None, cause="its key is gone")
         return reading

@@ -47,7 +47,7 @@ class Facts(NamedTuple):
     setup: Setup
     agent: Agent
     hostname: str
-    machine: str  # As derivations take it. `machine_id` is what tells machines apart.
+    machine: str  # The raw UUID or serial, for derivations. `machine_id` tells machines apart.
     live: Live
     readings: tuple[Reading, ...]
     certified_name: str = ""  # In the kubelet's certificate. Left unread if `is_routine`.
@@ -60,11 +60,11 @@ class Facts(NamedTuple):
     from_template: tuple[str, ...] = ()
     join_tokens: frozenset[str] = frozenset()  # Never to be copied into firmware.
     token_file_setting: str = ""  # The agent's setting that names the password file as a token's.
-    # The hook fills in these only for a node that has no password and no record of one.
+    # The hook fills in the next three only for a node that has no live password.
     seed_kind: SeedKind = "none"
     missing_mount: Finding | None = None
     sees_hosts_firmware: bool = False  # A container, which leaves that alone.
-    unwritable_password_file: Finding | None = None
+    unwritable_password_file: Finding | None = None  # For forecasts. The hook just tries.
     is_running: bool = True  # False for an image.
     is_second_unit: bool = False  # The record's name is another unit's to change.
     waited: Waited = Waited()
@@ -99,8 +99,8 @@ class Facts(NamedTuple):
     def derives(self) -> bool:
         """Whether a new password would come from the seed.
 
-        A TPM that nobody named gives the board's next owner the same password, and no rotation
-        can change it. So it serves only where no directory, or no firmware that was asked for, can.
+        A TPM would give the board's next owner the same password. So under `seed: auto` it serves
+        only on a diskless host, or where `keep-in-firmware: true` finds no firmware to write.
         """
         if self.seed_kind != "auto-tpm":
             return self.seed_kind != "none"

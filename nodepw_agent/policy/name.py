@@ -48,7 +48,7 @@ def choose_name(facts: Facts, evidence: Evidence) -> Naming:
     return naming.noting(Note("name-foreign", present)) if is_disowned else naming
 
 
-def is_at_stake(facts: Facts) -> bool:
+def stores_may_decide_name(facts: Facts) -> bool:
     """Whether a store that has not been read may hold a name that nothing else can."""
     if facts.agent.name_source != "hostname" or facts.setup.settings.name == "never":
         return False

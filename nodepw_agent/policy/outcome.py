@@ -44,7 +44,6 @@ class UnreadStore(NamedTuple):
 class SkippedSeed(NamedTuple):
     """The TPM would have given the password, and the node has gone on without it."""
 
-    code: Literal["tpm-skipped"]
     failure: Finding
 
 

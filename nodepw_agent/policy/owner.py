@@ -14,7 +14,7 @@ from nodepw_agent.stores.base import (
     CONFIGURED,
     FORMER_DEFAULT,
     KEEP_IN_FIRMWARE,
-    KEPT_UP,
+    KEPT_IN_SYNC,
     OTHER_FIRMWARE,
     Reading,
 )
@@ -41,14 +41,14 @@ def gather_evidence(facts: Facts) -> Evidence:
     certified = facts.certified_name
     on_disk, elsewhere = _on_disk(facts, directories)
 
-    is_outdone, is_stopgap = _judge_stopgap(facts, on_disk)
-    if is_outdone and not facts.live.password:
+    is_replaced, is_stopgap = _judge_stopgap(facts, on_disk)
+    if is_replaced and not facts.live.password:
         on_disk, certified, is_stopgap = Record(), "", False  # It gives way, with its name.
     installation = _completed_by_firmware(facts, on_disk, in_firmware, directories)
     if facts.agent.profile.has_password and not (facts.live.password or installation.password):
         readings += facts.having(OTHER_FIRMWARE)
-        elsewhere += facts.own_records(facts.having(OTHER_FIRMWARE, KEPT_UP))
-    readings += facts.having(KEPT_UP)
+        elsewhere += facts.own_records(facts.having(OTHER_FIRMWARE, KEPT_IN_SYNC))
+    readings += facts.having(KEPT_IN_SYNC)
 
     foreign = [each.record for each in readings if each.record and facts.is_foreign(each)]
     is_confirmed = bool(on_disk.name) or _certifies(facts, installation)
@@ -115,7 +115,7 @@ def without_template_identity(facts: Facts) -> Facts:
     return facts._replace(live=live, from_template=paths)
 
 
-def with_firmware_kept_up(facts: Facts) -> Facts:
+def with_firmware_kept_in_sync(facts: Facts) -> Facts:
     """Under `keep-in-firmware: auto`, firmware is written if its record is this node's own."""
     if facts.setup.settings.keep_in_firmware is not None or not facts.having(OTHER_FIRMWARE):
         return facts
@@ -129,7 +129,7 @@ def with_firmware_kept_up(facts: Facts) -> Facts:
         return held.password in current or is_behind
 
     readings = (
-        each.having(KEPT_UP)
+        each.with_role(KEPT_IN_SYNC)
         if each.role == OTHER_FIRMWARE and not facts.is_foreign(each) and is_this_nodes(each.record)
         else each
         for each in facts.readings
@@ -164,7 +164,7 @@ def _host_vouches(facts: Facts, certified: str) -> bool:
 
 
 def _on_disk(facts: Facts, directories: list[Reading]) -> tuple[Record, list[Record]]:
-    """The newest record in a directory, and this machine's that no longer speak for the disk."""
+    """The newest record in a directory, and this machine's records there that are outdated."""
     outdated = []
     for reading in directories:
         if (aside := reading.own_aside) and reading.record:
@@ -211,12 +211,12 @@ def _judge_stopgap(facts: Facts, on_disk: Record) -> tuple[bool, bool]:
     name = (
         on_disk.name if facts.would_hold(on_disk.name, facts.present_name) else facts.present_name
     )
-    is_outdone = is_marked and any(
+    is_replaced = is_marked and any(
         (each.password, each.id) != identity
         and (each.name == name or facts.would_hold(each.name, name))
         for each in records
     )
-    return is_outdone, is_outdone or (is_marked and any(each.is_late for each in firmware))
+    return is_replaced, is_replaced or (is_marked and any(each.is_late for each in firmware))
 
 
 def _certifies(facts: Facts, record: Record) -> bool:

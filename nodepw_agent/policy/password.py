@@ -25,7 +25,7 @@ from nodepw_agent.policy.outcome import (
 )
 from nodepw_agent.policy.owner import gather_evidence, with_verdict
 from nodepw_agent.policy.record import record_to_save
-from nodepw_agent.stores.base import KEEP_IN_FIRMWARE, KEPT_UP, OTHER_FIRMWARE
+from nodepw_agent.stores.base import KEEP_IN_FIRMWARE, KEPT_IN_SYNC, OTHER_FIRMWARE
 
 
 class SeedAnswer(NamedTuple):
@@ -95,7 +95,7 @@ class _Decision:
         roles = (
             (KEEP_IN_FIRMWARE,)
             if facts.seed_kind == "provisioned"
-            else (KEEP_IN_FIRMWARE, OTHER_FIRMWARE, KEPT_UP)
+            else (KEEP_IN_FIRMWARE, OTHER_FIRMWARE, KEPT_IN_SYNC)
         )
         self.late = [each for each in facts.having(*roles) if each.is_late]
         unread = (each for each in facts.having(*roles) if each.state == "unavailable")
@@ -118,7 +118,7 @@ class _Decision:
             # The password is older than the present name, if the node had another.
             name = "" if self.evidence.doubted else self.naming.registered or self.naming.own
             record = record._replace(made_under=names.if_real(name))
-            stores = (each for each in self.evidence.readings if each.role != KEPT_UP)
+            stores = (each for each in self.evidence.readings if each.role != KEPT_IN_SYNC)
             can_save = any(each.state != "unavailable" for each in stores)
             return Keep(self.naming, record.id, "adopted" if can_save else "unchanged", record)
         if stored.password != live.password:
@@ -175,7 +175,7 @@ class _Decision:
         if failure and failure.finding.code != "tpm-skipped" and not facts.waited.for_hardware:
             return self.block(BoundedWait, failure.finding)
         if failure:
-            self.passed_over.append(SkippedSeed("tpm-skipped", failure.finding))
+            self.passed_over.append(SkippedSeed(failure.finding))
         if identity is None or self._is_another_nodes(identity.password):
             return None
         # A derived id follows the UUID's byte order, which firmware can change. A stored one stays.

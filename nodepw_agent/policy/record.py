@@ -10,7 +10,7 @@ from nodepw_agent.stores.base import (
     CONFIGURED,
     FORMER_DEFAULT,
     KEEP_IN_FIRMWARE,
-    KEPT_UP,
+    KEPT_IN_SYNC,
     OTHER_FIRMWARE,
     Reading,
     Store,
@@ -28,7 +28,7 @@ def record_to_save(
     is_starting: bool,
 ) -> Record:
     """`stored` brought up to date. This machine's other records add only their passwords."""
-    # Firmware that is only read keeps its own, and another name's is no business of this disk.
+    # From firmware that is only read, passwords are copied only if its record has this name.
     sources = [
         each
         for each in evidence.readings
@@ -42,7 +42,7 @@ def record_to_save(
     if record.name != stored.name:  # The server has refused only the old name.
         record = record._replace(refused=False)
     record = with_verdict(facts, record, evidence.certified)
-    # A record with a name vouches for its disk, so it must not leave a certificate in doubt.
+    # Disown a doubted name. Once the record has a name, the next start would trust the certificate.
     disowned = [evidence.doubted] if evidence.doubted and record.name else []
     disowned = list(dict.fromkeys([*disowned, *evidence.disowned, *stored.disowned]))
     machine = facts.machine_id or machine_id(stored.machine)
@@ -96,17 +96,18 @@ def is_wanted(reading: Reading, holders: list[Store]) -> bool:
 
 def next_serial(facts: Facts, record: Record, now: int) -> int:
     """It moves only on a change, so that a boot where nothing changed writes nothing."""
-    readings = facts.having(CONFIGURED, KEEP_IN_FIRMWARE, KEPT_UP, FORMER_DEFAULT)
+    readings = facts.having(CONFIGURED, KEEP_IN_FIRMWARE, KEPT_IN_SYNC, FORMER_DEFAULT)
     own = [(each.store, held) for each in readings if (held := facts.own_record(each))]
     highest = max((held.serial for _, held in own), default=0)
     # Firmware holds only a part of the record, so it has a say only if it is ahead or alone.
     newest = [(store, held) for store, held in own if held.serial == highest]
-    for store, held in [pair for pair in newest if pair[0].holds_history] or newest:
+    on_disk = [(store, held) for store, held in newest if not store.in_firmware]
+    for store, held in on_disk or newest:
         if held == store.fit(record._replace(serial=highest, displaced=held.displaced)):
             return highest
     # Firmware that is not asked for today may be tomorrow, and its record must not win then.
     serials = (held.serial for held in facts.own_records(list(facts.readings)))
-    # A store that cannot be read may hold any serial so far. The clock outruns them all.
+    # A store that cannot be read may hold any serial so far. The Unix time is above them all.
     is_blind = any(
         each.state == "unavailable" for each in facts.having(CONFIGURED, KEEP_IN_FIRMWARE)
     )

@@ -59,6 +59,7 @@ def render(options: RenderOptions) -> Rendered:
     own_seed = {prepared.seed_path: f"{marker}\n"} if options.is_per_node else {}
     payload = payload._replace(files=payload.files | own_seed, units=units)
     text = _FORMATS[options.format][0](payload, inputs.base)
+    assert marker in text or not own_seed, "a format that encoded it would give all nodes one seed"
     _refuse_losing_program(theirs, payload)
     findings += script.what_is_dropped(theirs, payload)
     findings += warnings.about_output(options, inputs, text)

@@ -25,8 +25,10 @@ class Store(Protocol):
     location: str  # As configured, and as `forget --store` takes it.
     location_key: str  # What `status --json` calls the location.
     shown: str
-    holds_history: bool  # It has room for any record, and does not wear out.
-    in_firmware: bool  # It outlasts the machine's disks. Else `location` is a directory.
+    # A store is one of two sorts. Firmware outlasts the machine's disks, has little room, and wears
+    # out. For any other, `location` is a directory.
+    in_firmware: bool
+    # Either makes a store slow, so that the hook gives it more time.
     uses_tpm: bool = False
     is_sealed: bool = False
 
@@ -74,7 +76,7 @@ KEEP_IN_FIRMWARE = Role("keep-in-firmware", True, "until the timeout", "if no ot
 OTHER_FIRMWARE = Role("other firmware", False, "until the timeout", "never")
 # Such firmware, if its record is this very node's. A re-image would restore from it, so it must
 # not fall behind.
-KEPT_UP = Role("kept up", True, "until the timeout", "if no other firmware works")
+KEPT_IN_SYNC = Role("kept in sync", True, "until the timeout", "if no other firmware works")
 # A default directory that `stores` has replaced.
 FORMER_DEFAULT = Role("former default", False, "never", "never")
 
@@ -95,7 +97,7 @@ class Reading(NamedTuple):
     def __repr__(self) -> str:
         return f"Reading({self.store.shown!r}, {self.state!r})"
 
-    def having(self, role: Role) -> "Reading":
+    def with_role(self, role: Role) -> "Reading":
         return self._replace(role=role)
 
     @property
@@ -114,7 +116,7 @@ class Reading(NamedTuple):
         """Whether writing this record would change nothing that matters."""
         if self.record is None or not self.sealed_as_configured:
             return False
-        if not self.store.holds_history:  # Firmware wears out, so a serial is no reason to write.
+        if self.store.in_firmware:  # Firmware wears out, so a serial is no reason to write.
             record = record._replace(serial=self.record.serial, displaced=self.record.displaced)
         return self.store.fit(record) == self.record
 

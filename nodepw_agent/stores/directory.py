@@ -35,7 +35,6 @@ class DirectoryStore(Store):
     type = "dir"
     location_key = "path"
     in_firmware = False
-    holds_history = True
 
     def __init__(
         self, root: Root, path: str, mount: str | None = None, sealer: "Sealer | None" = None
@@ -69,13 +68,7 @@ class DirectoryStore(Store):
         data = self._sealed(codec.encode(record, self._seal_setting), deadline)
         if len(data) > codec.RECORD_LIMIT:
             raise StoreError("the record would be larger than 64 KiB", "Use shorter passwords.")
-
-        def replace(file: str) -> None:
-            files.make_directory(os.path.dirname(file), 0o700)
-            files.remove_temporaries(file)
-            files.write_file(file, data)
-
-        self._at_file(deadline, replace)
+        self._at_file(deadline, lambda file: files.replace_file(file, data, directory_mode=0o700))
 
     def keep_aside(self, reading: Reading, deadline: Deadline) -> str:
         replacing = superseded_aside(reading, lambda: self.asides(deadline))

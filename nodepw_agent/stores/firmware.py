@@ -29,7 +29,6 @@ from nodepw_agent.stores.record import UPGRADE, Damaged, Newer
 
 class FirmwareStore(Store):
     in_firmware = True
-    holds_history = False
 
     def __init__(self, root: Root) -> None:
         self._root = root

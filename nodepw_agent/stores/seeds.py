@@ -3,6 +3,7 @@
 import binascii
 import json
 import os
+import re
 from typing import NamedTuple, Protocol
 
 from nodepw_agent.config import CONFIG_DIRECTORY, Section
@@ -45,7 +46,7 @@ def parse_seed(data: bytes, where: str) -> bytes:
             raise invalid_seed(where, f"it has {len(text)} hex digits, and a seed has 64")
         return bytes.fromhex(text)
     digits = text.removesuffix("=").replace("-", "+").replace("_", "/")
-    if len(digits) == 43 and digits.isascii() and digits.translate({43: 48, 47: 48}).isalnum():
+    if re.fullmatch(r"[A-Za-z0-9+/]{43}", digits):
         return binascii.a2b_base64(digits + "=")
     raise invalid_seed(where, "it is neither 64 hex digits nor 32 bytes in base64")
 
@@ -93,7 +94,7 @@ class Source(Protocol):
         """Whether there is anything to fetch. Starts no process and never waits."""
 
     def fetch(self, request: SeedQuery) -> Secret:
-        """Raises a Problem: seed-unavailable or seed-invalid."""
+        """Raises a Problem: seed-unavailable, seed-invalid, or `Skipped`."""
 
 
 class Skipped(Problem):

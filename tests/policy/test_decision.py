@@ -44,7 +44,7 @@ def live(password):
 
 
 def holding(record, store=DISK, role=CONFIGURED, **more):
-    return Reading(store, "ok", record, **more).having(role)
+    return Reading(store, "ok", record, **more).with_role(role)
 
 
 def configured(text):
@@ -85,9 +85,9 @@ def described(outcome):
 
 AWAY = Reading(DISK, "unavailable")
 ASKED_EFI, UNASKED_EFI = holding(OWN, EFI, KEEP_IN_FIRMWARE), holding(OWN, EFI, OTHER_FIRMWARE)
-DEAD_TPM = Reading(TPM, "unavailable").having(OTHER_FIRMWARE)
+DEAD_TPM = Reading(TPM, "unavailable").with_role(OTHER_FIRMWARE)
 NO_TOOLS = DEAD_TPM._replace(is_hopeless=True)
-USELESS_TPM = Reading(TPM, "empty", cause="it has a password").having(KEEP_IN_FIRMWARE)
+USELESS_TPM = Reading(TPM, "empty", cause="it has a password").with_role(KEEP_IN_FIRMWARE)
 NO_MOUNT = error("not-mounted", "", "")
 COPIED_SEED = holding(THEIRS._replace(password="derived"))
 ALWAYS, FLEET = configured("name: always"), configured("seed: {type: file, scope: fleet}")
@@ -230,7 +230,7 @@ def test_what_the_next_start_does(case, waited):
         ),
         (node(DEAD_TPM), None, "w1 unavailable", "Generate w1 random passed-over"),
         (
-            node(DEAD_TPM.having(KEEP_IN_FIRMWARE)),
+            node(DEAD_TPM.with_role(KEEP_IN_FIRMWARE)),
             None,
             "w1 unavailable",
             "Generate w1 random passed-over",
@@ -256,7 +256,7 @@ def test_a_record_of_another_name_is_kept_only_for_healing():
 
 def test_a_stopgap_goes_into_no_firmware_and_gives_way_to_the_real_one():
     without_tpm = node(
-        DEAD_TPM.having(KEEP_IN_FIRMWARE), Reading(EFI, "empty").having(KEEP_IN_FIRMWARE)
+        DEAD_TPM.with_role(KEEP_IN_FIRMWARE), Reading(EFI, "empty").with_role(KEEP_IN_FIRMWARE)
     )
     stopgap = start(without_tpm).record
     assert [each.store for each in targets(without_tpm, stopgap)] == [DISK]
@@ -268,8 +268,10 @@ def test_a_stopgap_goes_into_no_firmware_and_gives_way_to_the_real_one():
 def test_the_serial_outruns_whatever_late_firmware_may_hold():
     changed, now = OWN._replace(password="new"), 1_700_000_000
     assert next_serial(node(holding(OWN)), changed, now) == 2
-    assert next_serial(node(holding(OWN), DEAD_TPM.having(KEEP_IN_FIRMWARE)), changed, now) == now
-    assert next_serial(node(holding(OWN), DEAD_TPM.having(KEEP_IN_FIRMWARE)), OWN, now) == 1
+    assert (
+        next_serial(node(holding(OWN), DEAD_TPM.with_role(KEEP_IN_FIRMWARE)), changed, now) == now
+    )
+    assert next_serial(node(holding(OWN), DEAD_TPM.with_role(KEEP_IN_FIRMWARE)), OWN, now) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from nodepw_agent.host.deadline import Deadline
 from nodepw_agent.identity import Identity, Record
 from nodepw_agent.node.save import write_stores
 from nodepw_agent.policy.facts import Facts, Setup, Waited
-from nodepw_agent.policy.owner import with_firmware_kept_up, without_template_identity
+from nodepw_agent.policy.owner import with_firmware_kept_in_sync, without_template_identity
 from nodepw_agent.policy.password import SeedAnswer, Start, decide
 from nodepw_agent.stores import nv_record
 from nodepw_agent.stores.base import CONFIGURED, KEEP_IN_FIRMWARE, OTHER_FIRMWARE, Reading, Store
@@ -92,11 +92,7 @@ class World(NamedTuple):
 class MemoryStore(Store):
     def __init__(self, kind, record):
         self.type = self.location = self.shown = kind
-        self.in_firmware, self.holds_history, self.uses_tpm = (
-            kind != "dir",
-            kind == "dir",
-            kind == "tpm",
-        )
+        self.in_firmware, self.uses_tpm = kind != "dir", kind == "tpm"
         self.record, self.kept, self.writes = record, [], 0
 
     def reading(self, is_silent=False):
@@ -131,8 +127,8 @@ class Machine:
         role = KEEP_IN_FIRMWARE if settings.keep_in_firmware or kind.diskless else OTHER_FIRMWARE
         firmware = tuple(self.firmware) if role == KEEP_IN_FIRMWARE else ()
         setup = Setup(settings, (self.directory,), firmware=firmware, is_diskless=kind.diskless)
-        readings = [self.directory.reading().having(CONFIGURED)]
-        readings += [store.reading(self.is_silent).having(role) for store in self.firmware]
+        readings = [self.directory.reading().with_role(CONFIGURED)]
+        readings += [store.reading(self.is_silent).with_role(role) for store in self.firmware]
         files = (LiveFile(data=text.encode() or None) for text in (disk.password, disk.id))
         facts = Facts(
             setup,
@@ -151,7 +147,7 @@ class Machine:
         if own and facts.is_foreign(readings[0]):
             readings[0] = readings[0]._replace(own_aside=max(own, key=lambda each: each.serial))
         facts = without_template_identity(facts._replace(readings=tuple(readings)))
-        return with_firmware_kept_up(facts)
+        return with_firmware_kept_in_sync(facts)
 
     def ask_seed(self, name):
         seed = self.kind.seed
