@@ -290,6 +290,7 @@ def take_name_back(node: KnownNode) -> tuple[Fix, ...]:
 def _drop_certificate(node: KnownNode) -> Fix:
     """With a bootstrap token, an agent whose certificate is refused never tries without it."""
     file, unit = node.certificate_file, node.unit
+    where = "" if file else ". Unless `data-dir` is set, that is"
     if len(node.distros) == 1:
         file = file or f"/var/lib/rancher/{node.distros[0]}/agent/client-kubelet.crt"
         unit = unit or f"{node.distros[0]}-agent"
@@ -297,7 +298,7 @@ def _drop_certificate(node: KnownNode) -> Fix:
     return numbered(
         "If the machine is not to stay, stop its agent. Otherwise see that its token is still "
         "valid: a bootstrap token expires.",
-        f"{delete}: {shlex.join(('rm', file))}" if file else f"{delete}.",
+        f"{delete}{where}: {shlex.join(('rm', file))}" if file else f"{delete}.",
         f"Restart the agent: {shlex.join(('systemctl', 'restart', unit))}" if unit else RESTART,
     )
 

@@ -36,6 +36,12 @@ class Line(NamedTuple):
     number: int
     text: str
 
+    @property
+    def is_decoration(self) -> bool:
+        """A comment, an empty row, a rule or fence of Markdown, or Excel's `sep=` line."""
+        is_empty = not self.text.strip(' \t,;|"-:=+')
+        return is_empty or self.text.lstrip().startswith(("#", "```", "sep="))
+
 
 class TableRow(NamedTuple):
     number: int
@@ -52,11 +58,12 @@ class NodeFile:
         except ValueError as failure:
             raise Problem(code, f"{where}: {failure}.", "Save it as UTF-8.") from None
 
+    def all_lines(self) -> Iterator[Line]:
+        numbered = enumerate(io.StringIO(self.text), 1)
+        return (Line(number, text.rstrip("\n")) for number, text in numbered)
+
     def lines(self) -> Iterator[Line]:
-        """Without comments, empty rows, Markdown's rules and fences, and Excel's `sep=` line."""
-        for number, text in enumerate(io.StringIO(self.text), 1):
-            if text.strip(' \t\n,;|"-:=+') and not text.lstrip().startswith(("#", "```", "sep=")):
-                yield Line(number, text.rstrip("\n"))
+        return (line for line in self.all_lines() if not line.is_decoration)
 
     def entries(self) -> Iterator[Line]:
         """The lines of a file that is no table, trimmed and without comments."""
@@ -92,8 +99,11 @@ class NodeTable:
     def has_title(self, text: str) -> bool:
         """Whether a line above the header cannot be a row or a header itself."""
         text = text.strip()
-        if len(self.headings) == 1 or names.is_valid(text) or len(text) > _LONGEST_HEADER:
+        if names.is_valid(text) or len(text) > _LONGEST_HEADER:
             return False
+        if len(self.headings) == 1:  # Below a heading or a name, this header may be a node.
+            is_sentence = bool(re.fullmatch(r"[A-Z][a-z0-9]+( [\w:-]+)+", text))
+            return is_sentence and not _name_columns([_heading(text)])
         if self._delimiter:
             filled = [_heading(cell) for cell in self._split(text) if cell]
             spans_columns = len(filled) < sum(map(bool, self.headings))
@@ -103,9 +113,14 @@ class NodeTable:
 
     def rows(self) -> Iterator[TableRow]:
         """Without repeats of the header, as where two listings were joined."""
-        below = (line for line in self._file.lines() if line.number > self.header.number)
-        rows = self._csv_rows(below) if self._delimiter else map(self._aligned_row, below)
-        return (row for row in rows if row.cells != self._header_cells)
+        below = islice(self._file.all_lines(), self.header.number, None)
+        aligned = (self._aligned_row(line) for line in below if not line.is_decoration)
+        rows = self._csv_rows(below) if self._delimiter else aligned
+        return (row for row in rows if not self._repeats_header(row))
+
+    def _repeats_header(self, row: TableRow) -> bool:
+        is_as_long = len(row.cells) == len(self.headings)
+        return is_as_long and list(map(_heading, row.cells)) == self.headings
 
     def is_total(self, row: TableRow) -> bool:
         """A row that sums the others up has that word first, and no other name."""
@@ -117,13 +132,19 @@ class NodeTable:
     def name_in(self, row: TableRow) -> str:
         if len(self.headings) == 1:
             return " ".join(row.cells)
-        return self.cell_in(row, self.name_columns, "node")
+        name = self.cell_in(row, self.name_columns, "node")
+        if _heading(name) == self.headings[self.name_columns[0]]:
+            cause = f"`{name}` is the heading too, so line {self.header.number} may be a row"
+            fix = f"Add a header that has `name`. For a node that is called so, write node/{name}."
+            raise self._file.refusal(row.number, cause, fix)
+        return name
 
     def cell_in(self, row: TableRow, columns: list[int], meaning: str) -> str:
         """Any of these columns could be meant, so they must agree."""
-        count, expected = len(row.cells), len(self.headings)
+        count = len(row.cells)
+        expected = max(index for index, heading in enumerate(self.headings, 1) if heading)
         # With a cell missing or split, those to its right are under the wrong headings.
-        if columns != [0] and (any(row.cells[expected:]) or count <= columns[-1]):
+        if columns != [0] and (any(row.cells[len(self.headings) :]) or count < expected):
             cause = f"it has {count} columns, and the header has {expected}"
             raise self._file.refusal(row.number, cause, "Correct that line.")
         values = [row.cells[column] for column in columns]
@@ -149,17 +170,20 @@ class NodeTable:
     def _aligned_row(self, line: Line) -> TableRow:
         text = line.text.partition("#")[0].strip().strip('"')
         cells = re.split(r"\s{2,}", text, maxsplit=len(self.headings))
-        return TableRow(
-            line.number, cells if len(cells) == len(self.headings) else text.split() or [""]
-        )
+        # A row that is not aligned has a cell in each word. So has the first column in any case.
+        is_by_word = len(cells) == 1 or self.name_columns == [0]
+        if len(cells) != len(self.headings) and is_by_word:
+            cells = text.split() or [""]
+        return TableRow(line.number, cells)
 
     def _csv_rows(self, lines: Iterator[Line]) -> Iterator[TableRow]:
         numbers: list[int] = []  # Of the row in hand: a quoted cell may span several lines.
 
         def texts() -> Iterator[str]:
-            for number, text in lines:
-                numbers.append(number)
-                yield f"{text}\n"
+            for line in lines:
+                if numbers or not line.is_decoration:  # Inside a quoted cell, every line counts.
+                    numbers.append(line.number)
+                    yield f"{line.text}\n"
 
         try:
             # An empty line at the end gives an empty row, unless an open quote swallows it.

@@ -148,6 +148,7 @@ def parse_hashes(data: bytes, where: str) -> dict[str, SecretHash]:
     table = file.table()
     hashes: dict[str, SecretHash] = {}
     for number, name, text in _table_rows(file, table) if table else _plain_rows(file):
+        name = name.removeprefix("node/")
         if not (text and names.is_valid_in_any_case(name)):
             raise file.refusal(number, "expected a name and a hash", _LINE_FORMAT)
         try:

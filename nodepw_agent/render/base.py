@@ -13,7 +13,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from nodepw_agent.agent.unit import DROP_IN
-from nodepw_agent.findings import Fix, Problem, on_node
+from nodepw_agent.findings import Fix, Problem
 from nodepw_agent.host import yamltree
 from nodepw_agent.host.text import decode
 from nodepw_agent.host.yamltree import YAML_LIMIT, Mapping, Node, Scalar, Sequence
@@ -130,8 +130,8 @@ def reading_as(format_: str, data: bytes, way_for_templates: str) -> Iterator[No
     if kind and not kind.format:
         raise base_invalid(f"it is {kind.name}", kind.way)
     if kind and kind.format != format_:
-        fix = ("Use: ", on_node("render", kind.format), kind.way and f"\n{kind.way}")
-        raise base_invalid(f"it is {kind.name}", fix)
+        again = f"Run this again as `render {kind.format}`, with the same options."
+        raise base_invalid(f"it is {kind.name}", f"{again}\n{kind.way}".strip())
     try:
         yield
     except Unmergeable as failure:

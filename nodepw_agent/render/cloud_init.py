@@ -17,6 +17,11 @@ _TEMPLATE_FIX = (
     "Fill it in first, and give the result to --base. Or make the output of `render boothook` the "
     "first part of multipart user data, and the template the second."
 )
+_USUAL_KEY = re.compile(
+    r'(?m)(^|")(apt|bootcmd|ca_certs|chpasswd|fqdn|fs_setup|hostname|mounts|ntp|package_\w+|packages'
+    r'|password|runcmd|ssh_\w+|timezone|users?|write_files|yum_repos)"?:'
+)
+_CARRIAGE_RETURN = "\ufdd0"  # Stands in for one while `email` prints, which would make it a \n.
 # A first or last tag that would remove line ends from the text around it.
 _STRIPS_BEYOND_ITS_ENDS = re.compile(r"\A\s*(\{[{%#]-|[$%]\{~)|-[}%#]\}\s*\Z")
 
@@ -28,7 +33,9 @@ def render_cloud_init(payload: Payload, theirs: bytes | None) -> str:
         if base.MIME.match(text) or base.OTHER_USER_DATA.match(text):
             return _after_boothook(payload, data)
         body = base.JINJA.sub("", text).lstrip()
-        says_its_kind = base.CLOUD_CONFIG.match(text) or base.TAG.match(body)
+        says_its_kind = base.CLOUD_CONFIG.match(text) or (
+            base.TAG.match(body) and is_user_data(text)
+        )
         try:
             config = base.only_mapping(base.parse_yaml(data))
             if _needs_boothook(config, payload):
@@ -51,6 +58,15 @@ def render_boothook(payload: Payload, theirs: bytes | None) -> str:
     return f"#cloud-boothook\n{script.for_payload(payload)}"
 
 
+def is_user_data(text: str) -> bool:
+    """Whether a text is cloud-init's: by its first line, which may follow tags, or by a key."""
+    untagged = base.TAG.sub("", text)
+    first_lines = (base.JINJA, base.CLOUD_CONFIG, base.OTHER_USER_DATA, base.MIME)
+    if any(each.match(untagged) for each in first_lines) or _USUAL_KEY.search(text):
+        return True
+    return not base.without_comments(untagged).strip()
+
+
 def _needs_boothook(config: Mapping, payload: Payload) -> bool:
     modules = base.get(config, "cloud_init_modules")
     skips_bootcmd = modules and not {"bootcmd", "cc_bootcmd"} & set(base.texts(modules))
@@ -64,6 +80,7 @@ def _headed(text: str) -> str:
 
 
 def _after_boothook(payload: Payload, theirs: bytes) -> str:
+    theirs = script.without_list_entry(theirs)
     ours = MIMEText(render_boothook(payload, None), "cloud-boothook", "us-ascii")
     ours.add_header("Content-Disposition", "attachment", filename="nodepw-agent.sh")
     text = theirs.decode(errors="replace")
@@ -130,4 +147,8 @@ def _multipart(*parts: Message) -> str:
     boundary = "nodepw-agent-part"  # A random one would give other bytes for the same input.
     while any(f"--{boundary}" in part.as_string() for part in parts):
         boundary += "-x"
-    return MIMEMultipart(boundary=boundary, _subparts=parts).as_string()
+    for part in parts:
+        if not part.is_multipart() and "\r" in (text := str(part.get_payload())):
+            part.set_payload(text.replace("\r", _CARRIAGE_RETURN))
+    message = MIMEMultipart(boundary=boundary, _subparts=parts).as_string()
+    return message.replace(_CARRIAGE_RETURN, "\r")

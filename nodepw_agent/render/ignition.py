@@ -212,6 +212,8 @@ def _mounted_after_ignition(config: Mapping) -> list[str]:
 
 def _source(bundle: Bundle) -> object:
     url = bundle.url or _stand_in_url(bundle)
+    if base.EXPANDABLE.search(url):  # Encoded, it is the same address, and no template's business.
+        url = re.sub(r"[${}]|%(?![0-9A-Fa-f]{2})", lambda found: quote(found[0]), url)
     return {"source": url, "verification": {"hash": f"{bundle.algorithm}-{bundle.digest}"}}
 
 

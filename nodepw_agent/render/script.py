@@ -34,6 +34,7 @@ while test -e {LOCAL_UNITS}/%n.d/{DROP_IN} -a -e {_FETCH_SCRIPT} && \
 ! timeout 600 sh {_FETCH_SCRIPT} --if-missing && test ! -e {BOOTHOOK_MARK}; do sleep 10; done'
 """
 _END = "END"
+_PART = "nodepw.part"  # The bundle, beside the program, until its hash is checked.
 # The path of a file that a script writes: with `put`, or directly with the command behind that.
 _WRITTEN_PATH = re.compile(r"(?:\bput|install -D -m) \d+ (?:/dev/null )?(\.?/\S+)")
 
@@ -66,6 +67,13 @@ def is_ours(text: str) -> bool:
     return text.replace("\r\n", "\n").removeprefix("#cloud-boothook\n").startswith(HEAD)
 
 
+def without_list_entry(theirs: bytes) -> bytes:
+    """For a cloud-config that now gets a boothook. `true` is left, so that `bootcmd` is a list."""
+    first_lines = rb"\r?\n\2".join(map(re.escape, HEAD.encode().splitlines()))
+    entry = rb"(?m)^( *)- \|\r?\n( +)" + first_lines + rb"\r?\n(?:(?:\2.*|\r?)\n)*?\2\)\r?\n(?!\2)"
+    return re.sub(entry, rb'\1- "true"\n', theirs)
+
+
 def replace_earlier(theirs: Node, text: str, payload: Payload) -> None:
     """Put `text` wherever the YAML has an earlier script. Refuses entries that would clash."""
     refuse_other_hooks(base.units_in_document(theirs))
@@ -96,7 +104,11 @@ def refuse_other_hooks(units: Iterable[base.UnitText]) -> None:
 
 def what_is_dropped(theirs: bytes, payload: Payload) -> Iterator[Finding]:
     """What the base's earlier script did and the new one does not. A seed is never dropped."""
-    earlier = "".join(_scripts_in(theirs))
+    scripts = list(_scripts_in(theirs))
+    if any(each.rpartition(f">{BOOTHOOK_MARK}")[2].strip() not in ("", ")") for each in scripts):
+        cause = "lines were added to the end of our script, which is replaced whole"
+        raise base.base_invalid(cause, "Move them to a script or a command of their own.")
+    earlier = "".join(scripts)
     kept = {*payload.files, *(f"{LOCAL_UNITS}/{path}" for path in payload.unit_files)}
     dropped = []
     for written in dict.fromkeys(_WRITTEN_PATH.findall(earlier)):
@@ -169,17 +181,17 @@ def _bundle_commands(payload: Payload) -> list[str]:
     if bundle.url:
         # This early, the network, its proxy or its CA may not be set up yet.
         return [f"timeout 60 sh {_FETCH_SCRIPT} || true"]
-    unpack = _decoded(bundle.data, f">{_word(_part(payload.program))}")
+    unpack = _decoded(bundle.data, f">{_PART}")
     return ["(", *_checked_install(bundle, payload.program, unpack), ")"]
 
 
 def _fetch_script(payload: Payload, bundle: Bundle) -> str:
-    url, part = _word(bundle.url.replace(" ", "%20")), _word(_part(payload.program))
-    download = f"curl -fsSLg --retry 2 --retry-connrefused -o {part} {url}"
-    download += f" || wget -q -O {part} {url} || true"  # A failure shows as a wrong hash.
+    url = _word(bundle.url.replace(" ", "%20"))
+    download = f'curl -fsSLg --retry 2 --retry-connrefused -o {_PART} "$2"'
+    download += f' || wget -q -O {_PART} "$2" || true'  # A failure shows as a wrong hash.
     lines = [
         f'test "$1" = --if-missing && test -x {_word(payload.program)} && exit',
-        "set -e",
+        f'set -e -- "$1" {url}',  # Once, to save room. A named variable would be envsubst's.
         *_checked_install(bundle, payload.program, download),
         f'test -z "$1" || {{ {_install_command(payload)}; }} || true',
     ]
@@ -188,23 +200,19 @@ def _fetch_script(payload: Payload, bundle: Bundle) -> str:
 
 def _checked_install(bundle: Bundle, program: str, obtain: str) -> list[str]:
     """For a shell with `set -e`. Nothing is at the program's path until it is checked and whole."""
-    directory, part = _word(os.path.dirname(program)), _word(_part(program))
+    directory = _word(os.path.dirname(program))
     complaint = "nodepw-agent: the bundle was not fetched, or has the wrong hash"
     return [
         f"mkdir -p {directory}",
         f"cd {directory}",
-        f"rm -f {part}",
+        f"rm -f {_PART}",
         obtain,
-        f"{bundle.algorithm}sum <{part} | grep -q ^{bundle.digest} || "
-        f"{{ rm -f {part}; echo '{complaint}' >&2; exit 1; }}",
-        f"chmod 755 {part}",
+        f"{bundle.algorithm}sum <{_PART} | grep -q ^{bundle.digest} || "
+        f"{{ rm -f {_PART}; echo '{complaint}' >&2; exit 1; }}",
+        f"chmod 755 {_PART}",
         "sync",
-        f"mv -f {part} {_word(program)}",
+        f"mv -f {_PART} {_word(program)}",
     ]
-
-
-def _part(program: str) -> str:
-    return f"./{os.path.basename(program)}.part"
 
 
 def _install_command(payload: Payload) -> str:

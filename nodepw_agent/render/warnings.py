@@ -9,7 +9,7 @@ from nodepw_agent.agent.launcher import shares_node_directory
 from nodepw_agent.agent.live import PASSWORD_FILE
 from nodepw_agent.findings import Finding, info, warning
 from nodepw_agent.host.yamltree import Mapping, Node, Scalar, Sequence
-from nodepw_agent.render import base, capi
+from nodepw_agent.render import base, capi, cloud_init
 from nodepw_agent.render.payload import Inputs, RenderOptions, build_in, build_named, setup_of
 from nodepw_agent.stores.seeds import seed_from
 
@@ -42,6 +42,7 @@ def about_output(options: RenderOptions, inputs: Inputs, output: str) -> list[Fi
     return [
         *_about_address(options.bundle_url or "", inputs.bundle),
         *_about_architecture(options, inputs, text),
+        *_about_format(options, inputs),
         *_about_system(text),
         *_about_names(options, text),
         *_about_size(options, output),
@@ -197,3 +198,14 @@ def _about_reimaging(options: RenderOptions, inputs: Inputs) -> Iterator[Finding
     hosts = "that lose the stores in --config" if settings.stores else "whose disk is re-imaged"
     message = f"This does not protect hosts {hosts}; for those, add --keep-in-firmware."
     yield info("hosts-unprotected", message, "")
+
+
+def _about_format(options: RenderOptions, inputs: Inputs) -> Iterator[Finding]:
+    text = base.unpacked(inputs.base or b"").decode(errors="replace")
+    if options.format == "cloud-init" and not cloud_init.is_user_data(text):
+        yield warning(
+            "base-invalid",
+            "The base is taken for a cloud-config, but has neither its first line nor a usual key.",
+            "If it is one, start it with `#cloud-config`. If another program reads it, "
+            "do not use this output: have that program install the package.",
+        )

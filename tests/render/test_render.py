@@ -69,10 +69,9 @@ def test_butane_and_ignition_describe_the_same(variant, inputs):
         program["path"]
         == {"fcos": "/usr/local/bin", "flatcar": "/opt/bin"}[variant] + "/nodepw-agent"
     )
-    assert program["contents"] == {
-        "source": AWKWARD,
-        "verification": {"hash": "sha512-" + hashlib.sha512(b"bundle").hexdigest()},
-    }
+    assert unquote(program["contents"]["source"]) == AWKWARD
+    digest = hashlib.sha512(b"bundle").hexdigest()
+    assert program["contents"]["verification"] == {"hash": f"sha512-{digest}"}
 
 
 @pytest.mark.slow

@@ -36,7 +36,11 @@ SHA256 = "ab" * 32
         ("capi", "kind: KThreesConfigTemplate\n"),
     ],
 )
-@pytest.mark.parametrize("program", [X86, {}], ids=["fetched", "in the image"])
+@pytest.mark.parametrize(
+    "program",
+    [{**X86, "bundle_url": "https://boot.example/".ljust(150, "a")}, {}],
+    ids=["fetched", "in the image"],
+)
 def test_we_add_under_5000_bytes(format_, base, program):
     assert len(rendered(format_, base, keep_in_firmware=True, report=True, **program)) < 5000
 
@@ -202,3 +206,9 @@ def test_our_part_has_nothing_for_envsubst_and_hides_the_variable_unasked(format
 def test_a_base_for_envsubst_keeps_its_variables_and_gains_none():
     text = rendered("butane", case("envsubst.bu"), keep_in_firmware=True, **FETCHED)
     assert re.findall(r"\$.*", text) == ["${API_HOST}:6443"]
+
+
+@pytest.mark.parametrize("format_", ["butane", "ignition"])
+def test_an_address_has_nothing_for_a_template_to_expand(format_):
+    text = rendered(format_, bundle="b.run", bundle_url="https://boot.example/a%20b?x=$sig&y={{z}}")
+    assert "https://boot.example/a%20b?x=%24sig&y=%7B%7Bz%7D%7D" in text

@@ -4,6 +4,7 @@ import base64
 import gzip
 import random
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -21,7 +22,7 @@ from tests.render.rendering import (
     with_findings,
     written,
 )
-from tests.support.node import CONFIG
+from tests.support.node import CONFIG, PROGRAM
 
 AWKWARD_CONFIG = "---\n# é ${a} %{ if b } {{ c }} {% d %}\nname: always\n"
 AWKWARD = {**FETCHED, "bundle_url": "http://127.0.0.1:1/${a}%{b}{{c}}", "config": AWKWARD_CONFIG}
@@ -236,3 +237,44 @@ def test_output_over_16_kib_is_reported(filler, fix):
 def test_our_own_part_fits_in_16_kib(base):
     options = {**FETCHED, **OWN_SEED, "keep_in_firmware": True}
     assert with_findings("cloud-init", base, **options)[1] == {}
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        "version: v1alpha1\nmachine:\n  network:\n    hostname: w1\n",
+        "passwd:\n  users:\n    - name: core\n",
+        "server: https://cp.example:6443\ntoken: abc\n",
+    ],
+)
+def test_other_yaml_is_taken_for_a_cloud_config_only_with_a_warning(theirs):
+    assert "another program" in with_findings("cloud-init", theirs)[1]["base-invalid"].fix
+    assert "base-invalid" not in with_findings("cloud-init", f"{theirs}runcmd: [a]\n")[1]
+
+
+def test_a_first_tag_does_not_make_a_file_cloud_inits():
+    theirs = "{{ ansible_managed | comment }}\ntext\nzerombr\n%post\n#!/bin/sh\n%end\n"
+    assert "it is no cloud-init file" in refusal("cloud-init", theirs)
+
+
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [("", {"bundle": "b.run"}), ("%{ if a ~}\n  - echo b\n%{ endif ~}\n", {})],
+)
+def test_our_bootcmd_entry_gives_way_when_the_script_moves_to_a_boothook(more, options):
+    earlier = rendered("cloud-init", "#cloud-config\nruncmd:\n  - echo a\n")
+    ours, theirs = parts(rendered("cloud-init", earlier + more, **options))
+    assert ours[1].decode() == rendered("boothook", **options)
+    assert b"nodepw" not in theirs[1] and b"  - echo a\n" in theirs[1]
+    assert theirs[1].endswith(more.encode())
+
+
+def test_lines_that_were_added_to_our_script_are_not_lost():
+    said = refusal("cloud-init", rendered("boothook") + "echo mine >/etc/mine\n")
+    assert "lines were added to the end of our script" in said
+
+
+def test_a_carriage_return_in_a_template_stays_one():
+    theirs = b'#!/bin/sh\nsed -i "s/\r//" $HOME/x\r\n'
+    argv = [PROGRAM, "render", "cloud-init", "--base", "-"]
+    assert theirs in subprocess.run(argv, input=theirs, capture_output=True, check=True).stdout
