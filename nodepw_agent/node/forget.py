@@ -53,6 +53,10 @@ def forget_saved(root: Root, unit: str | None) -> tuple[list[str], list[Finding]
         flags = ("--keep-in-firmware",) if node.facts.firmware_records else ()
         fix = ("To undo this: ", on_node("install", *flags))
         findings.append(warning("not-durable", message, fix))
+    if node.plan.record and node.plan.record.provisional:
+        message = "This node has never joined, and nothing shows that now to a clone of its disk."
+        fix = ("Before you copy this disk as a template: ", on_node("forget"))
+        findings.append(info("machine-unknown", message, fix))
     return cleared, findings
 
 
@@ -177,7 +181,9 @@ def forget_name(root: Root, unit: str | None) -> tuple[str, list[Finding]]:
             )
         if doubted := node.evidence.doubted:
             record = record._replace(disowned=(*record.disowned, doubted))
-        record = record.as_joined()._replace(name=name, renamed_from="", stopgap=False)
+        if node.facts.certified_name:  # With none, this may be a template.
+            record = record.as_joined()
+        record = record._replace(name=name, renamed_from="", stopgap=False, refused=False)
         holders, findings = save(node, record.claiming(node.agent.full_name(name, plan.node_id)))
     if not holders:
         cause = findings[-1].message if findings else "No store is configured."
@@ -216,8 +222,12 @@ def _not_cleared(reading: Reading) -> Finding:
 
 
 def _remains(node: Node) -> list[Finding]:
-    findings, certified = [], node.facts.certified_name
-    if node.agent.profile.has_password and node.facts.derives:
+    findings, facts, record = [], node.facts, node.plan.record
+    certified = facts.certified_name
+    # A TPM that does not answer only seems to be a seed: it cannot be written just now.
+    is_in_doubt = any(each.is_late for each in facts.readings) and not (record and record.derived)
+    has_seed = facts.derives and not (facts.seed_kind == "auto-tpm" and is_in_doubt)
+    if node.agent.profile.has_password and has_seed:
         message = (
             "This node has a seed, which will bring its derived password back at the next start."
         )

@@ -365,6 +365,8 @@ def not_durable(node: Node, survives: bool) -> Finding:
     reasons = "; ".join(f"{shown} is {why}" for shown, why in volatile if why)
     reasons = reasons or "no lasting store holds it"
     fix: Fix = on_node("ensure" if node.agent.unit.hook else "install")
+    if any(each.is_late for each in node.facts.having(KEEP_IN_FIRMWARE)):
+        fix = ("Mend the firmware that does not answer. Or, to keep this identity: ", _TAKE_NAME)
     if not can_save_durably(node):
         fix = firmware_command(node) or where_to_store(node)
         if not firmware_stores(node.root):

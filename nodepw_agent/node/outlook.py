@@ -209,6 +209,8 @@ def outlook_of(node: Node, wiring: Wiring) -> Outlook:
         survives = Survival(survives.reboot and node.agent.launcher.reads_host_files)
     elif wiring.is_in_ram and survives.reboot and not _own_files_suffice(node, start):
         survives = survives._replace(reboot=False, lacks_only_hook=True)
+    if node.agent.founds_cluster and (why := why_path_volatile(node.root, node.agent.data_dir)):
+        survives = Survival(findings=(*survives.findings, _datastore_in_ram(node, why)))
     joined_as = node.evidence.certified
     is_another_node = joined_as and next_start.node_name not in (None, joined_as)
     if is_another_node or not next_start.can_start:
@@ -346,6 +348,12 @@ def _founds_cluster(node: Node) -> Finding:
         "for another server of this cluster. If it is the only one, restore a snapshot instead."
     )
     return info("reimage-unprotected", message, fix)
+
+
+def _datastore_in_ram(node: Node, why: str) -> Finding:
+    data_dir = node.root.shown(node.agent.data_dir)
+    message = f"{data_dir} is {why}, so after a reboot this server would found a new cluster."
+    return warning("not-durable", message, "Put it on a disk, or give it a `server` to join.")
 
 
 def _standby_not_kept(node: Node) -> Finding:

@@ -17,7 +17,7 @@ from nodepw_agent.node.messages import (
 )
 from nodepw_agent.node.node import COMMAND_SECONDS, Node
 from nodepw_agent.node.save import Saved, save, switch_identity
-from nodepw_agent.stores.base import CONFIGURED, Store
+from nodepw_agent.stores.base import CONFIGURED, OTHER_FIRMWARE, Store
 from nodepw_agent.stores.seeds import Skipped
 
 
@@ -87,6 +87,7 @@ def stage_standby(root: Root, unit: str | None, force: bool = False) -> Staged:
     """The seed's password if that is a new one, else a random one. A repeat stages the same."""
     with Node.changing(root, unit) as node:
         record = require_record(node)
+        _refuse_to_leave_firmware_behind(node, record)
         from_seed = _next_from_seed(node, record, force)
         is_spent = from_seed in record.irreplaceable() - {record.standby}
         from_seed = "" if is_spent else from_seed
@@ -124,6 +125,22 @@ def promote(root: Root, unit: str | None, displaced: str, candidate: Candidate) 
         if candidate.derived:
             record = record._replace(derived=True, made_under=record.name)
         return switch_identity(node, record)
+
+
+def _refuse_to_leave_firmware_behind(node: Node, record: Record) -> None:
+    """A re-image would restore this id with its old password. A stock agent would make a new id."""
+    for reading in node.facts.having(OTHER_FIRMWARE):
+        held = node.facts.own_record(reading)
+        if node.agent.with_node_id and held and held.id == record.id:
+            raise Problem(
+                "store-retired",
+                f"{reading.store.shown} has this node's id, and `keep-in-firmware: false` keeps it "
+                "from learning a new password. After a re-image the node would be locked out.",
+                (
+                    "Take that setting out. Or first: ",
+                    on_node("forget", "--store", reading.store.type),
+                ),
+            )
 
 
 def _lasting_stores(node: Node, staged: Record) -> list[Store]:

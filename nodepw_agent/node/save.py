@@ -16,6 +16,7 @@ from nodepw_agent.node.messages import Wording, about_stores
 from nodepw_agent.node.node import COMMAND_SECONDS, Node
 from nodepw_agent.policy.facts import Facts, Waited
 from nodepw_agent.policy.record import (
+    as_kept_in,
     is_wanted,
     next_serial,
     stale_stores,
@@ -72,11 +73,12 @@ def write_stores(facts: Facts, record: Record, deadline: Deadline) -> Written:
         store, is_foreign = reading.store, facts.is_foreign(reading)
         is_slow = [each.store.is_sealed or each.store.uses_tpm for each in (reading, *pending)]
         allowed = deadline if is_slow[0] and not any(is_slow[1:]) else deadline.share()
+        kept = as_kept_in(store, facts, record)
         try:
-            if is_foreign or not reading.holds(record):
-                if is_foreign or _would_lose(reading, record, holders):
+            if is_foreign or not reading.holds(kept):
+                if is_foreign or _would_lose(reading, kept, holders):
                     asides[store.location] = store.keep_aside(reading, allowed)
-                store.write(store.carrying_over(reading, record, is_foreign), allowed)
+                store.write(store.carrying_over(reading, kept, is_foreign), allowed)
             if displaced := reading.record and reading.record.displaced_record():
                 # Again after each boot, so that `import` has a file for it.
                 store.keep_aside(Reading(store, "ok", displaced), allowed)
@@ -130,7 +132,8 @@ def save_joining(root: Root, unit: str | None, refused_name: str = "") -> bool:
         facts = Node.read(root, unit).facts._replace(refused_name=refused_name)
         if now := Node(root, facts).plan.record:
             held = facts.own_records(facts.writable)
-            if any((r.provisional, r.refused) != (now.provisional, now.refused) for r in held):
+            news = (now.provisional, now.refused, now.stopgap)
+            if any((each.provisional, each.refused, each.stopgap) != news for each in held):
                 return save_current(root, unit, refused_name)[0]
     return False
 

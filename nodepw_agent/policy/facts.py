@@ -104,10 +104,11 @@ class Facts(NamedTuple):
         """
         if self.seed_kind != "auto-tpm":
             return self.seed_kind != "none"
+        # A cloud's node cannot be healed, so it needs the password that earlier releases derived.
+        if self.setup.is_diskless or self.agent.name_source == "cloud":
+            return True
         can_write = any(each.is_writable for each in self.having(KEEP_IN_FIRMWARE))
-        return self.setup.is_diskless or bool(
-            self.setup.settings.keep_in_firmware and not can_write
-        )
+        return bool(self.setup.settings.keep_in_firmware) and not can_write
 
     @property
     def is_routine(self) -> bool:

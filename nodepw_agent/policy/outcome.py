@@ -45,6 +45,7 @@ class SkippedSeed(NamedTuple):
     """The TPM would have given the password, and the node has gone on without it."""
 
     failure: Finding
+    code: Literal["tpm-skipped"] = "tpm-skipped"
 
 
 Remark = Note | UnreadStore | SkippedSeed | Finding

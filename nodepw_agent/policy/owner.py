@@ -211,6 +211,8 @@ def _judge_stopgap(facts: Facts, on_disk: Record) -> tuple[bool, bool]:
     name = (
         on_disk.name if facts.would_hold(on_disk.name, facts.present_name) else facts.present_name
     )
+    # The server has shown which password it knows. Under a new id it would have accepted any.
+    is_marked = is_marked and (facts.agent.uses_id or facts.accepted_name != name or not name)
     is_replaced = is_marked and any(
         (each.password, each.id) != identity
         and (each.name == name or facts.would_hold(each.name, name))

@@ -75,11 +75,18 @@ def targets(facts: Facts, record: Record) -> list[Reading]:
     takers = [
         each for each in facts.writable if not (record.stopgap and each.role == KEEP_IN_FIRMWARE)
     ]
-    if record.password in facts.join_tokens:  # It would outlast the disks, and every rotation.
+    if record.password in facts.join_tokens and not record.standby:
         takers = [each for each in takers if not each.store.in_firmware]
     return sorted(
         takers, key=lambda r: (r.store.in_firmware, r.role == KEEP_IN_FIRMWARE, r.store.is_sealed)
     )
+
+
+def as_kept_in(store: Store, facts: Facts, record: Record) -> Record:
+    """A join token would outlast the disks in firmware. So only its staged successor goes there."""
+    if store.in_firmware and record.password in facts.join_tokens:
+        return record._replace(password=record.standby, standby="")
+    return record
 
 
 def without_tokens(facts: Facts, record: Record) -> Record:
@@ -123,5 +130,6 @@ def stale_stores(facts: Facts, record: Record) -> list[Store]:
     for reading in targets(facts, record):
         if is_wanted(reading, holders):
             holders.append(reading.store)
-            stale += [] if reading.holds(record) else [reading.store]
+            is_current = reading.holds(as_kept_in(reading.store, facts, record))
+            stale += [] if is_current else [reading.store]
     return stale

@@ -59,6 +59,7 @@ def test_a_diskless_node_keeps_its_password(diskless, request, firmware, had_joi
     if had_joined:
         diskless.write(PASSWORD, "joined")
     diskless.ok("install")
+    diskless.write("/etc/.ignition-result.json", "{}")  # So the boot supplied the hook.
     assert diskless.ensure().codes == []
     assert diskless.status().json["survives"] == {"reboot": True, "reimage": True}
     password = diskless.password
@@ -364,3 +365,84 @@ def test_a_first_server_would_found_a_new_cluster(joined, setting, survives):
     result = with_uefi(joined).ok("install", "--keep-in-firmware", "--json")
     assert result.json["survives"]["reimage"] is survives
     assert ("found a new cluster" in result.stdout) is not survives
+
+
+def test_a_diskless_node_can_move_away_from_the_token(diskless, supervisor):
+    node = with_uefi(diskless)
+    node.write(AGENT_CONFIG, f"server: {supervisor.url}\ntoken: {supervisor.token}")
+    node.write(PASSWORD, supervisor.token)
+    node.ensure()
+    supervisor.secrets["node-1"] = node.ok("rotate").stdout.strip()
+    assert supervisor.token.encode() not in node.path(VARIABLE).read_bytes()
+    node.ok("check", "--heal")
+    password = node.password
+    node.reboot()
+    node.ensure()
+    assert node.password == password != supervisor.token
+    assert supervisor.token.encode() not in node.path(VARIABLE).read_bytes()
+
+
+def test_a_stopgap_that_the_server_accepts_goes_into_the_other_firmware(diskless, supervisor, tpm):
+    def boot():
+        with_uefi(diskless).reboot()
+        diskless.configure(timeout=1)
+        diskless.write(AGENT_CONFIG, f"server: {supervisor.url}\ntoken: {supervisor.token}")
+        return diskless.ensure()
+
+    tpm.cut_power()
+    assert "forget --name" in boot().finding("not-durable")["fix"]
+    assert not diskless.path(VARIABLE).exists()
+    diskless.ok("check", "--unattended")
+    password = diskless.password
+    assert boot().json["action"] == "restored" and diskless.password == password
+
+
+def test_a_renamed_template_is_still_one(node, tmp_path):
+    node.ensure()
+    node.set_hostname("template-2")
+    node.ok("forget", "--name")
+    copy = clone(node, tmp_path / "clone", MACHINE_B)
+    assert copy.ensure().json["action"] == "generated" and copy.password != node.password
+
+
+def test_a_template_without_its_records_is_told_to_forget_the_rest(node):
+    node.ensure()
+    node.follow(
+        node.ok("forget", "--saved", "-y", "--json").finding("machine-unknown")["fix"], stdin="y"
+    )
+    assert node.password is None
+
+
+def test_a_node_that_its_cloud_names_cannot_heal_and_so_still_derives(node, tpm):
+    passwords = set()
+    for _ in range(2):
+        reimage(node, "ip-10-0-0-1", "cloud-provider-name: aws\n")
+        assert node.ensure().json["action"] == "derived"
+        passwords.add(node.password)
+    assert len(passwords) == 1
+
+
+def test_no_rotation_leaves_an_id_with_its_old_password_in_firmware(joined):
+    with_uefi(joined).write(AGENT_CONFIG, WITH_ID)
+    joined.ok("install", "--keep-in-firmware")
+    reimage(joined, "node-1", WITH_ID)
+    joined.configure(keep_in_firmware=False)
+    assert joined.ensure().json["action"] == "restored"
+    refusal = joined.run("rotate", "--json").finding("store-retired")
+    assert "locked out" in refusal["message"] and not joined.record()["standby"]
+    joined.follow(refusal["fix"], stdin="y")
+    joined.ok("rotate")
+
+
+def test_a_first_server_with_its_datastore_in_ram_survives_no_reboot(diskless):
+    with_uefi(diskless).unit("rke2-server", "/usr/bin/rke2 server")
+    diskless.write(PASSWORD, "joined")
+    installed = diskless.ok("install", "--json")
+    assert installed.json["survives"] == {"reboot": False, "reimage": False}
+    assert "would found a new cluster" in installed.finding("not-durable")["message"]
+
+
+def test_forget_takes_a_silent_tpm_for_no_seed(joined, tpm):
+    joined.ok("install", "--keep-in-firmware")
+    tpm.cut_power()
+    assert joined.run("forget", "-y", "--json").codes == ["store-unavailable"]
