@@ -71,8 +71,13 @@ def needs_asking(node: Node) -> bool:
         return True
     if not node.root.is_host:  # There is no running agent to watch, but the seed may be a new one.
         return node.setup.seed.source(node.root) is not None
+    if node.agent.name_source == "cloud":
+        return False
     # Even with no other password to try, `status` should show a refusal.
-    return node.agent.name_source != "cloud" and not _joins(node.agent, _JOIN_SECONDS)
+    if not _joins(node.agent, _JOIN_SECONDS):
+        return True
+    # A wrapper may have moved the certificate. Then only a verdict shows that the node has joined.
+    return _has_yet_to_join(node) and not node.root.exists(node.agent.certificate_file)
 
 
 def heal_until_verdict(root: Root, unit: str | None, report: Reporter) -> "Verdict":
