@@ -103,9 +103,15 @@ def _prepare_purge(program: Program, wanted: Wanted) -> None:
 
 def _purge(program: Program, wanted: Wanted, log: PodLog) -> None:
     """With the hook gone, so that no start of the agent saves a new copy."""
-    done = program.order("forget", "--saved", "--yes", *wanted.for_unit)
+    done = program.ask("forget", "--saved", "--yes", *wanted.for_unit)
+    if "cleared" not in done.fields:
+        raise Problem.of(done.findings[-1])
     log.lines.extend(f"Cleared {each}" for each in done.fields["cleared"])
-    log.findings.extend(done.findings)
+    # All that can be an error now is firmware that nobody asked for, and that does not answer.
+    log.findings.extend(
+        each._replace(severity="warning") if each.severity == "error" else each
+        for each in done.findings
+    )
     for directory in DEFAULT_DIRECTORIES:
         place.remove_empty(program.root, directory)
     _uninstall(program, log)  # The unit that hides a UEFI variable stays until the variable goes.

@@ -40,13 +40,14 @@ grep -a -c healed-password {VARIABLE}
 
 
 @pytest.fixture
-def machine(tmp_path, namespace):
+def machine(tmp_path, namespace, request):
     """Provisioned by Ignition from `render` with a bundle's address, and nothing else."""
-    machine = Machine(tmp_path, namespace)
+    machine = Machine(tmp_path, namespace, **getattr(request, "param", {}))
     with ignition.serving(bundle().parent) as url:
         address = ("--bundle", bundle(), "--bundle-url", f"{url}/{bundle().name}")
         (tmp_path / "config.ign").write_text(run("render", "ignition", *address).stdout)
         done = ignition.apply(tmp_path / "config.ign", machine.image)
+    ignition.validate(tmp_path / "config.ign")
     assert done.returncode == 0, done.stdout
     assert not list(machine.image.path("/usr").glob("**/bin/python*"))
     assert not machine.image.path("/etc/rancher/nodepw-agent").exists()
@@ -87,10 +88,11 @@ def test_a_diskless_node_that_joined_before_the_hook_came(machine, tmp_path, fir
         devices = {"tpm": tpm} if firmware == "tpm" else {}
         devices = devices or {"variables": blank_variables(tmp_path / "variables")}
         joined = machine.boot(**devices, extra=unhooked, script=_ADD_HOOK)
-        assert "would survive a reboot" in machine.said
+        assert "until its boot supplies the hook" in machine.said
         assert machine.boot(**devices) == joined and joined.outcome == "joined"
 
 
+@pytest.mark.parametrize("machine", [{"unpacked": False}], indirect=True, ids=["bundle as fetched"])
 def test_a_tpm_keeps_a_new_diskless_nodes_password(machine):
     with Swtpm() as tpm:
         joined = machine.boot(tpm=tpm)

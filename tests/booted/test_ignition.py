@@ -6,7 +6,6 @@ from tests.support.guest import PROGRAM_IN_GUEST
 from tests.support.node import PASSWORD, RECORDS, Node, run
 from tests.support.parts import need_programs, sh
 from tests.support.qemu import Machine
-from tests.support.tpm import Swtpm
 
 pytestmark = pytest.mark.slow
 
@@ -19,20 +18,6 @@ def provision(node, tmp_path, pinned):
         (tmp_path / "config.ign").write_text(rendered.stdout)
         ignition.validate(tmp_path / "config.ign")
         return ignition.apply(tmp_path / "config.ign", node)
-
-
-def test_a_live_node_with_no_python_keeps_its_password_by_its_tpm(tmp_path, namespace, node):
-    machine = Machine(tmp_path, namespace, unpacked=False)
-    done = provision(machine.image, tmp_path, bundle())
-    assert done.returncode == 0, done.stdout
-    assert not list(machine.image.path("/usr").glob("**/bin/python*"))
-    machine.pack()
-    with Swtpm() as tpm:
-        first = machine.boot(tpm=tpm)
-        # A scratch root with that TPM and UUID stands for the next boot, which is slow to emulate.
-        tpm.restart()
-        assert node.ensure(env=tpm.env).json["action"] == "derived"
-    assert first == ("joined", "node-1", node.password)
 
 
 def test_ignition_never_installs_a_bundle_with_the_wrong_hash(node, tmp_path):

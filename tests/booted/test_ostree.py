@@ -77,6 +77,8 @@ def test_a_node_keeps_its_identity_through_an_upgrade_and_a_rollback(tmp_path, s
         shell.ok("ostree admin pin 0; systemctl start rke2-agent")
         (joined,) = shell.tries()
         assert server.secrets == {"node-1": joined.password}
+        # It ends once the stores know that the node has joined, and so hold its name.
+        shell.ok("while systemctl is-active -q nodepw-agent-heal@rke2-agent; do sleep 1; done")
         shell.ok("ostree admin deploy --stage without-chattr")
         said = status(shell)
         assert (said.status, said.codes, said.json["survives"]) == (0, [], YES)

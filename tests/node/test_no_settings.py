@@ -59,7 +59,7 @@ def test_a_diskless_node_keeps_its_password(diskless, request, firmware, had_joi
     if had_joined:
         diskless.write(PASSWORD, "joined")
     diskless.ok("install")
-    diskless.write("/etc/.ignition-result.json", "{}")  # So the boot supplied the hook.
+    diskless.came_with_the_image()
     assert diskless.ensure().codes == []
     assert diskless.status().json["survives"] == {"reboot": True, "reimage": True}
     password = diskless.password

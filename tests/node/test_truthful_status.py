@@ -74,9 +74,9 @@ def test_a_configuration_in_ram_counts_only_if_the_boot_brings_it(node, namespac
         "/proc/stat", f"btime {int(time.time()) + (60 if written_by == 'the image' else -60)}"
     )
     node.configure(stores=[{"path": "/state"}])
+    node.ok("install")
     if written_by == "ignition":
         node.write("/etc/.ignition-result.json", "{}")
-    node.ok("install")
     status = node.status()
     assert status.json["survives"]["reboot"] == (written_by != "hand")
     if written_by == "hand":
@@ -120,6 +120,7 @@ def test_a_stored_id_that_differs_from_the_live_one_is_no_survival(joined, names
     namespace.tmpfs(joined.path("/etc"))
     namespace.adopt(joined).write(AGENT_CONFIG, "with-node-id: true")
     joined.ensure()
+    joined.came_with_the_image()
     assert joined.ok("install", "--json").json["survives"]["reboot"]
     joined.write(ID, "ffffffff")
     assert not joined.status().json["survives"]["reboot"]

@@ -46,7 +46,7 @@ def test_a_release_has_every_file_with_its_checksum(tmp_path):
         for architecture in ("x86_64", "aarch64")
         for extension in (*FORMATS, "components.tsv", "cdx.json")
     }
-    ends = (".tgz", "-manifests.yaml", "-helmchart.yaml", "-alerts.yaml")
+    ends = (".tgz", "-manifests.yaml", "-helmchart.yaml", "-alerts.yaml", "-autorepair.yaml")
     names |= {
         f"nodepw-agent-{__version__}{end}" for end in (*ends, "-image.tar", "-image.cdx.json")
     }

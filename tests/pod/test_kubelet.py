@@ -237,7 +237,8 @@ def test_a_new_machine_under_the_name_gets_in_with_nobodys_help(fleet):
             fleet.wait(lambda: conditions(fleet)["Ready"] == "True")
             waited = time.monotonic() - seen_down
         assert down_for < waited < down_for + 60
-        assert len(pod.said("Deleted")) == 1
+        # An emulated kubelet may be slower than `down_for`. Its name is then lent, and put back.
+        fleet.wait(lambda: len(pod.said("Deleted")) == 1 + len(pod.said("Put back")))
     assert fleet.get(f"{NODES}/{NODE}")["status"]["nodeInfo"]["systemUUID"] == MACHINE_B
     assert parse_hash(cluster.hash_of(NODE)).matches(password)
 

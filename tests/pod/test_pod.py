@@ -274,7 +274,7 @@ def test_okds_kubelet_is_hooked_when_it_is_named(host):
     assert host.disk.read(DROP_IN) is None
     host.sh("echo node-1.example.com >/proc/sys/kernel/hostname")
     host.hook("kubelet.service")
-    assert re.search("KUBELET_NODE_NAME=.?node-1.?$", host.disk.read("/run/nodepw-agent/node.env"))
+    assert host.disk.read("/run/nodepw-agent.d/kubelet/node.env") == "KUBELET_NODE_NAME=node-1"
 
 
 def test_removing_the_hook_leaves_only_the_password_and_its_copies(host):

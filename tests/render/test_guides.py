@@ -46,15 +46,16 @@ def test_every_render_command_gives_output_with_the_hook(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_host_with_no_tpm_and_no_disk_keeps_its_password(tmp_path, node):
+def test_a_host_with_no_tpm_and_no_disk_keeps_its_password(tmp_path, node, namespace):
     (command,) = blocks("sh", "diskless.ign")
     shell(command.replace("--bundle-url $url", ""), tmp_path)
     node.path("/sys/firmware/efi/efivars").mkdir(parents=True)
     passwords = []
     for _ in range(2):
-        node.wipe()
+        node.remove("/etc")
         assert ignition.apply(tmp_path / "diskless.ign", node).returncode == 0
-        node.ensure()
+        namespace.tmpfs(node.path("/var"))
+        node.ensure(through=namespace.prefix)
         passwords.append(node.password)
     assert passwords[0] and passwords[0] == passwords[1]
 

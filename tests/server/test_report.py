@@ -251,8 +251,11 @@ def test_a_node_object_that_was_made_again_or_edited_gets_the_report_again(joine
 
 
 def test_a_hook_in_ram_is_lost_by_a_reboot(joined, cluster, namespace):
-    namespace.tmpfs(joined.path("/etc/systemd"))
-    namespace.adopt(joined).unit("rke2-agent", "/usr/local/bin/rke2 agent")
+    password = joined.password
+    for place in ("/etc/systemd", "/etc/rancher/node"):
+        namespace.tmpfs(joined.path(place))
+    namespace.adopt(joined).write(PASSWORD, password)
+    joined.unit("rke2-agent", "/usr/local/bin/rke2 agent")
     joined.run("install", "--program", "/usr/bin/nodepw-agent")
     assert "wiring-not-durable" in joined.status().codes
     sent = report(joined).json

@@ -134,6 +134,7 @@ def test_a_store_is_followed_down_to_what_holds_it(node, namespace, tmp_path, ki
     namespace.sh(script.format(ram=backing, var=var))
     result = namespace.adopt(node).ensure()
     node.ok("install")
+    node.came_with_the_image()
     status = node.status()
     assert [store["durable"] for store in status.json["stores"]] == [not in_ram] * 2
     assert status.json["survives"]["reboot"] is not in_ram
@@ -266,6 +267,7 @@ def test_a_seed_promises_no_reboot_while_a_stale_retired_record_would_beat_it(jo
     namespace.adopt(joined).configure(stores=[])
     joined.write(SEED, SEED_TEXT)
     joined.write(PASSWORD, SEED_PASSWORD)
+    joined.came_with_the_image()
     assert not joined.ok("install", "--json").json["survives"]["reboot"]
     joined.remove(*STORES)
     assert joined.status().json["survives"]["reboot"]

@@ -337,6 +337,8 @@ def test_a_diskless_node_whose_uuid_changes_keeps_the_old_password_in_firmware(u
 
     namespace.adopt(uefi)
     boot(MACHINE_A)
+    uefi.has_joined_as("node-1")
+    uefi.ensure()
     first = uefi.password
     boot(MACHINE_B)
     second, written = uefi.password, uefi.path(VARIABLE).stat().st_mtime_ns

@@ -153,6 +153,7 @@ def test_a_joined_diskless_node_is_told_that_the_tpm_does_not_protect_it(node, t
     namespace.adopt(node).write(PASSWORD, "joined")
     node.configure(keep_in_firmware=False)
     node.ok("install")
+    node.came_with_the_image()
     status = node.status()
     assert (status.status, status.json["survives"]) == (1, {"reboot": False, "reimage": False})
     assert status.finding("seed-not-in-use")["fix"] == status.finding("not-durable")["fix"]
@@ -242,7 +243,7 @@ def failing_tools(node, tmp_path, code, *tools):
 )
 def test_a_tpm_that_has_not_served_by_the_deadline_is_skipped(node, tpm, tmp_path, code, tool):
     failing_tools(node, tmp_path, code, tool, "tpm2_hmac") if tool else tpm.stall()
-    node.configure(timeout=1)
+    node.configure(timeout=1, stores=[])  # With no store, it would derive.
     result = node.ensure()
     assert (result.json["action"], result.codes) == ("generated", ["tpm-skipped"])
     assert result.finding("tpm-skipped")["severity"] == "warning"

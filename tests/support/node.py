@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -175,6 +176,10 @@ class Node:
     def has_joined_as(self, name):
         """What the agent leaves once the server has accepted it."""
         self.write(CERTIFICATE, kubelet_certificate(name).pem)
+
+    def came_with_the_image(self):
+        """What is in RAM is older than the boot, so the next boot supplies it again."""
+        self.write("/proc/stat", f"btime {int(time.time()) + 3600}")
 
     def wipe(self):
         """What a re-image does."""
