@@ -1,10 +1,12 @@
 """What a release wrote stays in tests/stored for good, and every later release must open it."""
 
+import base64
 import json
 import shutil
 
 import pytest
 
+from nodepw_agent.cluster import lending
 from nodepw_agent.server.report_format import annotation_text, parse_report
 from tests.support.node import ID, RECORDS, SEED, SEED_PASSWORD, VARIABLE
 from tests.support.parts import REPOSITORY, need_programs, need_root
@@ -104,3 +106,13 @@ def test_a_records_optional_fields_open_and_it_counts_as_joined(node):
 def test_a_report_opens_whole():
     text = (STORED / "0.3.0/report.json").read_text().strip()
     assert annotation_text(parse_report(text)) == text
+
+
+def test_the_copies_of_lent_secrets_open_whole():
+    stored = base64.b64encode((STORED / "lent.1.json").read_bytes()).decode()
+    entries = lending._decode(stored)
+    assert ([str(copy.name) for copy in entries.copies], entries.servers) == (
+        ["node-1.node-password.rke2"],
+        {"cp-1"},
+    )
+    assert lending._encode(entries) == stored
