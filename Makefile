@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.ready
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest --dist loadgroup
 BUILDER := PYTHONPATH=packaging $(BIN)/python -m builder
 
 .PHONY: demo test test-real lint parts bundle image dist bench lock lock-python
@@ -11,15 +11,16 @@ demo: $(VENV)
 
 # Needs no root, and installs nothing outside the checkout.
 test: $(VENV)
-	$(PYTEST) --no-loadscope-reorder -m 'not slow'
+	$(PYTEST) -n 2 --no-loadscope-reorder -m 'not slow'
 
 # The real parts and the guests. If the machine goes down, test-real.log names the tests that ran.
+# Many of them wait, so three keep two cores busy.
 test-real: $(VENV)
 	@echo "This is for a machine that can be thrown away. As root it installs QEMU and more," >&2
 	@echo "which may upgrade systemd, and it boots guests on this machine's kernel." >&2
 	@if [ -t 0 ] && [ -z "$$CI" ]; then printf 'Enter goes on, Ctrl-C stops. ' >&2; read -r _; fi
 	@sh scripts/install-parts
-	$(PYTEST) -m slow --note-starts=test-real.log
+	$(PYTEST) -n 3 -m slow --note-starts=test-real.log
 
 lint: $(VENV)
 	$(BIN)/ruff check .

@@ -19,7 +19,9 @@ PLACES = (
     "/opt/nodepw-agent-bundle",
     "/run/nodepw-agent-bundle",
 )
-LIST_TREES = "find /var /usr/local /opt /run /home -name start.py -printf '%h\\n'"
+LIST_TREES = (
+    "find /var /usr/local /opt /run /home -path /var/tmp -prune -o -name start.py -printf '%h\\n'"
+)
 AS_USER = "setpriv --reuid 1000 --regid 1000 --clear-groups env"
 
 

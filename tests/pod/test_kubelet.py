@@ -193,7 +193,9 @@ def test_helm_uninstall_leaves_the_hook_and_the_kubelet_keeps_its_name(fleet):
 
 def test_a_purged_node_has_nothing_of_ours_and_still_joins(fleet):
     password = fleet.on_node(f"cat {PASSWORD}")
-    copies = f"find /etc /var/lib -size -64k -type f -exec grep -l {password} {{}} + || true"
+    # The kubelet may be deleting a pod's files meanwhile.
+    small_files = "find /etc /var/lib -ignore_readdir_race -size -64k -type f"
+    copies = f"{small_files} -exec grep -ls {password} {{}} + || true"
     assert sorted(fleet.on_node(copies).split()) == sorted([PASSWORD, *RECORDS])
     assert fleet.on_node(IN_TPM)
     roll_out_well(fleet, "install", "removeHook=true", "purge=true")
