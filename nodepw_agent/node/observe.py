@@ -126,7 +126,7 @@ def observe_agent(root: Root, setup: Setup, agent: Agent) -> Facts:
 
 
 def with_certificate(root: Root, facts: Facts) -> Facts:
-    """Parsing it would be a third of an unchanged start's time, so that leaves it out."""
+    """Its parser would nearly double a start's time and memory, so a routine one leaves it out."""
     path = facts.agent.certificate_file
     try:
         pem = root.read(path, _CERTIFICATE_LIMIT)

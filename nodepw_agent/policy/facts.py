@@ -112,14 +112,18 @@ class Facts(NamedTuple):
 
     @property
     def is_routine(self) -> bool:
-        """Whether the node starts just as it did last time, so the certificate has no say."""
+        """Whether a joined node's records have all that it needs, so the certificate has no say."""
         records = [each.record for each in self.having(CONFIGURED) if not each.store.in_firmware]
-        now = (self.live.password, self.live.id, self.agent.with_node_id)
-        return bool(records and self.live.password) and all(
+        return bool(records) and all(
             record
-            and (record.password, record.id, record.with_id) == now
+            and record.password
+            and self.live.password in ("", record.password)
+            and self.live.id in ("", record.id)
+            and record.with_id == self.agent.with_node_id
+            and (record.id or not record.with_id)
             and (record.name == self.present_name or self.agent.name_source == "cloud")
             and record == record.as_joined()
+            and not record.stopgap
             and self.owner_of(record) == "ours"
             for record in records
         )

@@ -218,6 +218,8 @@ def test_the_certificate_is_parsed_only_once_something_has_changed(node, before,
     node.write(AGENT_CONFIG, before and f"with-node-id: {before}")
     node.has_joined_as(node.ensure().json["node_name"])
     assert (start(), start()) == (([], True), ([], False))
+    node.remove("/etc/rancher/node")
+    assert start() == ([], False)
     node.write(AGENT_CONFIG, f"with-node-id: {after}")
     assert start() == (["renamed"], True)
 

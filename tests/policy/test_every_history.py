@@ -56,6 +56,9 @@ def run_hook(kind, world, index, trouble):
     if isinstance(outcome := machine.decide(facts), Wait):
         facts = machine.observe(hostname if trouble == "no name" else None)
         outcome = machine.decide(facts)
+    if facts.is_routine and facts.certified_name:
+        unread = machine.decide(facts._replace(certified_name=""))
+        assert unread == outcome, "the hook may leave the certificate unread"
     if outcome.record is None:
         assert not disk.password and (kind.seed, trouble) == ("fleet", "no name"), "it starts"
         return world, outcome, facts
