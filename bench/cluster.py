@@ -140,7 +140,7 @@ def _repair(cluster: Kubernetes, nodes: int) -> Figure:
 def _clear(cluster: Kubernetes) -> Figure:
     down = [f"worker-{number}" for number in range(_REPAIRED)]
     cluster.each(lambda name: cluster.set_ready(name, "Unknown"), down)
-    figure, result = _run(cluster, 0, "repair", "--down-for=0s", "--yes")
+    figure, result = _run(cluster, 0, "repair", "--down-for=0s", "--timeout=0", "--yes")
     assert [step["done"] for step in result["steps"]] == [True] * _REPAIRED, result
     cluster.each(lambda name: cluster.set_ready(name, "True"), down)
     return figure

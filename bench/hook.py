@@ -117,6 +117,8 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
             node.ok("ensure")
             node.has_joined_as("node-1")
             node.ok("ensure")
+        if name == "name held":
+            node.set_hostname("node-1.lan")
         argv = [program, "ensure", "--unit", "rke2-agent.service", "--root", node.root]
         # /run is empty at every boot.
         lost = (*lost, support.NAME_FILE, "/run/nodepw-agent.d")
@@ -127,6 +129,7 @@ def _boots(top: Path, program: str, form: str, mounts: ExitStack) -> list[Case]:
     return [
         boot("unchanged", "unchanged"),
         boot("unchanged with efi", "unchanged"),
+        boot("name held", "unchanged"),
         boot("restore", "Restored", "/etc/rancher/node"),
         boot("file seed", "Derived", *everything),
         boot("TPM", "Derived", *everything),

@@ -1,5 +1,6 @@
 """What `cluster repair --watch` costs in the cluster that bench/cluster.py has filled."""
 
+import itertools
 import os
 import re
 import time
@@ -10,44 +11,42 @@ from tests.pod.artifacts import CHART, helm
 from tests.pod.repair_pod import repair_pod
 from tests.support.kubernetes import Kubernetes
 
-_SECONDS = 60
+_MINUTE = 60
+_DOWN_FOR = 600  # The chart's default. Each lent name is looked at once in this time.
 _LENT = 500
 _STATUS_SECONDS = 300  # A kubelet posts its Node's status this often, if nothing changes.
 
 
 def print_table(cluster: Kubernetes, nodes: int) -> None:
-    print(f"| `--watch`, {nodes:,} Nodes, {_SECONDS} s | % of a core | Peak MiB | Lists of Nodes |")
-    print("|---|---|---|---|")
+    print(f"| `--watch`, {nodes:,} Nodes | Seconds | % of a core | Peak MiB |\n|---|---|---|---|")
+    names = [f"worker-{number}" for number in range(nodes)]
+    lent, reporting = names[:_LENT], itertools.cycle(names[_LENT:])
+
+    def print_row(title: str, pid: int, seconds: int, changes_each_second: int = 0) -> None:
+        cpu, started = _cpu_seconds(pid), time.monotonic()
+        for second in range(seconds):
+            for name in itertools.islice(reporting, changes_each_second):
+                cluster.set_ready(name, "True")
+            time.sleep(max(0.0, started + second + 1 - time.monotonic()))
+        share = (_cpu_seconds(pid) - cpu) / (time.monotonic() - started)
+        print(
+            f"| {title} | {seconds} | {share * 100:.2f} | {peak_kib(pid) / 1024:.0f} |", flush=True
+        )
+
+    with cluster.start("repair", "--watch", f"--down-for={_DOWN_FOR}s") as process:
+        next(line for line in process.stderr if "Watching" in line)
+        print_row("through kubectl, nothing changes", process.pid, _MINUTE)
     values = "--set=installHook=false,autoRepair.enabled=true"
     helm("install", "nodepw-agent", CHART, "--namespace=default", values, env=cluster.environment())
     with repair_pod(cluster, "default") as pod:
-        _print_row("as the chart's pod, nothing changes", cluster, pod.process.pid, 0)
-        rate = nodes // _STATUS_SECONDS
-        _print_row(
-            f"as the chart's pod, {rate} Nodes change each second", cluster, pod.process.pid, rate
-        )
-        _lend(cluster, [f"worker-{number}" for number in range(nodes - _LENT, nodes)])
-        pod.wait_for("Deleted", _LENT, seconds=600)
-        _print_row(f"the same, with {_LENT} names lent", cluster, pod.process.pid, rate)
-    with cluster.start("repair", "--watch", "--down-for=10m") as process:
-        next(line for line in process.stderr if "Watching" in line)
-        _print_row("through kubectl, nothing changes", cluster, process.pid, 0)
-
-
-def _lend(cluster: Kubernetes, names: list[str]) -> None:
-    cluster.each(cluster.backdate, names)
-    cluster.each(lambda name: cluster.set_ready(name, "Unknown", minutes_ago=60), names)
-
-
-def _print_row(name: str, cluster: Kubernetes, pid: int, changes_each_second: int) -> None:
-    lists, cpu, started = _lists(cluster), _cpu_seconds(pid), time.monotonic()
-    for second in range(_SECONDS):
-        for number in range(changes_each_second):
-            cluster.set_ready(f"worker-{second * changes_each_second + number}", "True")
-        time.sleep(max(0.0, started + second + 1 - time.monotonic()))
-    share = (_cpu_seconds(pid) - cpu) / (time.monotonic() - started)
-    peak, again = peak_kib(pid) / 1024, _lists(cluster) - lists
-    print(f"| {name} | {share * 100:.2f} | {peak:.0f} | {again} after the first |", flush=True)
+        pid, rate = pod.process.pid, nodes // _STATUS_SECONDS
+        print_row("as the chart's pod, nothing changes", pid, _MINUTE)
+        print_row(f"as the chart's pod, {rate} Nodes change each second", pid, _MINUTE, rate)
+        cluster.each(cluster.backdate, lent)
+        cluster.each(lambda name: cluster.set_ready(name, "Unknown", minutes_ago=60), lent)
+        pod.wait_for("Deleted", _LENT, seconds=_DOWN_FOR)
+        print_row(f"the same, in the minute after lending {_LENT} names", pid, _MINUTE, rate)
+        print_row(f"the same, with {_LENT} names lent", pid, _DOWN_FOR, rate)
 
 
 def peak_kib(pid: int) -> int:
@@ -70,11 +69,3 @@ def _family(pid: int, file: str) -> Iterator[str]:
         return
     for child in " ".join(lists).split():
         yield from _family(int(child), file)
-
-
-def _lists(cluster: Kubernetes) -> int:
-    """By the API server's own count."""
-    pattern = r'^apiserver_request_total\{.*resource="nodes".*verb="LIST".*\} (\d+)'
-    counts = re.findall(pattern, cluster.request("GET", "/metrics").text, re.M)
-    assert counts
-    return sum(map(int, counts))
