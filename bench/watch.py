@@ -20,7 +20,7 @@ _STATUS_SECONDS = 300  # A kubelet posts its Node's status this often, if nothin
 def print_table(cluster: Kubernetes, nodes: int) -> None:
     print(f"| `--watch`, {nodes:,} Nodes | Seconds | % of a core | Peak MiB |\n|---|---|---|---|")
     names = [f"worker-{number}" for number in range(nodes)]
-    lent, reporting = names[:_LENT], itertools.cycle(names[_LENT:])
+    lent, reporting = names[-_LENT:], itertools.cycle(names[:-_LENT])
 
     def print_row(title: str, pid: int, seconds: int, changes_each_second: int = 0) -> None:
         cpu, started = _cpu_seconds(pid), time.monotonic()
