@@ -217,7 +217,7 @@ def time_of(stamp: str) -> datetime | None:
     for form in ("%Y-%m-%d %H:%M:%S%z", "%Y-%m-%d %H:%M:%S"):
         with suppress(ValueError):
             return datetime.strptime(stamp, form)
-    for year in (now.year, now.year - 1):
+    for year in (now.year + 1, now.year, now.year - 1):
         for form in ("%Y %b %d %H:%M:%S", "%Y %m%d %H:%M:%S"):
             with suppress(ValueError):
                 moment = datetime.strptime(f"{year} {stamp}", form)

@@ -116,6 +116,20 @@ def test_a_stamp_without_a_year_is_from_the_last_twelve_months():
     assert severities(log) == severities(log[::-1]) == {"cp-1": "info"}
 
 
+@pytest.mark.parametrize("today", ["2026-12-31 23:00", "2027-01-01 01:00", "2027-07-01 12:00"])
+def test_a_new_year_does_not_turn_time_back(monkeypatch, today):
+    """On New Year's Eve, a log from a zone further east is in the new year already."""
+
+    class Clock(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.fromisoformat(today)
+
+    monkeypatch.setattr("nodepw_agent.doctor.read.datetime", Clock)
+    log = [f"Dec 31 23:59:59 cp-1 k3s[1]: {TIMED_OUT}", f"Jan  1 00:00:04 cp-1 k3s[1]: {COMPLETE}"]
+    assert severities(log) == {"cp-1": "info"}
+
+
 def test_described_nodes_are_kept_apart_and_ordered_by_age():
     log = ["Name:               cp-1", "Events:", event(COMPLETE, "40s")]
     log += [event(TIMED_OUT, "45s (x3 over 2m6s)"), "", "Name:               cp-2", "Events:"]
