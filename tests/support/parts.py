@@ -71,10 +71,11 @@ def listening(port):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"still waiting after {seconds} s"
+        time.sleep(0.02 if waited < 1 else 0.1)  # Asking takes the processor from what is awaited.
     return result
 
 
