@@ -113,7 +113,7 @@ def test_a_wiped_password_returns(fleet):
     assert fleet.on_node("tail -n 2 /run/agent.log").split() == ["joined", NODE, password] * 2
 
 
-def test_a_replaced_secret_is_reported_and_mended_from_the_node(fleet):
+def test_a_replaced_secret_is_reported_and_mended_from_the_node(fleet, tmp_path):
     fleet.kubernetes.call("DELETE", f"{SECRETS}/{NODE}.node-password.rke2")
     fleet.kubernetes.add_password(NODE, make_hash("another machine's"))
     fleet.on_node(f"{PROGRAM} report --check || true")
@@ -121,7 +121,7 @@ def test_a_replaced_secret_is_reported_and_mended_from_the_node(fleet):
     assert "rejected" in fleet.kubernetes.run("status").stdout.lower()
     assert conditions(fleet)["NodePasswordRejected"] == "True"
 
-    done = fleet.kubernetes.run("repair", NODE, "--from-node", "--yes")
+    done = fleet.kubernetes.run("repair", NODE, "--from-node", "--yes", cwd=tmp_path)
     assert done.status == 0, done
     assert parse_hash(fleet.kubernetes.hash_of(NODE)).matches(fleet.on_node(f"cat {PASSWORD}"))
     fleet.wait(lambda: len(fleet.get(PODS)["items"]) == 1)
