@@ -180,8 +180,8 @@ def _plan_choice(
     length, again = duration(choice.seconds), "Run this again later, or shorten --down-for."
     if newcomers := sorted(due.intersection(name.node for name in young)):
         message = (
-            f"These agents' Secrets are younger than {length}, and may be those of machines that "
-            f"are joining now: {some_of(newcomers)}."
+            f"These agents' Secrets are younger than {length}, so they were just put back, or are "
+            f"those of machines that are joining now: {some_of(newcomers)}."
         )
         findings.append(info("secret-may-be-stale", message, again))
     if not steps and (early := [node.name for node in down if node.name not in due]):

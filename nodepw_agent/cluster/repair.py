@@ -95,8 +95,12 @@ class Repair:
             return
         lent = set(self.still_lent)
         with suppress(Problem):  # Keeping the ledger tidy must not hold up putting Secrets back.
-            self._ledger.drop(copy for name, copy in copies.items() if name not in lent)
             self._ledger.set_aside([copy for name, copy in copies.items() if name in lent])
+            # Of those that we did not get to, a watcher may have lent one, and needs its copy.
+            untouched = model.fetch_secrets(self._kubectl, list(copies.keys() - lent))
+            self._ledger.drop(
+                copies[name] for name, secret in untouched.items() if secret.uid == copies[name].uid
+            )
         try:
             self._end_loans(0 if self.findings and not self.done else lend_for)
         except Problem as problem:
@@ -165,9 +169,10 @@ class Repair:
         """False while the name is to stay lent, or its copy is to be kept."""
         name, kubectl = loan.name, self._kubectl
         node, secret = model.read_node(kubectl, name.node), model.fetch_secret(kubectl, name)
-        if not secret and node and not (is_last or node.kubelet_in_touch):
+        loan = loan._replace(node=node)
+        if not secret and node and not (is_last or lending.has_returned(loan)):
             return False
-        if not secret and lending.put_back(kubectl, loan._replace(node=node)):
+        if not secret and lending.put_back(kubectl, loan):
             self.put_back.append(name.node)
             self._progress(f"Put back {name}.")
             post_event(kubectl, name.node, node, PUT_BACK, f"Put back {name}: nobody claimed it.")

@@ -30,6 +30,7 @@ _LONGEST_ROUND = 4
 _NAMES_PER_ROUND = 64  # So that a Node which returns does not wait while thousands are lent.
 _ANSWER_SECONDS = 65  # The API server itself gives up on a request after a minute.
 _LONGEST_PAUSE = 30
+_SERVERS_TURN = timedelta(seconds=12)  # Two of its tries to create a Secret.
 _NOBODY = SecretName("nodepw-agent-self-test", DISTROS[0])
 
 
@@ -65,6 +66,7 @@ class Watcher:
         self._next_look: dict[str, datetime] = {}
         self._without_secret: set[str] = set()
         self._failing: set[str] = set()
+        self._creatable_since: dict[str, datetime] = {}
         self._told: dict[str, str] = {}  # What was last said of each name.
         self._trouble: str | None = None  # Empty while it is Ready.
         self._self_test_due = self._orphans_due = now()
@@ -172,6 +174,7 @@ class Watcher:
         self._told.pop(name, None)
         self._without_secret.discard(name)
         self._failing.discard(name)
+        self._creatable_since.pop(name, None)
         self._nodes.deleted.pop(name, None)
 
     def _next_move(self, state: NameState) -> Move:
@@ -190,10 +193,22 @@ class Watcher:
         name = state.name.node
         if not self._may_act:
             self._say_once(name, f"Would put back {state.name}: {name} reports again.")
+        elif not (lending.has_returned(state) or self._server_had_its_turn(state)):
+            return False
         elif lending.put_back(self._kubectl, state):
             message = f"Put back {state.name}: {name} reports again, and nobody claimed its name."
             self._tell(name, state.node, repair.PUT_BACK, message)
         return True
+
+    def _server_had_its_turn(self, state: NameState) -> bool:
+        """A server that cannot create a Secret lets the agent in, and tries again every 5 s.
+
+        If that agent is a new machine's, our copy would lock it out by getting there first.
+        """
+        name = state.name.node
+        repair.prepare(self._kubectl, _step(state))  # Raises while none can be created.
+        self._look_again(name, now())
+        return now() - self._creatable_since.setdefault(name, now()) > _SERVERS_TURN
 
     def _lend(self, states: Sequence[NameState]) -> None:
         if states and (crowd := self._too_many_down()):
@@ -275,6 +290,7 @@ class Watcher:
 
     def _fail(self, name: str, node: ClusterNode | None, problem: Problem) -> None:
         self._failing.add(name)
+        self._creatable_since.pop(name, None)
         self._hold_back(name, node, problem.finding)
         if node and node.kubelet_in_touch:  # It may be running with no Secret, so do not pause.
             self._look_again(name, now())

@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from nodepw_agent.cluster.repair import DELETED, PUT_BACK
 from tests.cluster.gateway import forwarding
 from tests.cluster.lending import events, long_down, with_copies
 from tests.cluster.samples import NEW, OLD, ON_KUBERNETES, actions, join, saved_files, type_in
-from tests.support.kubernetes import SECRETS
+from tests.support.kubernetes import SECRETS, reply
 from tests.support.parts import sh
 
 pytestmark = ON_KUBERNETES
@@ -28,10 +29,12 @@ def test_it_says_who_got_in_and_puts_back_the_rest(cluster):
     join(cluster, "newcomer", NEW)
     with cluster.start(*LEND, "--timeout=5", "--json") as process:
         until(process, "Waiting up to 5 s for 3 agents")
-        cluster.add_password("replaced", NEW)
+        cluster.set_ready("replaced", "True", bootID="second")  # Its Secret comes late.
         cluster.set_ready("paused", "True")
         until(process, "Put back paused.")
-        assert cluster.hash_of("off") is None  # So that did not wait for the end.
+        time.sleep(0.5)
+        assert cluster.hash_of("off") is cluster.hash_of("replaced") is None
+        cluster.add_password("replaced", NEW)
         result = json.loads(process.stdout.read())
         assert process.wait(60) == 0
     assert (result["got_in"], result["put_back"]) == (["replaced"], ["off", "paused"])
@@ -124,6 +127,25 @@ def test_a_secret_that_cannot_be_put_back_keeps_its_copy(cluster):
     assert (done.status, with_copies(cluster)) == (1, ["worker"])
     type_in(cluster, done.finding("name-still-lent")["fix"])
     assert cluster.hash_of("worker") == OLD
+
+
+def test_a_run_that_stops_short_keeps_the_copy_of_what_a_watcher_has_lent_meanwhile(cluster):
+    def lend_b_and_refuse_a(request):
+        if is_refused := request.command == "POST" and "secrets?dryRun" in request.path:
+            cluster.request("DELETE", f"{SECRETS}/b.node-password.rke2")
+            reply(request, 500, b"", "text/plain")
+        return is_refused
+
+    for name in "ab":
+        long_down(cluster, name)
+    with forwarding(cluster, lend_b_and_refuse_a) as (port, _):
+        kubeconfig = cluster.kubeconfig("refusing", f"https://127.0.0.1:{port}")
+        assert (
+            "a.node-password.rke2 was left" in cluster.run(*LEND, "--kubeconfig", kubeconfig).stderr
+        )
+    assert with_copies(cluster) == ["b"]
+    assert cluster.run("repair", "--put-back", "-y").status == 0
+    assert cluster.hash_of("a") == cluster.hash_of("b") == OLD
 
 
 def test_it_says_what_a_new_machine_would_inherit(cluster):

@@ -132,6 +132,22 @@ def test_a_name_that_is_lent_again_in_one_outage_goes_back_to_the_machine_that_r
     assert (cluster.hash_of("old-returns"), cluster.hash_of("new-arrives")) == (OLD, NEW)
 
 
+def test_a_newcomer_whose_secret_the_server_could_not_create_is_not_given_the_old_one(cluster):
+    def refuse_to_create(asked):
+        return "down" if asked["operation"] == "CREATE" else None
+
+    long_down(cluster, "worker")
+    with repair_pod(cluster, NAMESPACE, until="Deleted worker.", **QUICK) as pod:
+        with cluster.admission(refuse_to_create):
+            cluster.set_ready("worker", "True", bootID="second")  # The server let it in unchecked.
+            pod.wait_for("Holding back for worker")
+        time.sleep(5)  # Until the server's next try.
+        assert cluster.hash_of("worker") is None
+        cluster.add_password("worker", NEW)
+        wait_until(lambda: not with_copies(cluster))
+    assert cluster.hash_of("worker") == NEW
+
+
 def break_at_request(cluster, number, kills, counts=lambda request: True):
     """Run until the API server has carried out that request, whose answer is then lost.
 
