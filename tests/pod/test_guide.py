@@ -61,3 +61,5 @@ def test_the_commands_work_as_typed_on_a_real_api_server(tmp_path):
                 assert "- remove\n" in final
                 assert "image: registry.example/nodepw-agent:" in final
         assert kubernetes.call("GET", "/apis/apps/v1/daemonsets")["items"] == []
+        kinds = "validatingadmissionpolicies,validatingadmissionpolicybindings"
+        assert sh("kubectl", "get", kinds, "--output=name", env=env) == ""

@@ -68,5 +68,5 @@ groups:
           summary: "autoRepair cannot do its work"
           description: >-
             Replaced nodes may stay refused, and a node that returns may not get its Secret back.
-            For the cause, run:
+            If its pod is on a node that is down, restart the Deployment. Otherwise, for the cause, run:
             kubectl -n {{ $labels.namespace }} logs deployment/{{ $labels.deployment }}
