@@ -97,33 +97,49 @@ def require_spare_copies(node: Node) -> None:
                 on_node("forget", "--store", each.store.location),
             )
 
-    at_risk = _saved_passwords(node) - {live.password, *facts.join_tokens}
-    if not at_risk or was_password_accepted(node):
+    saved = _saved_records(node)
+    at_risk = _saved_passwords(node, saved) - {live.password, *facts.join_tokens}
+    # A server accepts any password under a new id, so that says nothing of the old id's.
+    has_new_id = any(_is_claimable_under_another_id(node, record) for record in saved)
+    if not at_risk or (was_password_accepted(node) and not has_new_id):
         return
+    clear_each_store = on_node("forget", "--store", "PLACE")
     if claim := node.claim_command():
         raise refusal(
             "foreign-identity",
             "The only copy of this name's password is in another machine's record",
             ("Only if this is that node, on a new board: ", claim),
-            ("\nElse let the server accept this node first: ", on_node("check")),
+            ("\nElse clear each store: ", clear_each_store)
+            if has_new_id
+            else ("\nElse let the server accept this node first: ", on_node("check")),
         )
     raise refusal(
         "password-changed",
         "An earlier password is saved, and the server is not known to accept the live one",
         ("First: ", HEAL),
         "\nIf no server can be asked, and you are sure of the live password, clear each store: ",
-        on_node("forget", "--store", "PLACE"),
+        clear_each_store,
     )
 
 
-def _saved_passwords(node: Node) -> set[str]:
+def _is_claimable_under_another_id(node: Node, record: Record) -> bool:
+    has_joined_with_id = node.agent.uses_id and bool(record.id) and not record.provisional
+    return has_joined_with_id and record.id != node.live.id and node.may_claim(record)
+
+
+def _saved_records(node: Node) -> list[Record]:
     """All that clearing the copies would delete, whichever machine's record has them."""
     deadline, records = Deadline(COMMAND_SECONDS), list[Record | None]()
     for reading in node.facts.readings:
         records += [reading.record, reading.record and reading.record.displaced_record()]
         with suppress(StoreError):  # Then it cannot be cleared either.
             records += reading.store.asides(deadline).values()
-    saved = {each.password for record in records if record for each in record.identities()}
+    return [record for record in records if record]
+
+
+def _saved_passwords(node: Node, records: list[Record]) -> set[str]:
+    """Those in these records, and in the files that were set aside."""
+    saved = {each.password for record in records for each in record.identities()}
     for path in map(node.root.path, (PASSWORD_FILE, leftover_file(node.agent.data_dir))):
         saved |= {LiveFile(data=data).value for data in read_asides(path).values()}
     return saved - {""}

@@ -103,6 +103,10 @@ class Node:
         for path in self.facts.from_template:
             files.remove_file(self.root.path(path))
 
+    def may_claim(self, record: Record) -> bool:
+        """Another machine's record of this node's name: its own, if the board was swapped."""
+        return self.facts.owner_of(record) == "theirs" and record.name == self.plan.naming.present
+
     def claim_command(self) -> Command | None:
         """How a node takes its identity back after a board swap, if there is one of its name."""
         deadline = Deadline(COMMAND_SECONDS)
@@ -114,8 +118,7 @@ class Node:
             with suppress(StoreError):
                 by_file |= reversed(store.asides(deadline).items())
             for file, record in by_file.items():
-                is_foreign = record and self.facts.owner_of(record) == "theirs"
-                if record and is_foreign and record.name == self.plan.naming.present:
+                if record and self.may_claim(record):
                     is_rotated = any(each.password == record.password for each in earlier)
                     return how_to_claim(record, None if is_rotated else file)
         return None

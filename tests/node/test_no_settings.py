@@ -278,6 +278,32 @@ def test_after_a_board_swap_forget_saved_keeps_the_password_that_the_server_know
     assert joined.password == "the-joined-password"
 
 
+@pytest.mark.parametrize("is_that_node", [True, False])
+def test_being_accepted_under_a_new_id_does_not_let_forget_saved_delete_the_old_one(
+    joined, supervisor, is_that_node
+):
+    joined.write(AGENT_CONFIG, f"{joined.read(AGENT_CONFIG)}\n{WITH_ID}")
+    joined.ensure()
+    joined.ok("check")
+    joined.remove("/etc/rancher/node")
+    joined.set_machine(MACHINE_B)
+    joined.ensure()
+    joined.ok("check")
+    assert len(supervisor.secrets) == 2
+    before = joined.disk()
+    refused = joined.run("forget", "--saved", "--yes", "--json")
+    assert (refused.status, joined.disk()) == (1, before)
+    claim, give_up = refused.finding("foreign-identity")["fix"].splitlines()
+    if is_that_node:
+        joined.follow(claim)
+        joined.ok("check")
+    else:
+        for store in STORES:
+            joined.follow(give_up.replace("PLACE", f"{store}/"), stdin="y\n")
+    joined.ok("forget", "--saved", "--yes")
+    assert (joined.password == "the-joined-password") == is_that_node
+
+
 def test_forget_saved_guards_a_password_that_was_set_aside(joined):
     joined.write(f"{PASSWORD}.aside-1", "the-one-before")
     assert joined.run("forget", "--saved", "--yes", "--json").codes == ["password-changed"]
