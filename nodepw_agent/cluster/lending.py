@@ -89,7 +89,7 @@ def copy_to_put_back(state: NameState) -> Copy | None:
     """The copy for the machine that now reports as this Node. None if the Node was deleted.
 
     A newcomer whose kubelet never reported has not changed the Node's bootID. So the first copy
-    with that bootID is the old machine's. If there is none, the last to register is the likeliest.
+    with that bootID is the old machine's. With no such copy, the newest is the likeliest to fit.
     """
     node = state.node
     if not node or not (copies := [copy for copy in state.copies if copy.node_uid == node.uid]):
@@ -97,7 +97,7 @@ def copy_to_put_back(state: NameState) -> Copy | None:
     return next((copy for copy in copies if copy.boot_id == node.boot_id), copies[-1])
 
 
-def has_returned(state: NameState) -> bool:
+def old_machine_reports(state: NameState) -> bool:
     """The Node reports, and has not booted since its name was lent. So it is no new machine."""
     node, copy = state.node, copy_to_put_back(state)
     return bool(node and copy and node.kubelet_in_touch and copy.boot_id == node.boot_id)

@@ -96,8 +96,8 @@ class Repair:
         lent = set(self.still_lent)
         with suppress(Problem):  # Keeping the ledger tidy must not hold up putting Secrets back.
             self._ledger.set_aside([copy for name, copy in copies.items() if name in lent])
-            # Of those that we did not get to, a watcher may have lent one, and needs its copy.
-            untouched = model.fetch_secrets(self._kubectl, list(copies.keys() - lent))
+            # A watcher may have deleted a Secret that this run did not reach, and needs that copy.
+            untouched = model.fetch_secrets(self._kubectl, copies.keys() - lent)
             self._ledger.drop(
                 copies[name] for name, secret in untouched.items() if secret.uid == copies[name].uid
             )
@@ -170,7 +170,7 @@ class Repair:
         name, kubectl = loan.name, self._kubectl
         node, secret = model.read_node(kubectl, name.node), model.fetch_secret(kubectl, name)
         loan = loan._replace(node=node)
-        if not secret and node and not (is_last or lending.has_returned(loan)):
+        if not secret and node and not (is_last or lending.old_machine_reports(loan)):
             return False
         if not secret and lending.put_back(kubectl, loan):
             self.put_back.append(name.node)

@@ -30,7 +30,7 @@ _LONGEST_ROUND = 4
 _NAMES_PER_ROUND = 64  # So that a Node which returns does not wait while thousands are lent.
 _ANSWER_SECONDS = 65  # The API server itself gives up on a request after a minute.
 _LONGEST_PAUSE = 30
-_SERVERS_TURN = timedelta(seconds=12)  # Two of its tries to create a Secret.
+_SERVERS_TURN = timedelta(seconds=12)  # Time for a server to try twice to create a Secret.
 _NOBODY = SecretName("nodepw-agent-self-test", DISTROS[0])
 
 
@@ -66,7 +66,7 @@ class Watcher:
         self._next_look: dict[str, datetime] = {}
         self._without_secret: set[str] = set()
         self._failing: set[str] = set()
-        self._creatable_since: dict[str, datetime] = {}
+        self._creatable_since: dict[str, datetime] = {}  # Dry runs for its Secret have passed.
         self._told: dict[str, str] = {}  # What was last said of each name.
         self._trouble: str | None = None  # Empty while it is Ready.
         self._self_test_due = self._orphans_due = now()
@@ -193,7 +193,7 @@ class Watcher:
         name = state.name.node
         if not self._may_act:
             self._say_once(name, f"Would put back {state.name}: {name} reports again.")
-        elif not (lending.has_returned(state) or self._server_had_its_turn(state)):
+        elif not (lending.old_machine_reports(state) or self._server_had_its_turn(state)):
             return False
         elif lending.put_back(self._kubectl, state):
             message = f"Put back {state.name}: {name} reports again, and nobody claimed its name."

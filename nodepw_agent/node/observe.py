@@ -126,7 +126,7 @@ def observe_agent(root: Root, setup: Setup, agent: Agent) -> Facts:
 
 
 def with_certificate(root: Root, facts: Facts) -> Facts:
-    """Its parser would nearly double a start's time and memory, so a routine one leaves it out."""
+    """A routine start skips this: parsing a certificate nearly doubles its time and memory."""
     path = facts.agent.certificate_file
     try:
         pem = root.read(path, _CERTIFICATE_LIMIT)

@@ -112,7 +112,7 @@ class Facts(NamedTuple):
 
     @property
     def is_routine(self) -> bool:
-        """Whether a joined node's records have all that it needs, so the certificate has no say."""
+        """Whether the records alone decide this start, so the certificate need not be read."""
         records = [each.record for each in self.having(CONFIGURED) if not each.store.in_firmware]
         return bool(records) and all(
             record

@@ -193,7 +193,7 @@ def test_helm_uninstall_leaves_the_hook_and_the_kubelet_keeps_its_name(fleet):
 
 def test_a_purged_node_has_nothing_of_ours_and_still_joins(fleet):
     password = fleet.on_node(f"cat {PASSWORD}")
-    # It complains of the files that the kubelet deletes meanwhile.
+    # `find` complains of the files that the kubelet deletes meanwhile.
     small_files = "find /etc /var/lib -size -64k -type f"
     copies = f"{small_files} -exec grep -l {password} {{}} + 2>/dev/null || true"
     assert sorted(fleet.on_node(copies).split()) == sorted([PASSWORD, *RECORDS])
